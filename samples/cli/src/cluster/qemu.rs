@@ -1,0 +1,177 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! One guest's QEMU and kernel command lines.
+
+use super::{ethernet, Directory};
+use crate::options::{Hca, Options};
+use crate::paths::{self, Share};
+use anyhow::Result;
+use std::ffi::OsString;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::Path;
+use std::process::Command;
+
+/// Kernel parameters; `--kernel-arg` replaces the one of the same name.
+const KERNEL_DEFAULTS: [&str; 12] = [
+    "console=ttyS0",
+    // Warnings and worse, which is what the console is scanned for.
+    "loglevel=5",
+    "printk.devkmsg=on",
+    // A guest that has oopsed may hang on a lock, so it ends at once.
+    "oops=panic",
+    "panic=-1",
+    // A busy host stalls a guest's CPUs at any moment.
+    "no_timer_check",
+    "tsc=reliable",
+    "watchdog_thresh=60",
+    "mitigations=off",
+    "hugepages=16",
+    // Each would slow every run on the debug kernel.
+    "kmemleak=off",
+    "kunit.enable=0",
+];
+
+/// The 9p tag of the share with this index.
+pub fn share_tag(index: usize) -> String {
+    format!("share{index}")
+}
+
+pub fn command(
+    node: usize,
+    options: &Options,
+    shares: &[Share],
+    directory: &Directory,
+) -> Result<Command> {
+    let socket = |purpose| directory.file(node, purpose).display().to_string();
+    let mut qemu = Command::new("qemu-system-x86_64");
+    let mut add = |option: &str, value: &str| {
+        qemu.args([option, value]);
+    };
+
+    let (cpus, memory) = (options.cpus(), options.memory_mib());
+    let irqchip = if options.iommu {
+        ",kernel-irqchip=split"
+    } else {
+        ""
+    };
+    add(
+        "-machine",
+        &format!("q35,memory-backend=ram,sata=off,smbus=off,i8042=off{irqchip}"),
+    );
+    add("-accel", options.accelerator);
+    add("-cpu", "max");
+    // With room for one CPU only, TCG drops the atomics and fences that the HCA relies on.
+    add("-smp", &format!("{cpus},maxcpus={}", cpus.max(2)));
+    add("-m", &format!("{memory}M"));
+    add(
+        "-object",
+        &format!("memory-backend-memfd,id=ram,size={memory}M,share=on"),
+    );
+    add("-display", "none");
+    add("-serial", "stdio");
+    add("-append", &kernel_command_line(node, options));
+
+    if options.iommu {
+        // vfio-user needs caching mode, and the IOMMU must precede the devices behind it.
+        add("-device", "intel-iommu,intremap=on,caching-mode=on");
+    }
+    if options.hca != Hca::Absent {
+        add("-device", "pcie-root-port,id=slot,chassis=1");
+        // A reply later than x-msg-timeout (ms) kills the link, and a busy host can be that slow.
+        let device = format!(
+            r#"{{"driver":"vfio-user-pci","bus":"slot","x-msg-timeout":60000,"socket":{{"type":"unix","path":"{}"}}}}"#,
+            socket("hca")
+        );
+        add("-device", &device);
+    }
+    add(
+        "-chardev",
+        &format!("socket,id=agent,path={}", socket("agent")),
+    );
+    add("-device", "virtio-serial-pci,max_ports=2");
+    add("-device", "virtserialport,chardev=agent,nr=1");
+    add(
+        "-netdev",
+        &format!(
+            "stream,id=net,server=off,addr.type=unix,addr.path={}",
+            socket("ethernet")
+        ),
+    );
+    add(
+        "-device",
+        &format!(
+            "virtio-net-pci,netdev=net,romfile=,mac={}",
+            ethernet::address(node)
+        ),
+    );
+
+    qemu.args(["-nodefaults", "-no-user-config", "-no-reboot"]);
+    qemu.arg("-kernel").arg(directory.0.join("vmlinuz"));
+    qemu.arg("-initrd").arg(directory.0.join("initramfs"));
+    qemu.args(export(
+        "debian",
+        &paths::from_bootstrap("FERRO_ROOT")?,
+        "on",
+    ));
+    qemu.args(export("files", &directory.0.join("files"), "on"));
+    for (index, share) in shares.iter().enumerate() {
+        qemu.args(export(
+            &share_tag(index),
+            &paths::on_host(&share.host),
+            "off",
+        ));
+    }
+    Ok(qemu)
+}
+
+fn export(tag: &str, path: &Path, read_only: &str) -> [OsString; 2] {
+    let mut value = format!(
+        "local,mount_tag={tag},security_model=none,multidevs=remap,readonly={read_only},path="
+    )
+    .into_bytes();
+    for &byte in path.as_os_str().as_bytes() {
+        value.push(byte);
+        // A single comma would start another option.
+        if byte == b',' {
+            value.push(byte);
+        }
+    }
+    ["-virtfs".into(), OsString::from_vec(value)]
+}
+
+fn kernel_command_line(node: usize, options: &Options) -> String {
+    let name = |parameter: &str| parameter.split('=').next().map(str::to_owned);
+    let replaced = |default: &str| {
+        options
+            .kernel_args
+            .iter()
+            .any(|given| name(given) == name(default))
+    };
+    let mut line = format!("FERRO_NODE={node} FERRO_NODES={}", options.nodes);
+    let iommu = options
+        .iommu
+        .then_some(["intel_iommu=on", "iommu.strict=1"]);
+    let defaults = KERNEL_DEFAULTS
+        .into_iter()
+        .chain(iommu.into_iter().flatten());
+    let given = options.kernel_args.iter().map(String::as_str);
+    for parameter in defaults.filter(|default| !replaced(default)).chain(given) {
+        line.extend([" ", parameter]);
+    }
+    line
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_given_parameter_replaces_the_default() {
+        let options = Options {
+            kernel_args: vec!["kmemleak=on".into()],
+            ..Options::default()
+        };
+        let line = kernel_command_line(0, &options);
+        assert!(line.ends_with(" kunit.enable=0 kmemleak=on") && !line.contains("kmemleak=off"));
+    }
+}

@@ -1,0 +1,311 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! The command line.
+
+use anyhow::{anyhow, bail, ensure, Context, Result};
+use lexopt::prelude::*;
+use lexopt::Parser;
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+const MAX_NODES: usize = 16;
+/// The debug kernel's `NR_CPUS`.
+const MAX_CPUS: usize = 8;
+const MIN_MEMORY_MIB: u64 = 512;
+
+/// The help text.
+pub fn usage() -> &'static str {
+    include_str!("../usage.txt")
+        .split_once('\n')
+        .map_or("", |(_licence, text)| text)
+}
+
+/// Which kernel the guests boot.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kernel {
+    Stock,
+    Debug,
+}
+
+impl Kernel {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Stock => "stock",
+            Self::Debug => "debug",
+        }
+    }
+
+    fn parse(parser: &mut Parser) -> Result<Self> {
+        choice(
+            parser,
+            "--kernel",
+            &[("stock", Self::Stock), ("debug", Self::Debug)],
+        )
+    }
+}
+
+/// How far the HCA is brought up before the command starts.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Hca {
+    Absent,
+    Unbound,
+    Active,
+}
+
+/// The shape of a cluster, and how a command runs on it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Options {
+    pub nodes: usize,
+    pub cpus: Option<usize>,
+    pub memory_mib: Option<u64>,
+    pub kernel: Kernel,
+    pub kernel_args: Vec<String>,
+    pub subnet_manager: &'static str,
+    pub shares: Vec<PathBuf>,
+    pub timeout: Option<Duration>,
+    pub accelerator: &'static str,
+    pub iommu: bool,
+    pub hca: Hca,
+    pub build: bool,
+    pub verbose: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            nodes: 1,
+            cpus: None,
+            memory_mib: None,
+            kernel: Kernel::Stock,
+            kernel_args: Vec::new(),
+            subnet_manager: "static",
+            shares: Vec::new(),
+            timeout: None,
+            accelerator: "tcg",
+            iommu: false,
+            hca: Hca::Active,
+            build: true,
+            verbose: false,
+        }
+    }
+}
+
+/// What the caller asked for.
+#[derive(Debug, PartialEq)]
+pub enum Request {
+    Help,
+    Build(Kernel),
+    Run(Options, Vec<OsString>),
+    Shell(Options),
+}
+
+impl Request {
+    pub fn parse(parser: Parser) -> Result<Self> {
+        match Self::command(parser) {
+            Err(error) if error.is::<HelpWanted>() => Ok(Self::Help),
+            request => request,
+        }
+    }
+
+    fn command(mut parser: Parser) -> Result<Self> {
+        let command = parser.value()?.string()?;
+        match command.as_str() {
+            "build" => Self::build(parser),
+            "run" => {
+                let (options, argv) = Options::parse(parser)?;
+                ensure!(
+                    !argv.is_empty(),
+                    "run needs a command, as in: run -- ibv_devinfo"
+                );
+                Ok(Self::Run(options, argv))
+            }
+            "shell" => {
+                let (options, argv) = Options::parse(parser)?;
+                ensure!(argv.is_empty(), "shell takes no command: use run");
+                Ok(Self::Shell(options))
+            }
+            _ => bail!("unknown command {command:?}"),
+        }
+    }
+
+    fn build(mut parser: Parser) -> Result<Self> {
+        let mut kernel = Kernel::Stock;
+        while let Some(argument) = parser.next()? {
+            match argument {
+                Long("kernel") => kernel = Kernel::parse(&mut parser)?,
+                other => return Err(unexpected(other)),
+            }
+        }
+        Ok(Self::Build(kernel))
+    }
+}
+
+impl Options {
+    /// Reads options up to the first other word, and returns them with the rest of the line.
+    fn parse(mut parser: Parser) -> Result<(Self, Vec<OsString>)> {
+        let mut options = Self::default();
+        let mut argv = Vec::new();
+        while let Some(argument) = parser.next()? {
+            match argument {
+                Long("nodes") => options.nodes = count(&mut parser, "--nodes", MAX_NODES)?,
+                Long("cpus") => options.cpus = Some(count(&mut parser, "--cpus", MAX_CPUS)?),
+                Long("memory") => options.memory_mib = Some(mebibytes(&parser.value()?.string()?)?),
+                Long("kernel") => options.kernel = Kernel::parse(&mut parser)?,
+                Long("kernel-arg") => options.kernel_args.push(parser.value()?.string()?),
+                Long("sm") => {
+                    options.subnet_manager = choice(&mut parser, "--sm", &[("static", "static")])?;
+                }
+                Long("share") => options.shares.push(parser.value()?.into()),
+                Long("timeout") => options.timeout = Some(seconds(&parser.value()?.string()?)?),
+                Long("accel") => {
+                    let accelerators = [("tcg", "tcg"), ("kvm", "kvm")];
+                    options.accelerator = choice(&mut parser, "--accel", &accelerators)?;
+                }
+                Long("iommu") => options.iommu = true,
+                Long("no-driver") if options.hca == Hca::Absent => {}
+                Long("no-driver") => options.hca = Hca::Unbound,
+                Long("no-hca") => options.hca = Hca::Absent,
+                Long("no-build") => options.build = false,
+                Long("verbose") => options.verbose = true,
+                Value(program) => {
+                    argv.push(program);
+                    argv.extend(parser.raw_args()?);
+                }
+                other => return Err(unexpected(other)),
+            }
+        }
+        Ok((options, argv))
+    }
+
+    pub fn cpus(&self) -> usize {
+        self.cpus.unwrap_or(if self.nodes == 1 { 2 } else { 1 })
+    }
+
+    pub fn memory_mib(&self) -> u64 {
+        self.memory_mib.unwrap_or(match self.kernel {
+            Kernel::Stock => 1024,
+            Kernel::Debug => 2048,
+        })
+    }
+}
+
+/// Ends parsing from wherever `--help` is met.
+#[derive(Debug)]
+struct HelpWanted;
+
+impl std::fmt::Display for HelpWanted {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.write_str(usage())
+    }
+}
+
+fn unexpected(argument: lexopt::Arg) -> anyhow::Error {
+    match argument {
+        Long("help") | Short('h') => anyhow!(HelpWanted),
+        other => anyhow!("{}; see scripts/ferro --help", other.unexpected()),
+    }
+}
+
+fn choice<T: Copy>(parser: &mut Parser, option: &str, choices: &[(&str, T)]) -> Result<T> {
+    let value = parser.value()?;
+    let found = choices.iter().find(|(name, _)| value == *name);
+    found.map(|&(_, choice)| choice).with_context(|| {
+        let names: Vec<_> = choices.iter().map(|&(name, _)| name).collect();
+        format!("{option} takes {}, not {value:?}", names.join(" or "))
+    })
+}
+
+fn count(parser: &mut Parser, option: &str, most: usize) -> Result<usize> {
+    let text = parser.value()?.string()?;
+    let count = text.parse().ok().filter(|count| (1..=most).contains(count));
+    count.with_context(|| format!("{option} takes a number from 1 to {most}, not {text:?}"))
+}
+
+fn seconds(text: &str) -> Result<Duration> {
+    let seconds = text.strip_suffix('s').unwrap_or(text).parse().ok();
+    let duration = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    let positive = duration.filter(|duration| !duration.is_zero());
+    positive.with_context(|| format!("--timeout takes a positive number of seconds, not {text:?}"))
+}
+
+/// A bare number is in MiB, as for QEMU.
+fn mebibytes(text: &str) -> Result<u64> {
+    let number = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
+    let unit = match text[number.len()..].to_ascii_lowercase().as_str() {
+        "" | "m" | "mb" | "mib" => Some(1.0),
+        "g" | "gb" | "gib" => Some(1024.0),
+        _ => None,
+    };
+    let size = number
+        .trim()
+        .parse::<f64>()
+        .ok()
+        .zip(unit)
+        .map(|(n, unit)| (n * unit).ceil() as u64);
+    size.filter(|&size| size >= MIN_MEMORY_MIB)
+        .with_context(|| {
+            format!("--memory takes a size of at least {MIN_MEMORY_MIB}M, such as 4G, not {text:?}")
+        })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(line: &str) -> Result<Request> {
+        Request::parse(Parser::from_args(line.split(' ')))
+    }
+
+    #[test]
+    fn the_command_keeps_its_own_options() {
+        let options = Options {
+            nodes: 2,
+            ..Options::default()
+        };
+        let argv = ["ls", "--nodes", "--", "-l"].map(OsString::from).to_vec();
+        let expected = Request::Run(options, argv);
+        assert_eq!(
+            parse("run --nodes 2 -- ls --nodes -- -l").unwrap(),
+            expected
+        );
+        assert_eq!(parse("run --nodes=2 ls --nodes -- -l").unwrap(), expected);
+    }
+
+    #[test]
+    fn help_belongs_to_whoever_it_follows() {
+        assert_eq!(parse("run --nodes 2 --help").unwrap(), Request::Help);
+        assert!(matches!(
+            parse("run -- ls --help").unwrap(),
+            Request::Run(..)
+        ));
+        assert!(matches!(parse("run ls --help").unwrap(), Request::Run(..)));
+    }
+
+    #[test]
+    fn sizes_read_as_people_type_them() {
+        for (text, size) in [("512", 512), ("512M", 512), ("2g", 2048), ("1.5GiB", 1536)] {
+            assert_eq!(mebibytes(text).unwrap(), size);
+        }
+    }
+
+    #[test]
+    fn refusals_name_the_cause() {
+        for (line, cause) in [
+            ("run", "needs a command"),
+            ("run --nodes 17 true", "from 1 to 16"),
+            ("run --cpus 0 true", "from 1 to 8"),
+            ("run --memory 2 true", "at least 512M"),
+            ("run --memory 1X true", "at least 512M"),
+            ("run --timeout -1 true", "positive"),
+            ("run --timeout nan true", "positive"),
+            ("run --kernel fast true", "stock or debug"),
+            ("run --sm opensm true", "--sm takes static"),
+            ("run --node 2 true", "'--node'"),
+            ("shell ls", "use run"),
+        ] {
+            let message = parse(line).unwrap_err().to_string();
+            assert!(message.contains(cause), "{line}: {message}");
+        }
+    }
+}

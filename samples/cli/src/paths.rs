@@ -1,0 +1,91 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! Where things are inside the root, as `scripts/setup/enter` arranged them.
+
+use anyhow::{bail, Context, Result};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+/// The clone.
+pub const SOURCE: &str = "/ferro/src";
+/// The host's `/`.
+pub const HOST: &str = "/host";
+
+/// What a share must not hide from a guest.
+const GUEST_NEEDS: [&str; 10] = [
+    "/dev/pts",
+    "/dev/infiniband",
+    "/etc",
+    "/opt/ferro/ferro.ko",
+    "/proc",
+    "/sys",
+    "/usr/bin",
+    "/usr/lib/x86_64-linux-gnu",
+    "/usr/local/sbin",
+    "/usr/sbin",
+];
+
+/// A path that the bootstrap passes in the environment.
+pub fn from_bootstrap(variable: &str) -> Result<PathBuf> {
+    let value = std::env::var_os(variable);
+    Ok(value
+        .with_context(|| format!("{variable} is not set: start this through scripts/ferro"))?
+        .into())
+}
+
+/// One of the clone's scripts.
+pub fn script(name: &str) -> Command {
+    Command::new(Path::new(SOURCE).join("scripts").join(name))
+}
+
+/// Where the host's absolute `path` appears inside the root.
+pub fn on_host(path: &Path) -> PathBuf {
+    Path::new(HOST).join(path.strip_prefix("/").unwrap_or(path))
+}
+
+/// A host directory that the guests see at the same path.
+#[derive(Clone, Debug)]
+pub struct Share {
+    /// The absolute path as the caller named it.
+    pub guest: PathBuf,
+    /// The same without symbolic links.
+    pub host: PathBuf,
+}
+
+impl Share {
+    /// Checks `directory`, which may be relative to the caller's.
+    pub fn new(directory: &Path) -> Result<Self> {
+        let absolute = from_bootstrap("FERRO_CWD")?.join(directory);
+        let (guest, host) = (
+            resolve(&absolute, "--no-symlinks")?,
+            resolve(&absolute, "--physical")?,
+        );
+        if !on_host(&host).is_dir() {
+            bail!("cannot share {guest:?}: not a directory");
+        }
+        if GUEST_NEEDS
+            .iter()
+            .any(|needed| Path::new(needed).starts_with(&guest))
+        {
+            bail!("cannot share {guest:?}: it would hide the guest's own; use another directory");
+        }
+        Ok(Self { guest, host })
+    }
+}
+
+/// Links lead to the right place only when they are followed from the host's `/`.
+fn resolve(path: &Path, links: &str) -> Result<PathBuf> {
+    use std::os::unix::ffi::OsStringExt;
+    let mut realpath = Command::new("chroot");
+    realpath
+        .args([HOST, "realpath", "--canonicalize-missing", "--zero", links])
+        .arg(path);
+    let mut output = realpath.output().context("cannot run chroot")?;
+    if output.stdout.pop() != Some(0) {
+        bail!(
+            "cannot share {path:?}: {}",
+            String::from_utf8_lossy(&output.stderr).trim()
+        );
+    }
+    Ok(std::ffi::OsString::from_vec(output.stdout).into())
+}
