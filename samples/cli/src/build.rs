@@ -5,7 +5,9 @@
 use crate::options::{Hca, Kernel, Options};
 use crate::paths::script;
 use anyhow::{ensure, Result};
-use std::process::Stdio;
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Stdio};
+use std::thread;
 
 /// Builds what a cluster with these options needs, unless they say not to.
 pub fn for_cluster(options: &Options) -> Result<()> {
@@ -24,6 +26,29 @@ pub fn programs() -> Result<()> {
 /// Builds the programs, and the module for `kernel`.
 pub fn everything(kernel: Kernel) -> Result<()> {
     side_by_side(&[&["programs"], &["module", kernel.name()]])
+}
+
+/// Starts the longest step early. Whoever needs its result waits for its lock, or sees it fail again.
+pub fn debug_kernel_in_background() -> Result<()> {
+    let mut nice = Command::new("nice");
+    nice.args(["-n", "19"])
+        .arg(script("setup/kernel").get_program())
+        .arg("debug");
+    // Through a pipe, progress comes as whole lines, which can mix with other output.
+    let mut build = nice
+        .stdin(Stdio::null())
+        .stdout(Stdio::null())
+        .stderr(Stdio::piped())
+        .spawn()?;
+    let progress = BufReader::new(build.stderr.take().expect("stderr is piped"));
+    thread::spawn(move || {
+        progress
+            .lines()
+            .map_while(Result::ok)
+            .for_each(|line| eprintln!("{line}"));
+        build.wait()
+    });
+    Ok(())
 }
 
 fn side_by_side(parts: &[&[&str]]) -> Result<()> {

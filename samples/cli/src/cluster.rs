@@ -8,9 +8,11 @@ mod link;
 mod node;
 mod process;
 mod qemu;
+mod running;
 
 pub use link::Job;
 pub use node::Node;
+pub use running::Output;
 
 use crate::options::{Hca, Options};
 use crate::paths::{self, Share};
@@ -93,7 +95,12 @@ impl Cluster {
     /// Fails if the cluster is not whole, or if a kernel has reported a bug up to now.
     pub fn check(&self) -> Result<()> {
         self.alive()?;
-        side_by_side(&self.nodes, Node::check_kernel).map(drop)
+        self.on_each(Node::check_kernel).map(drop)
+    }
+
+    /// Does `work` on all nodes at once.
+    pub fn on_each<T: Send>(&self, work: impl Fn(&Node) -> Result<T> + Sync) -> Result<Vec<T>> {
+        side_by_side(&self.nodes, work)
     }
 }
 

@@ -2,4 +2,6 @@
 
 //! The subcommands.
 
+pub mod demo;
 pub mod run;
+pub mod test;

@@ -8,8 +8,11 @@
 mod build;
 mod cluster;
 mod commands;
+mod masks;
 mod options;
 mod paths;
+mod suites;
+mod traffic;
 
 use options::Request;
 use std::process::ExitCode;
@@ -25,6 +28,8 @@ fn dispatch() -> anyhow::Result<u8> {
         }
         Request::Build(kernel) => build::everything(kernel).map(|()| 0),
         Request::Run(options, argv) => commands::run::run(&options, argv),
+        Request::Demo => commands::demo::demo().map(|()| 0),
+        Request::Test { filter, list } => commands::test::test(&filter, list),
         Request::Shell(options) => commands::run::shell(&options),
     }
 }

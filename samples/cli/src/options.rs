@@ -6,6 +6,7 @@ use anyhow::{anyhow, bail, ensure, Context, Result};
 use lexopt::prelude::*;
 use lexopt::Parser;
 use std::ffi::OsString;
+use std::ops::Range;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -65,7 +66,8 @@ pub struct Options {
     pub shares: Vec<PathBuf>,
     pub timeout: Option<Duration>,
     pub accelerator: &'static str,
-    pub iommu: bool,
+    /// The nodes whose HCA is behind a virtual IOMMU.
+    pub iommu_nodes: Range<usize>,
     pub hca: Hca,
     pub build: bool,
     pub verbose: bool,
@@ -83,7 +85,7 @@ impl Default for Options {
             shares: Vec::new(),
             timeout: None,
             accelerator: "tcg",
-            iommu: false,
+            iommu_nodes: 0..0,
             hca: Hca::Active,
             build: true,
             verbose: false,
@@ -98,6 +100,8 @@ pub enum Request {
     Build(Kernel),
     Run(Options, Vec<OsString>),
     Shell(Options),
+    Demo,
+    Test { filter: String, list: bool },
 }
 
 impl Request {
@@ -112,6 +116,10 @@ impl Request {
         let command = parser.value()?.string()?;
         match command.as_str() {
             "build" => Self::build(parser),
+            "demo" => parser
+                .next()?
+                .map_or(Ok(Self::Demo), |extra| Err(unexpected(extra))),
+            "test" => Self::test(parser),
             "run" => {
                 let (options, argv) = Options::parse(parser)?;
                 ensure!(
@@ -127,6 +135,21 @@ impl Request {
             }
             _ => bail!("unknown command {command:?}"),
         }
+    }
+
+    fn test(mut parser: Parser) -> Result<Self> {
+        let (mut filter, mut list) = (None, false);
+        while let Some(argument) = parser.next()? {
+            match argument {
+                Long("list") => list = true,
+                Value(text) if filter.is_none() => filter = Some(text.string()?),
+                other => return Err(unexpected(other)),
+            }
+        }
+        Ok(Self::Test {
+            filter: filter.unwrap_or_default(),
+            list,
+        })
     }
 
     fn build(mut parser: Parser) -> Result<Self> {
@@ -162,7 +185,7 @@ impl Options {
                     let accelerators = [("tcg", "tcg"), ("kvm", "kvm")];
                     options.accelerator = choice(&mut parser, "--accel", &accelerators)?;
                 }
-                Long("iommu") => options.iommu = true,
+                Long("iommu") => options.iommu_nodes = 0..MAX_NODES,
                 Long("no-driver") if options.hca == Hca::Absent => {}
                 Long("no-driver") => options.hca = Hca::Unbound,
                 Long("no-hca") => options.hca = Hca::Absent,

@@ -5,6 +5,7 @@
 use super::console::{Console, MARK};
 use super::link::{Job, Link};
 use super::process::Process;
+use super::running::Running;
 use super::{qemu, Directory};
 use crate::options::{Hca, Options};
 use crate::paths::Share;
@@ -12,9 +13,8 @@ use anyhow::{anyhow, bail, ensure, Context, Error, Result};
 use ferro_cli::{Message, Spawn};
 use std::ffi::OsStr;
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{io, thread};
 
 /// Deadlines only turn a hang into a message, so they allow for a debug kernel on a busy host.
@@ -28,23 +28,6 @@ pub struct Node {
     qemu: Process,
     console: Arc<Console>,
     link: Arc<Link>,
-}
-
-/// A command whose output is being collected. Dropping it kills the command.
-pub struct Running<'a> {
-    node: &'a Node,
-    title: String,
-    job: Job,
-    messages: mpsc::Receiver<Message>,
-}
-
-/// What a command left behind.
-#[derive(Default)]
-pub struct Output {
-    title: String,
-    pub status: u8,
-    pub stdout: String,
-    pub stderr: String,
 }
 
 impl Node {
@@ -110,29 +93,12 @@ impl Node {
 
     /// Starts a command in `/tmp`, with no input.
     pub fn start(&self, argv: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Result<Running> {
-        let argv: Vec<_> = argv
-            .into_iter()
-            .map(|word| word.as_ref().to_owned())
-            .collect();
-        let title = format!(
-            "`{}` on {}",
-            argv.join(OsStr::new(" ")).to_string_lossy(),
-            self.name
-        );
-        let (sender, messages) = mpsc::channel();
-        let spawn = Spawn {
-            directory: "/tmp".into(),
-            argv,
-            terminal: false,
-        };
-        let job = self.spawn(spawn, move |message| drop(sender.send(message)))?;
-        job.send(Message::Input(Vec::new()));
-        Ok(Running {
-            node: self,
-            title,
-            job,
-            messages,
-        })
+        Running::start(
+            self,
+            argv.into_iter()
+                .map(|word| word.as_ref().to_owned())
+                .collect(),
+        )
     }
 
     /// Runs a command that must succeed, and returns its stdout.
@@ -164,7 +130,8 @@ impl Node {
         Ok(())
     }
 
-    fn stopped(&self) -> Error {
+    /// Says why the agent no longer answers.
+    pub(super) fn stopped(&self) -> Error {
         self.console.await_mark(usize::MAX, CONSOLE_LIMIT);
         match (self.console.report(), self.qemu.alive()) {
             (Some(report), _) => anyhow!("{}'s kernel crashed: {report}", self.name),
@@ -183,64 +150,5 @@ fn accept(listener: &UnixListener, qemu: &Process) -> Result<UnixStream> {
             other => return Ok(other.context("cannot accept QEMU's connection")?.0),
         }
         thread::sleep(Duration::from_millis(10));
-    }
-}
-
-impl Running<'_> {
-    /// Waits for the command to exit, with any status.
-    pub fn wait(self, limit: Duration) -> Result<Output> {
-        let deadline = Instant::now() + limit;
-        let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
-        let status = loop {
-            match self
-                .messages
-                .recv_timeout(deadline.saturating_duration_since(Instant::now()))
-            {
-                Ok(Message::Stdout(data)) => stdout.extend(data),
-                Ok(Message::Stderr(data)) => stderr.extend(data),
-                Ok(Message::Exit(status)) => break Some(status),
-                Ok(_) => {}
-                Err(RecvTimeoutError::Timeout) => break None,
-                Err(RecvTimeoutError::Disconnected) => return Err(self.node.stopped()),
-            }
-        };
-        let [stdout, stderr] =
-            [stdout, stderr].map(|data| String::from_utf8_lossy(&data).into_owned());
-        let Some(status) = status else {
-            bail!(
-                "{} did not end within {limit:?}\n{stdout}{stderr}",
-                self.title
-            );
-        };
-        Ok(Output {
-            title: self.title.clone(),
-            status,
-            stdout,
-            stderr,
-        })
-    }
-}
-
-impl Drop for Running<'_> {
-    fn drop(&mut self) {
-        self.job.send(Message::Kill);
-    }
-}
-
-impl Output {
-    /// Turns a non-zero status into an error that shows the output.
-    pub fn success(self) -> Result<Self> {
-        let Self {
-            title,
-            status,
-            stdout,
-            stderr,
-        } = &self;
-        ensure!(
-            *status == 0,
-            "{title} exited with {status}\n{stdout}{}",
-            stderr.trim_end()
-        );
-        Ok(self)
     }
 }

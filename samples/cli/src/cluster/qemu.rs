@@ -49,11 +49,8 @@ pub fn command(
     };
 
     let (cpus, memory) = (options.cpus(), options.memory_mib());
-    let irqchip = if options.iommu {
-        ",kernel-irqchip=split"
-    } else {
-        ""
-    };
+    let iommu = options.iommu_nodes.contains(&node);
+    let irqchip = if iommu { ",kernel-irqchip=split" } else { "" };
     add(
         "-machine",
         &format!("q35,memory-backend=ram,sata=off,smbus=off,i8042=off{irqchip}"),
@@ -71,7 +68,7 @@ pub fn command(
     add("-serial", "stdio");
     add("-append", &kernel_command_line(node, options));
 
-    if options.iommu {
+    if iommu {
         // vfio-user needs caching mode, and the IOMMU must precede the devices behind it.
         add("-device", "intel-iommu,intremap=on,caching-mode=on");
     }
@@ -149,7 +146,8 @@ fn kernel_command_line(node: usize, options: &Options) -> String {
     };
     let mut line = format!("FERRO_NODE={node} FERRO_NODES={}", options.nodes);
     let iommu = options
-        .iommu
+        .iommu_nodes
+        .contains(&node)
         .then_some(["intel_iommu=on", "iommu.strict=1"]);
     let defaults = KERNEL_DEFAULTS
         .into_iter()

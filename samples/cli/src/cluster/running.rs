@@ -1,0 +1,128 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! A command in a guest whose output is collected.
+
+use super::{Job, Node};
+use anyhow::{bail, ensure, Result};
+use ferro_cli::{Message, Spawn};
+use std::ffi::{OsStr, OsString};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+/// How long each of two commands is listened to in turn.
+const TURN: Duration = Duration::from_millis(10);
+
+/// Dropping it kills the command.
+pub struct Running<'a> {
+    node: &'a Node,
+    title: String,
+    job: Job,
+    messages: mpsc::Receiver<Message>,
+    stdout: Vec<u8>,
+    stderr: Vec<u8>,
+    status: Option<u8>,
+}
+
+/// What a command left behind.
+pub struct Output {
+    title: String,
+    status: u8,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl<'a> Running<'a> {
+    pub(super) fn start(node: &'a Node, argv: Vec<OsString>) -> Result<Self> {
+        let title = format!(
+            "`{}` on {}",
+            argv.join(OsStr::new(" ")).to_string_lossy(),
+            node.name
+        );
+        let (sender, messages) = mpsc::channel();
+        let spawn = Spawn {
+            directory: "/tmp".into(),
+            argv,
+            terminal: false,
+        };
+        let job = node.spawn(spawn, move |message| drop(sender.send(message)))?;
+        job.send(Message::Input(Vec::new()));
+        Ok(Self {
+            node,
+            title,
+            job,
+            messages,
+            stdout: Vec::new(),
+            stderr: Vec::new(),
+            status: None,
+        })
+    }
+
+    fn ends_within(&mut self, limit: Duration) -> Result<bool> {
+        let deadline = Instant::now() + limit;
+        while self.status.is_none() {
+            match self
+                .messages
+                .recv_timeout(deadline.saturating_duration_since(Instant::now()))
+            {
+                Ok(Message::Stdout(data)) => self.stdout.extend(data),
+                Ok(Message::Stderr(data)) => self.stderr.extend(data),
+                Ok(Message::Exit(status)) => self.status = Some(status),
+                Ok(_) => {}
+                Err(RecvTimeoutError::Timeout) => break,
+                Err(RecvTimeoutError::Disconnected) => return Err(self.node.stopped()),
+            }
+        }
+        Ok(self.status.is_some())
+    }
+
+    /// Waits up to `limit` for either command to exit, and says whether this one did.
+    pub fn ends_before(&mut self, other: &mut Running, limit: Duration) -> Result<bool> {
+        let deadline = Instant::now() + limit;
+        while Instant::now() < deadline && !self.ends_within(TURN)? && !other.ends_within(TURN)? {}
+        Ok(self.status.is_some())
+    }
+
+    /// Waits for the command to exit, with any status.
+    pub fn wait(mut self, limit: Duration) -> Result<Output> {
+        self.ends_within(limit)?;
+        let [stdout, stderr] =
+            [&self.stdout, &self.stderr].map(|data| String::from_utf8_lossy(data).into_owned());
+        let Some(status) = self.status else {
+            bail!(
+                "{} did not end in time\n{stdout}{}",
+                self.title,
+                stderr.trim_end()
+            );
+        };
+        Ok(Output {
+            title: self.title.clone(),
+            status,
+            stdout,
+            stderr,
+        })
+    }
+}
+
+impl Drop for Running<'_> {
+    fn drop(&mut self) {
+        self.job.send(Message::Kill);
+    }
+}
+
+impl Output {
+    /// Turns a non-zero status into an error that shows the output.
+    pub fn success(self) -> Result<Self> {
+        let Self {
+            title,
+            status,
+            stdout,
+            stderr,
+        } = &self;
+        ensure!(
+            *status == 0,
+            "{title} exited with {status}\n{stdout}{}",
+            stderr.trim_end()
+        );
+        Ok(self)
+    }
+}

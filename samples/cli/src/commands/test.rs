@@ -1,0 +1,229 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! `ferro test`: picks cases, boots what they need, and counts the results.
+
+use crate::build;
+use crate::cluster::Cluster;
+use crate::options::{Kernel, Options};
+use crate::suites::SUITES;
+use anyhow::{anyhow, ensure, Result};
+use std::time::Instant;
+
+/// A group of cases. To add one, write a file in `suites/` and name it in [`SUITES`].
+pub struct Suite {
+    pub name: &'static str,
+    pub cases: fn(&mut Harness) -> Result<()>,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Outcome {
+    Passed,
+    Failed(String),
+    Skipped(String),
+}
+
+/// What a suite declares its cases to.
+#[derive(Default)]
+pub struct Harness {
+    suite: &'static str,
+    /// What the names of the wanted cases contain.
+    text: String,
+    /// Whether the filter, if there is one, names this suite.
+    named: bool,
+    list_only: bool,
+    listed: usize,
+    passed: usize,
+    skipped: usize,
+    failed: Vec<String>,
+    built: Vec<(Kernel, Result<()>)>,
+    /// Kept for the next case that wants the same; so is a failure to boot, which may be slow.
+    cluster: Option<(Options, Result<Cluster>)>,
+}
+
+impl Harness {
+    /// Declares a case that needs no guest.
+    pub fn case(&mut self, name: &str, test: impl FnOnce(&mut Self) -> Result<()>) {
+        if !self.wants(name) || self.lists(name) {
+            return;
+        }
+        let started = Instant::now();
+        let outcome =
+            test(self).map_or_else(|e| Outcome::Failed(format!("{e:#}")), |()| Outcome::Passed);
+        self.report(
+            name,
+            &format!(" ({:.1} s)", started.elapsed().as_secs_f64()),
+            outcome,
+        );
+    }
+
+    /// Declares a case that runs on a cluster.
+    pub fn guest_case(
+        &mut self,
+        name: &str,
+        shape: &Options,
+        test: impl FnOnce(&Cluster) -> Result<()>,
+    ) {
+        self.case(name, |harness| harness.on_cluster(shape, test));
+    }
+
+    /// Declares cases whose names are known only by running them. `run` gets the filter's text.
+    pub fn batch(&mut self, run: impl FnOnce(&mut Self, &str) -> Result<()>) -> Result<()> {
+        if !self.named || self.lists("*") {
+            return Ok(());
+        }
+        run(self, &self.text.clone())
+    }
+
+    /// Runs `work` on a cluster of that shape, and then checks the kernels' logs.
+    pub fn on_cluster<T>(
+        &mut self,
+        shape: &Options,
+        work: impl FnOnce(&Cluster) -> Result<T>,
+    ) -> Result<T> {
+        if self
+            .cluster
+            .as_ref()
+            .is_none_or(|(options, _)| options != shape)
+        {
+            self.cluster = None;
+            self.build(shape.kernel)?;
+            self.cluster = Some((shape.clone(), Cluster::start(shape, Vec::new())));
+        }
+        let (_, cluster) = self.cluster.as_ref().expect("it has just been started");
+        let cluster = cluster.as_ref().map_err(|error| anyhow!("{error:#}"))?;
+        let result = work(cluster).and_then(|value| cluster.check().map(|()| value));
+        if result.is_err() {
+            // What one failure left behind must not fail the next case.
+            self.cluster = None;
+        }
+        result
+    }
+
+    /// Builds everything for `kernel`, once.
+    pub fn build(&mut self, kernel: Kernel) -> Result<()> {
+        let index = self
+            .built
+            .iter()
+            .position(|(built, _)| *built == kernel)
+            .unwrap_or_else(|| {
+                self.built.push((kernel, build::everything(kernel)));
+                self.built.len() - 1
+            });
+        self.built[index]
+            .1
+            .as_ref()
+            .copied()
+            .map_err(|error| anyhow!("{error:#}"))
+    }
+
+    /// Whether the filter selects the case.
+    pub fn wants(&self, name: &str) -> bool {
+        name.contains(&self.text)
+    }
+
+    /// With `--list`, prints the name and says that the case is not to be run.
+    pub fn lists(&mut self, name: &str) -> bool {
+        if self.list_only {
+            println!("{}/{name}", self.suite);
+            self.listed += 1;
+        }
+        self.list_only
+    }
+
+    /// Counts a case that ran as part of a batch.
+    pub fn record(&mut self, name: &str, outcome: Outcome) {
+        self.report(name, "", outcome);
+    }
+
+    fn report(&mut self, name: &str, time: &str, outcome: Outcome) {
+        let name = format!("{}/{name}", self.suite);
+        match outcome {
+            Outcome::Passed => {
+                println!("PASS {name}{time}");
+                self.passed += 1;
+            }
+            Outcome::Skipped(reason) => {
+                println!("SKIP {name}: {reason}");
+                self.skipped += 1;
+            }
+            Outcome::Failed(details) => {
+                println!("FAIL {name}{time}");
+                details.lines().for_each(|line| println!("    {line}"));
+                self.failed.push(name);
+            }
+        }
+    }
+}
+
+/// Splits a filter into the suite that it names, if any, and the text to look for.
+fn split(filter: &str) -> (Option<&str>, &str) {
+    let (suite, text) = filter.split_once('/').unwrap_or((filter, ""));
+    if SUITES.iter().any(|known| known.name == suite) {
+        (Some(suite), text)
+    } else {
+        (None, filter)
+    }
+}
+
+pub fn test(filter: &str, list_only: bool) -> Result<u8> {
+    if filter.is_empty() && !list_only {
+        build::debug_kernel_in_background()?;
+    }
+    let (only, text) = split(filter);
+    let mut harness = Harness {
+        text: text.into(),
+        list_only,
+        ..Harness::default()
+    };
+    for suite in SUITES
+        .iter()
+        .filter(|suite| only.is_none_or(|name| name == suite.name))
+    {
+        harness.suite = suite.name;
+        harness.named = only.is_some() || filter.is_empty();
+        let started = Instant::now();
+        if let Err(error) = (suite.cases)(&mut harness) {
+            harness.record("*", Outcome::Failed(format!("{error:#}")));
+        }
+        if filter.is_empty() && !list_only {
+            println!("---- {} took {} s", suite.name, started.elapsed().as_secs());
+        }
+    }
+
+    let Harness {
+        listed,
+        passed,
+        skipped,
+        failed,
+        ..
+    } = harness;
+    let suites = SUITES.each_ref().map(|suite| suite.name).join(", ");
+    ensure!(
+        listed + passed + skipped + failed.len() > 0,
+        "no test matches {filter:?}; the suites are {suites}"
+    );
+    if !list_only {
+        failed.iter().for_each(|name| println!("failed: {name}"));
+        println!(
+            "{passed} passed, {} failed, {skipped} skipped",
+            failed.len()
+        );
+    }
+    Ok((!failed.is_empty()).into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn filters_name_a_suite_or_text() {
+        assert_eq!(split(""), (None, ""));
+        assert_eq!(split("lint"), (Some("lint"), ""));
+        assert_eq!(
+            split("clients/between/ib_"),
+            (Some("clients"), "between/ib_")
+        );
+        assert_eq!(split("between/ib_"), (None, "between/ib_"));
+    }
+}

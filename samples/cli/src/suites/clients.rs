@@ -1,0 +1,61 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! Stock clients, and a transfer that compares every byte, between two guests and within one.
+
+use crate::commands::test::Harness;
+use crate::options::Options;
+use crate::traffic::Pair;
+use anyhow::Result;
+
+const PINGPONGS: [&str; 4] = [
+    "ibv_rc_pingpong",
+    "ibv_rc_pingpong -e",
+    "ibv_srq_pingpong",
+    "ibv_xsrq_pingpong",
+];
+const PERFTESTS: [&str; 6] = [
+    "ib_send_bw",
+    "ib_send_lat",
+    "ib_write_bw",
+    "ib_write_lat",
+    "ib_read_bw",
+    "ib_read_lat",
+];
+/// The smallest, one byte more than the MTU, and the largest, each with a number of messages.
+const PERFTEST_SIZES: [(u64, u64); 3] = [(2, 200), (4097, 200), (8 << 20, 5)];
+const CHECKED_SIZES: [u64; 8] = [2, 255, 1024, 4096, 4097, 65_537, 1 << 20, 8 << 20];
+
+fn pairs() -> Vec<(String, Pair)> {
+    let mut pairs = Vec::new();
+    for program in PINGPONGS {
+        pairs.push((program.replace(' ', ""), Pair::pingpong(program, 200, 8192)));
+    }
+    for transport in ["rc", "xrc"] {
+        pairs.push((
+            format!("checked_transfer-{transport}"),
+            Pair::checked(transport, 2, &CHECKED_SIZES),
+        ));
+        for program in PERFTESTS {
+            for (size, messages) in PERFTEST_SIZES {
+                let pair = Pair::perftest(program, &transport.to_uppercase(), messages, size);
+                pairs.push((format!("{program}-{transport}-{size}"), pair));
+            }
+        }
+    }
+    pairs
+}
+
+pub fn cases(harness: &mut Harness) -> Result<()> {
+    for (place, nodes) in [("between", 2), ("within", 1)] {
+        let shape = Options {
+            nodes,
+            ..Options::default()
+        };
+        for (name, pair) in pairs() {
+            harness.guest_case(&format!("{place}/{name}"), &shape, |cluster| {
+                pair.run(cluster).map(drop)
+            });
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,62 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! The tests of `samples/conformance`, on the stock kernel.
+
+use super::{output_of, tap};
+use crate::commands::test::{Harness, Outcome};
+use crate::options::Options;
+use crate::traffic::Counters;
+use crate::{build, paths};
+use anyhow::{ensure, Result};
+use std::process::Command;
+use std::time::Duration;
+
+const PROGRAM: &str = "ferro-conformance";
+const LIMIT: Duration = Duration::from_secs(1200);
+
+pub fn cases(harness: &mut Harness) -> Result<()> {
+    build::programs()?;
+    let program = paths::from_bootstrap("FERRO_OUT")?
+        .join("built/guest/usr/local/bin")
+        .join(PROGRAM);
+    let list = output_of(Command::new(program).arg("--list"))?;
+    ensure!(!list.is_empty(), "{PROGRAM} lists no tests");
+    let names: Vec<_> = list
+        .lines()
+        .filter(|name| harness.wants(name) && !harness.lists(name))
+        .collect();
+    if names.is_empty() {
+        return Ok(());
+    }
+
+    // Results are kept even if the kernel's log then fails the suite.
+    let mut results = Vec::new();
+    let ran = harness.on_cluster(&Options::default(), |cluster| {
+        let node = &cluster.nodes[0];
+        let before = Counters::read(node)?;
+        let output = node
+            .start([PROGRAM, "--device", "ferro0"].iter().chain(&names))?
+            .wait(LIMIT)?;
+        results = tap::parse(&output.stdout, "");
+        if !results
+            .iter()
+            .any(|(_, outcome)| matches!(outcome, Outcome::Failed(_)))
+        {
+            output.success()?;
+        }
+        let moved = Counters::read(node)?.since(before);
+        ensure!(
+            moved.rx_bytes > 0 || names.len() < list.lines().count(),
+            "the device counted no traffic"
+        );
+        Ok(())
+    });
+    for name in names {
+        let found = results.iter().position(|(reported, _)| reported == name);
+        let outcome = found.map(|index| results.swap_remove(index).1);
+        if outcome.is_some() || ran.is_ok() {
+            harness.record(name, outcome.unwrap_or(Outcome::Failed("no result".into())));
+        }
+    }
+    ran
+}

@@ -1,0 +1,73 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! Loading, using and unloading the driver leaves the debug kernel's checkers nothing to report.
+
+use crate::cluster::{Cluster, Node};
+use crate::commands::test::Harness;
+use crate::options::{Hca, Kernel, Options};
+use crate::traffic::Pair;
+use anyhow::{ensure, Context, Result};
+
+const ROUNDS: usize = 20;
+
+pub fn cases(harness: &mut Harness) -> Result<()> {
+    let shape = Options {
+        nodes: 2,
+        iommu_nodes: 1..2,
+        kernel: Kernel::Debug,
+        kernel_args: vec!["kmemleak=on".into()],
+        hca: Hca::Unbound,
+        ..Options::default()
+    };
+    harness.guest_case("twenty-rounds", &shape, |cluster| {
+        for number in 0..ROUNDS {
+            round(cluster, number).with_context(|| format!("round {number}"))?;
+        }
+        cluster.on_each(nothing_is_left).map(drop)
+    });
+    Ok(())
+}
+
+fn round(cluster: &Cluster, number: usize) -> Result<()> {
+    cluster.on_each(Node::load_driver)?;
+    if number == 0 {
+        let domain = cluster.nodes[1].run([
+            "cat",
+            "/sys/class/infiniband/ferro0/device/iommu_group/type",
+        ])?;
+        ensure!(
+            domain == "DMA\n",
+            "node1's HCA is not behind a strict IOMMU: {domain}"
+        );
+    }
+    let pair = match number % 4 {
+        0 => Pair::checked("rc", 1, &[2, 4097, 1 << 17]),
+        1 => Pair::checked("xrc", 1, &[2, 4097, 1 << 17]),
+        2 => Pair::pingpong("ibv_rc_pingpong -e", 20, 8192),
+        _ => Pair::pingpong("ibv_srq_pingpong -q 4", 20, 8192),
+    };
+    pair.run(cluster)?;
+    cluster
+        .on_each(|node| node.run(["rmmod", "ferro"]))
+        .map(drop)
+}
+
+/// Also checks that each checker is still on, since some turn themselves off without a warning.
+fn nothing_is_left(node: &Node) -> Result<()> {
+    node.shell("grep 'debug_locks: *1' /proc/lockdep_stats")
+        .context("lockdep is off")?;
+    let dma = node.shell(
+        "cd /sys/kernel/debug/dma-api; cat disabled error_count; sed -n '/ 0000:01:00.0 /p' dump",
+    )?;
+    ensure!(
+        dma == "N\n0\n",
+        "{}'s DMA checker (disabled, errors, live mappings):\n{dma}",
+        node.name
+    );
+    // kmemleak reports an object that is 5 s old, and unchanged since the scan before.
+    let leaks = node.shell(
+        "cd /sys/kernel/debug; echo scan >kmemleak; sleep 5; echo scan >kmemleak; cat kmemleak",
+    )?;
+    ensure!(leaks.is_empty(), "{} leaked:\n{leaks}", node.name);
+    Ok(())
+}

@@ -1,0 +1,204 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! What `scripts/ferro run` and `shell` promise, tried from the host as a user would.
+
+mod caller;
+
+use crate::commands::test::Harness;
+use crate::options::Kernel;
+use anyhow::{ensure, Result};
+use caller::{descendants, expect, Caller};
+use rustix::process::{kill_process, Pid, Signal};
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::time::{Duration, Instant};
+
+type Case = fn(&Caller) -> Result<()>;
+
+const CASES: [(&str, Case); 11] = [
+    ("arguments-streams-status", arguments_streams_status),
+    ("input-and-shares", input_and_shares),
+    ("verbs-program", verbs_program),
+    ("several-nodes", several_nodes),
+    ("missing-command", missing_command),
+    ("refusals", refusals),
+    ("timeout", timeout),
+    ("kernel-warning", kernel_warning),
+    ("kernel-panic", kernel_panic),
+    ("signals-side-by-side", signals_side_by_side),
+    ("shell", shell),
+];
+
+pub fn cases(harness: &mut Harness) -> Result<()> {
+    for (name, case) in CASES {
+        harness.case(name, |harness| {
+            harness.build(Kernel::Stock)?;
+            case(&Caller::new()?)
+        });
+    }
+    Ok(())
+}
+
+fn arguments_streams_status(caller: &Caller) -> Result<()> {
+    // The background process keeps stdout open, which must not keep the run going.
+    let script = r#"printf '[%s]' "$@"; printf oops >&2; sleep 9999 & exit 42"#;
+    let words = ["", "a b", "$HOME;*", "'\"\\", "x\ny", "--nodes", "é"];
+    let ended = caller.run(
+        &[&["--", "sh", "-c", script, "sh"], &words[..]].concat(),
+        b"",
+    )?;
+    expect(
+        ended.stdout(),
+        words.map(|word| format!("[{word}]")).concat(),
+    )?;
+    expect((ended.status, ended.stderr), (42, "oops".into()))
+}
+
+fn input_and_shares(caller: &Caller) -> Result<()> {
+    let input: Vec<u8> = (0..1_000_003_u32).map(|i| (i ^ (i >> 8)) as u8).collect();
+    fs::create_dir(caller.file("../more"))?;
+    fs::write(caller.file("../more/in"), "shared\n")?;
+    let script = "tee copy; pwd >../more/out; cat ../more/in >&2";
+    let ended = caller.run(&["--share", "../more", "--", "sh", "-ec", script], &input)?;
+    expect((ended.status, ended.stderr), (0, "shared\n".into()))?;
+    ensure!(
+        ended.stdout == input && fs::read(caller.file("copy"))? == input,
+        "the data changed"
+    );
+    expect(
+        fs::read_to_string(caller.file("../more/out"))?,
+        format!("{}\n", caller.directory.display()),
+    )
+}
+
+fn verbs_program(caller: &Caller) -> Result<()> {
+    let source = r#"
+        #include <infiniband/verbs.h>
+        #include <stdio.h>
+        int main(void) {
+            struct ibv_device *device = ibv_get_device_list(NULL)[0];
+            struct ibv_port_attr port;
+            if (ibv_query_port(ibv_open_device(device), 1, &port)) return 1;
+            printf("%s %s %d\n", ibv_get_device_name(device), ibv_port_state_str(port.state), port.lid);
+        }"#;
+    fs::write(caller.file("port.c"), source)?;
+    let script = "gcc port.c -libverbs; ./a.out; ulimit -l; ip route show default";
+    let ended = caller
+        .run(&["--", "sh", "-ec", script], b"")?
+        .with_status(0)?;
+    expect(ended.stdout(), "ferro0 active 1\nunlimited\n".into())
+}
+
+fn several_nodes(caller: &Caller) -> Result<()> {
+    // node0 fails too, but only once node1's command has gone.
+    let script = r#"echo $FERRO_NODE/$FERRO_NODES $(cat /sys/class/infiniband/ferro0/ports/1/lid)
+        if [ $FERRO_NODE = 1 ]; then printf bye >&2; echo $$ >pid; exit 3; fi
+        until [ -s pid ]; do sleep 0.1; done
+        ssh node1 "while [ -e /proc/$(cat pid) ]; do sleep 0.1; done; hostname"; exit 4"#;
+    let ended = caller
+        .run(&["--nodes", "2", "--", "sh", "-c", script], b"")?
+        .with_status(3)?;
+    let stdout = ended.stdout();
+    let mut lines: Vec<_> = stdout.lines().collect();
+    lines.sort_unstable();
+    expect(
+        lines,
+        vec!["node0: 0/2 0x1", "node0: node1", "node1: 1/2 0x2"],
+    )?;
+    expect(ended.stderr, "node1: bye\n".into())
+}
+
+fn missing_command(caller: &Caller) -> Result<()> {
+    caller
+        .run(&["--", "no-such-tool"], b"")?
+        .with_status(127)?
+        .says("no-such-tool: command not found")
+}
+
+fn refusals(caller: &Caller) -> Result<()> {
+    for (option, value, cause) in [
+        ("--nodes", "17", "from 1 to 16"),
+        ("--share", "absent", "not a directory"),
+        ("--share", "/usr", "would hide"),
+    ] {
+        caller
+            .run(&[option, value, "--", "true"], b"")?
+            .with_status(125)?
+            .says(cause)?;
+    }
+    Ok(())
+}
+
+fn timeout(caller: &Caller) -> Result<()> {
+    caller
+        .run(&["--timeout", "1", "--", "sleep", "9999"], b"")?
+        .with_status(124)?
+        .says("timed out")
+}
+
+fn kernel_warning(caller: &Caller) -> Result<()> {
+    let script = "echo '<4>WARNING: made up by the test' >/dev/kmsg";
+    caller
+        .run(&["--", "sh", "-c", script], b"")?
+        .with_status(125)?
+        .says("WARNING: made up by the test")
+}
+
+fn kernel_panic(caller: &Caller) -> Result<()> {
+    let script = "echo c >/proc/sysrq-trigger";
+    caller
+        .run(&["--", "sh", "-c", script], b"")?
+        .with_status(125)?
+        .says("sysrq_handle_crash")
+}
+
+fn signals_side_by_side(caller: &Caller) -> Result<()> {
+    let start = |signal| {
+        Ok((
+            signal,
+            caller.start(&["--", "sh", "-c", "echo up; sleep 9999"])?,
+        ))
+    };
+    let mut runs = [Signal::INT, Signal::TERM, Signal::KILL]
+        .map(start)
+        .into_iter()
+        .collect::<Result<Vec<_>>>()?;
+    for (_, run) in &mut runs {
+        let mut line = String::new();
+        BufReader::new(run.stdout.as_mut().expect("stdout is piped")).read_line(&mut line)?;
+        expect(line, "up\n".into())?;
+    }
+    for (signal, mut run) in runs {
+        let started = descendants(run.id())?;
+        for program in ["qemu-system-x86", "ferro-emulator"] {
+            ensure!(
+                started.iter().any(|process| process.name == program),
+                "no {program} in {started:?}"
+            );
+        }
+        kill_process(Pid::from_child(&run), signal)?;
+        ensure!(
+            !run.wait()?.success(),
+            "a run ended by {signal:?} succeeded"
+        );
+        let deadline = Instant::now() + Duration::from_secs(60);
+        while let Some(process) = started.iter().find(|process| process.is_running()) {
+            ensure!(Instant::now() < deadline, "{process:?} outlived {signal:?}");
+            std::thread::sleep(Duration::from_millis(10));
+        }
+    }
+    Ok(())
+}
+
+fn shell(caller: &Caller) -> Result<()> {
+    // The terminal echoes what is typed, so the answer is a text that the question lacks.
+    let ended = caller
+        .shell("echo $((6 * 7)) $(tty) $(stty size); exit 5\n")?
+        .with_status(5)?;
+    ensure!(
+        ended.stdout().contains("42 /dev/pts/0 31 97"),
+        "the shell printed {:?}",
+        ended.stdout()
+    );
+    Ok(())
+}
