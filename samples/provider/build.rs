@@ -1,0 +1,113 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! Generates bindings for libibverbs' provider interface. That interface is private and its headers
+//! are not installed, so they come from the source of the installed rdma-core.
+
+use std::{
+    env, fs,
+    os::unix::fs::symlink,
+    path::{Path, PathBuf},
+    process::{Command, ExitCode},
+};
+
+/// The private ABI that the provider is written for. It names the installed library.
+const PRIVATE_ABI: &str = "34";
+/// The interface changes even within one private ABI, so the release matters too.
+const RELEASE: &str = "56";
+
+fn main() -> ExitCode {
+    println!("cargo::rerun-if-env-changed=RDMA_CORE_SOURCE");
+    println!("cargo::rustc-link-lib=ibverbs");
+    println!("cargo::rustc-link-arg-cdylib=-Wl,-z,defs");
+    match generate() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(message) => {
+            println!("cargo::error={message}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn generate() -> Result<(), String> {
+    let source = env::var_os("RDMA_CORE_SOURCE")
+        .ok_or("set RDMA_CORE_SOURCE to the unpacked source of the installed rdma-core")?;
+    let source = fs::canonicalize(&source)
+        .map_err(|error| format!("RDMA_CORE_SOURCE={source:?}: {error}"))?;
+    check_version(&source)?;
+
+    let out = PathBuf::from(env::var_os("OUT_DIR").ok_or("cargo did not set OUT_DIR")?);
+    let include = out.join("include");
+    lay_out_headers(&source, &include)
+        .map_err(|error| format!("cannot fill {}: {error}", include.display()))?;
+    run(Command::new("python3")
+        .arg(source.join("buildlib/make_abi_structs.py"))
+        .arg(source.join("kernel-headers/rdma/ib_user_verbs.h"))
+        .arg(include.join("kernel-abi/ib_user_verbs.h")))?;
+    run(Command::new("bindgen")
+        .arg(include.join("infiniband/driver.h"))
+        .arg("--output")
+        .arg(out.join("driver.rs"))
+        .args([
+            "--allowlist-item=(ibv|IBV|_?verbs|VERBS|rdma_driver)_.*",
+            "--no-prepend-enum-name",
+            "--no-doc-comments",
+            "--with-derive-default",
+            "--wrap-unsafe-ops",
+            "--",
+            "-I",
+        ])
+        .arg(&include))
+}
+
+fn check_version(source: &Path) -> Result<(), String> {
+    let path = source.join("CMakeLists.txt");
+    println!("cargo::rerun-if-changed={}", path.display());
+    let text = fs::read_to_string(&path).unwrap_or_default();
+    let setting = |name: &str| {
+        let start = format!("set({name} \"");
+        text.lines()
+            .find_map(|line| line.strip_prefix(&start)?.split('"').next())
+            .ok_or_else(|| format!("{} is not an rdma-core source tree", source.display()))
+    };
+    let (version, abi) = (
+        setting("PACKAGE_VERSION")?,
+        setting("IBVERBS_PABI_VERSION")?,
+    );
+    if version.split('.').next() == Some(RELEASE) && abi == PRIVATE_ABI {
+        return Ok(());
+    }
+    Err(format!(
+        "{} is rdma-core {version} (private ABI {abi}), but the provider supports only \
+         rdma-core {RELEASE}.x (private ABI {PRIVATE_ABI})",
+        source.display()
+    ))
+}
+
+/// Makes the part of rdma-core's build-time include tree that `driver.h` needs.
+fn lay_out_headers(source: &Path, include: &Path) -> std::io::Result<()> {
+    if include.exists() {
+        fs::remove_dir_all(include)?;
+    }
+    fs::create_dir_all(include.join("kernel-abi"))?;
+    for (name, directory) in [
+        ("infiniband", "libibverbs"),
+        ("rdma", "kernel-headers/rdma"),
+        ("ccan", "ccan"),
+        ("util", "util"),
+    ] {
+        symlink(source.join(directory), include.join(name))?;
+    }
+    let config = format!(
+        "#define HAVE_STATEMENT_EXPR 1\n#define HAVE_TYPEOF 1\n\
+         #define HAVE_BUILTIN_TYPES_COMPATIBLE_P 1\n#define IBVERBS_PABI_VERSION {PRIVATE_ABI}\n"
+    );
+    fs::write(include.join("config.h"), config)
+}
+
+fn run(command: &mut Command) -> Result<(), String> {
+    match command.status() {
+        Ok(status) if status.success() => Ok(()),
+        Ok(status) => Err(format!("{:?} failed: {status}", command.get_program())),
+        Err(error) => Err(format!("cannot run {:?}: {error}", command.get_program())),
+    }
+}

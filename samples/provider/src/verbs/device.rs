@@ -1,0 +1,60 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! Registration with libibverbs.
+
+use super::context;
+use crate::{error::pointer, raw::object::Object, sys};
+use ferro_abi::{
+    registers::{DEVICE_ID, VENDOR_ID},
+    user::USER_ABI_VERSION,
+};
+use std::ptr;
+
+type Device = Object<sys::verbs_device, ()>;
+
+const fn match_entry(kind: u32, vendor: u16, device: u16) -> sys::verbs_match_ent {
+    sys::verbs_match_ent {
+        driver_data: ptr::null_mut(),
+        u: sys::verbs_match_ent__bindgen_ty_1 { driver_id: 0 },
+        vendor,
+        device,
+        kind: kind as u8,
+    }
+}
+
+const MATCHES: &[sys::verbs_match_ent] = &[
+    match_entry(sys::VERBS_MATCH_PCI, VENDOR_ID, DEVICE_ID),
+    match_entry(sys::VERBS_MATCH_SENTINEL, 0, 0),
+];
+
+/// libibverbs turns down a driver of another version with a warning that names both.
+const OPERATIONS: &sys::verbs_device_ops = &sys::verbs_device_ops {
+    name: c"ferro".as_ptr(),
+    match_min_abi_version: USER_ABI_VERSION,
+    match_max_abi_version: USER_ABI_VERSION,
+    match_table: MATCHES.as_ptr(),
+    static_providers: ptr::null_mut(),
+    match_device: None,
+    alloc_context: Some(context::open),
+    import_context: Some(context::import),
+    alloc_device: Some(alloc),
+    uninit_device: Some(free),
+};
+
+#[used]
+#[link_section = ".init_array"]
+static REGISTER_ON_LOAD: extern "C" fn() = register;
+
+extern "C" fn register() {
+    // SAFETY: The table and all that it points to are static.
+    unsafe { sys::verbs_register_driver_34(OPERATIONS) }
+}
+
+extern "C" fn alloc(_: *mut sys::verbs_sysfs_dev) -> *mut sys::verbs_device {
+    pointer(|| Ok(Device::create(())?.release()))
+}
+
+unsafe extern "C" fn free(device: *mut sys::verbs_device) {
+    // SAFETY: libibverbs is done with a device that `alloc` made.
+    drop(unsafe { Device::reclaim(device) });
+}

@@ -1,0 +1,185 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! Queue pairs: modifying, querying and destroying them.
+
+use super::{context, cq, domain::Home, plain, Message};
+use crate::{
+    error::{check, complain, ensure, status, Result, EINVAL},
+    explain,
+    queue::{batch::Sender, work::WorkQueue},
+    raw::{buffer::Buffer, lock::Lock, object::Object},
+    sys,
+};
+use ferro_abi::{qp::QpMask, user::Refusal};
+use std::{ffi::c_int, ptr};
+
+pub type Qp = Object<sys::verbs_qp, State>;
+
+/// No lock of a QP is held while one of a CQ is taken: a program may post during an extended poll.
+pub struct State {
+    pub sender: Option<Lock<Sender>>,
+    pub receiver: Option<Lock<WorkQueue>>,
+    /// The distinct CQs that take its completions; the rest are null.
+    pub cqs: [*mut sys::ibv_cq; 2],
+    pub _memory: Option<(Buffer, Home)>,
+}
+
+impl State {
+    pub const XRC_TARGET: Self = Self {
+        sender: None,
+        receiver: None,
+        cqs: [ptr::null_mut(); 2],
+        _memory: None,
+    };
+
+    /// # Safety
+    ///
+    /// The CQs are alive.
+    unsafe fn purge_completions(&self, number: u32) {
+        for cq in self.cqs {
+            // SAFETY: The caller's promise.
+            unsafe { cq::purge(cq, |entry| entry.qpn == number) };
+        }
+    }
+}
+
+impl Qp {
+    #[inline(always)]
+    fn public(&self) -> *mut sys::ibv_qp {
+        self.header().cast()
+    }
+
+    /// The state that the program last set or queried. The device may since have moved to SQE or
+    /// ERR, which take work as RTS does.
+    #[inline(always)]
+    fn known_state(&self) -> sys::ibv_qp_state {
+        // SAFETY: The header is alive. libibverbs stores this aligned word whole.
+        unsafe { (&raw const (*self.public()).state).read_volatile() }
+    }
+
+    #[inline(always)]
+    pub fn takes_sends(&self) -> Result {
+        ensure(self.known_state() >= sys::IBV_QPS_RTS, EINVAL)
+    }
+
+    #[inline(always)]
+    pub fn takes_receives(&self) -> Result {
+        ensure(self.known_state() != sys::IBV_QPS_RESET, EINVAL)
+    }
+
+    #[inline(always)]
+    fn number(&self) -> u32 {
+        // SAFETY: The header is alive, and the number does not change.
+        unsafe { (*self.public()).qp_num }
+    }
+
+    #[inline(always)]
+    pub fn ring_doorbell(&self) {
+        // SAFETY: A QP's context is one of ours and, by the verbs contract, outlives it.
+        unsafe { context::doorbell((*self.public()).context) }.ring(self.number());
+    }
+
+    fn start_over(&self) {
+        if let Some(sender) = &self.sender {
+            sender.lock().queue.work.reset();
+        }
+        if let Some(receiver) = &self.receiver {
+            receiver.lock().reset();
+        }
+        // SAFETY: The kernel refuses to destroy the CQs of a live QP.
+        unsafe { self.purge_completions(self.number()) };
+    }
+}
+
+pub unsafe extern "C" fn modify(
+    handle: *mut sys::ibv_qp,
+    attributes: *mut sys::ibv_qp_attr,
+    mask: c_int,
+) -> c_int {
+    // SAFETY: The verbs contract.
+    let qp = unsafe { Qp::at(handle) };
+    let explaining = explain::is_wanted();
+    let (mut request, mut reply) = (plain(), Message::new(Refusal::default()));
+    let reply_bytes = match explaining {
+        true => reply.bytes(),
+        false => size_of_val(&reply.standard),
+    };
+    // Only the extended command lets every bit of the mask through to the kernel.
+    // SAFETY: The verbs contract; the messages have at least the sizes given.
+    let outcome = check(unsafe {
+        sys::ibv_cmd_modify_qp_ex(
+            handle,
+            attributes,
+            mask,
+            request.start(),
+            request.bytes(),
+            reply.start(),
+            reply_bytes,
+        )
+    });
+
+    let mask = QpMask(mask as u32);
+    let new_state = mask.contains(QpMask::STATE).then(|| {
+        // SAFETY: The verbs contract.
+        unsafe { (*attributes).qp_state }
+    });
+    match outcome {
+        Ok(()) if new_state == Some(sys::IBV_QPS_RESET) => qp.start_over(),
+        Err(error) if explaining => {
+            let line = explain::refused_modify(qp.number(), mask, error, &reply.private);
+            complain(format_args!("{line}"));
+        }
+        _ => {}
+    }
+    status(|| outcome)
+}
+
+pub unsafe extern "C" fn query(
+    qp: *mut sys::ibv_qp,
+    attributes: *mut sys::ibv_qp_attr,
+    mask: c_int,
+    creation: *mut sys::ibv_qp_init_attr,
+) -> c_int {
+    // The mask is only the least that the program wants, and libibverbs refuses a wide one, such
+    // as all ones, outright.
+    let wanted = QpMask(mask as u32) & QpMask::KNOWN.without(QpMask::RATE_LIMIT);
+    let mut request = plain();
+    // SAFETY: The verbs contract; the request has the size given.
+    status(|| unsafe {
+        check(sys::ibv_cmd_query_qp(
+            qp,
+            attributes,
+            wanted.0 as c_int,
+            creation,
+            request.start(),
+            request.bytes(),
+        ))?;
+        if QpMask(mask as u32).contains(QpMask::RATE_LIMIT) {
+            (*attributes).rate_limit = 0;
+        }
+        Ok(())
+    })
+}
+
+/// The device writes a message in address order, except into a region with relaxed ordering, which
+/// the man page leaves out of the answer.
+pub extern "C" fn data_in_order(_: *mut sys::ibv_qp, opcode: sys::ibv_wr_opcode, _: u32) -> c_int {
+    match opcode {
+        sys::IBV_WR_RDMA_WRITE
+        | sys::IBV_WR_RDMA_WRITE_WITH_IMM
+        | sys::IBV_WR_RDMA_READ
+        | sys::IBV_WR_SEND
+        | sys::IBV_WR_SEND_WITH_IMM
+        | sys::IBV_WR_SEND_WITH_INV => sys::IBV_QUERY_QP_DATA_IN_ORDER_WHOLE_MSG as c_int,
+        _ => 0,
+    }
+}
+
+pub unsafe extern "C" fn destroy(handle: *mut sys::ibv_qp) -> c_int {
+    // SAFETY: The verbs contract, under which the CQs outlive this call.
+    status(|| unsafe {
+        let number = Qp::at(handle).number();
+        Qp::destroy(handle, sys::ibv_cmd_destroy_qp)?.purge_completions(number);
+        Ok(())
+    })
+}
