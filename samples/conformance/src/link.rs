@@ -1,0 +1,282 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! A requester and a responder on the device under test, with a buffer each.
+
+mod checked;
+
+pub use checked::{Piece, Verb};
+
+use crate::{
+    rig::{expect, succeed, Rig, DEADLINE, FULL, REMOTE},
+    runner::Result,
+};
+use ferro_verbs::{
+    Completion, Cq, Data, Destination, Memory, Mr, Op, Qp, QpAttr, QpCap, QpInit, QpType, RecvWr,
+    SendOps, SendWr, Sge, Srq, State, Status,
+};
+use std::{cell::Cell, time::Instant};
+
+pub const QKEY: u32 = 0x1234_5678;
+/// The room for a GRH at the start of every datagram's receive.
+pub const GRH: usize = 40;
+
+/// How to make a [`Link`].
+#[derive(Clone)]
+pub struct Setup {
+    /// The size of each buffer.
+    pub bytes: usize,
+    pub depth: u32,
+    pub sges: u32,
+    pub inline: u32,
+    pub signal_all: bool,
+    /// Receive through an SRQ, as XRC always does.
+    pub srq: bool,
+    /// If there are any, requests go through `ibv_wr_*`.
+    pub send_ops: SendOps,
+    pub send_cq: Option<Cq>,
+    pub recv_cq: Option<Cq>,
+}
+
+impl Default for Setup {
+    fn default() -> Self {
+        Self {
+            bytes: 32 << 10,
+            depth: 16,
+            sges: 1,
+            inline: 0,
+            signal_all: false,
+            srq: false,
+            send_ops: SendOps::empty(),
+            send_cq: None,
+            recv_cq: None,
+        }
+    }
+}
+
+pub struct Link {
+    pub requester: Qp,
+    pub responder: Qp,
+    pub send_cq: Cq,
+    pub recv_cq: Cq,
+    pub srq: Option<Srq>,
+    /// The requester's buffer.
+    pub local: Mr,
+    /// The responder's buffer.
+    pub remote: Mr,
+    /// Takes the GRH of each datagram.
+    pub header: Option<Mr>,
+    pub to: Destination,
+    /// What both ends connect with, but for the peer's number.
+    pub attr: QpAttr,
+    extended: bool,
+    seed: Cell<u64>,
+}
+
+impl Rig {
+    pub fn link(&self) -> Result<Link> {
+        self.link_with(Setup::default())
+    }
+
+    pub fn link_with(&self, setup: Setup) -> Result<Link> {
+        self.tuned(setup, |_| {})
+    }
+
+    pub fn tuned(&self, setup: Setup, tune: impl FnOnce(&mut QpAttr)) -> Result<Link> {
+        let mut link = self.unconnected(setup)?;
+        tune(&mut link.attr);
+        link.connect()?;
+        Ok(link)
+    }
+
+    /// A link with both ends in RESET.
+    pub fn unconnected(&self, setup: Setup) -> Result<Link> {
+        let cq =
+            |given: Option<Cq>| given.map_or_else(|| self.context.create_cq(4 * setup.depth), Ok);
+        let (send_cq, recv_cq) = (cq(setup.send_cq)?, cq(setup.recv_cq)?);
+        let datagram = self.kind == QpType::UD;
+        let recv_sges = setup.sges + u32::from(datagram);
+        let init = QpInit {
+            cap: QpCap {
+                max_send_wr: setup.depth,
+                max_recv_wr: setup.depth,
+                max_send_sge: setup.sges,
+                max_recv_sge: recv_sges,
+                max_inline_data: setup.inline,
+            },
+            signal_all: setup.signal_all,
+            ..QpInit::new(self.kind, &send_cq, 0)
+        };
+        let extended = !setup.send_ops.is_empty();
+        let requester = self.pd.create_qp(QpInit {
+            send_ops: setup.send_ops,
+            ..init
+        });
+        let requester = if extended {
+            self.optional(requester)?
+        } else {
+            requester?
+        };
+
+        let xrcd = (self.kind == QpType::XRC_SEND)
+            .then(|| self.context.private_xrcd())
+            .transpose()?;
+        let srq = match &xrcd {
+            Some(xrcd) => Some(
+                self.pd
+                    .create_xrc_srq(xrcd, &recv_cq, setup.depth, recv_sges)?,
+            ),
+            None => setup
+                .srq
+                .then(|| self.pd.create_srq(setup.depth, recv_sges))
+                .transpose()?,
+        };
+        let responder = match &xrcd {
+            Some(xrcd) => xrcd.create_target()?,
+            None => self.pd.create_qp(QpInit {
+                send_cq: &recv_cq,
+                recv_cq: &recv_cq,
+                srq: srq.as_ref(),
+                ..init
+            })?,
+        };
+
+        let path = self.address.loopback();
+        let to = match (self.kind, &srq) {
+            (QpType::XRC_SEND, Some(srq)) => Destination::Srq(srq.number()?),
+            (QpType::UD, _) => Destination::Datagram {
+                ah: self.pd.create_ah(path)?,
+                qp_num: responder.number(),
+                qkey: QKEY,
+            },
+            _ => Destination::Connected,
+        };
+        let buffer = |len| self.pd.register(&Memory::new(len)?, FULL);
+        Ok(Link {
+            requester,
+            responder,
+            send_cq,
+            recv_cq,
+            srq,
+            local: buffer(setup.bytes)?,
+            remote: buffer(setup.bytes)?,
+            header: datagram.then(|| buffer(GRH)).transpose()?,
+            to,
+            attr: QpAttr {
+                access: REMOTE,
+                qkey: QKEY,
+                ..QpAttr::towards(path, 0)
+            },
+            extended,
+            seed: Cell::new(0),
+        })
+    }
+}
+
+impl Link {
+    pub fn requester_attr(&self) -> QpAttr {
+        QpAttr {
+            dest_qp_num: self.responder.number(),
+            ..self.attr
+        }
+    }
+
+    pub fn responder_attr(&self) -> QpAttr {
+        QpAttr {
+            dest_qp_num: self.requester.number(),
+            ..self.attr
+        }
+    }
+
+    pub fn connect(&self) -> Result {
+        self.connect_up_to(State::RTS, State::RTS)
+    }
+
+    pub fn connect_up_to(&self, requester: State, responder: State) -> Result {
+        self.responder.bring_up(self.responder_attr(), responder)?;
+        Ok(self.requester.bring_up(self.requester_attr(), requester)?)
+    }
+
+    /// Takes both ends through RESET, from whatever state they are in.
+    pub fn reconnect(&self) -> Result {
+        self.requester.set_state(State::RESET)?;
+        self.responder.set_state(State::RESET)?;
+        self.connect()
+    }
+
+    /// Waits for both states, since a responder may answer before it fails.
+    #[track_caller]
+    pub fn expect_states(&self, requester: State, responder: State) {
+        let start = Instant::now();
+        let states = || {
+            (
+                self.requester.state().unwrap(),
+                self.responder.state().unwrap(),
+            )
+        };
+        while states() != (requester, responder) && start.elapsed() < DEADLINE {}
+        assert_eq!(states(), (requester, responder));
+    }
+
+    pub fn wr<'a>(&self, op: Op<'a>, data: impl Into<Data<'a>>) -> SendWr<'a> {
+        SendWr::new(op, data, &self.to)
+    }
+
+    /// A send of the first `len` bytes of the local buffer.
+    pub fn send_wr(&self, id: u64, len: usize) -> SendWr<'static> {
+        self.wr(Op::Send, self.local.sge(0, len)).id(id)
+    }
+
+    pub fn post(&self, requests: &[SendWr<'_>]) -> ferro_verbs::Result {
+        match self.extended {
+            true => self.requester.post_batch(requests),
+            false => self.requester.post_send(requests),
+        }
+    }
+
+    /// Posts one request, and expects it to end with `status`.
+    #[track_caller]
+    pub fn perform<'a>(&self, op: Op<'a>, data: impl Into<Data<'a>>, status: Status) -> Completion {
+        const ID: u64 = 0xfedc_ba98_7654_3210;
+        self.post(&[self.wr(op, data).id(ID)]).unwrap();
+        let wc = expect(&self.send_cq, ID, status);
+        assert_eq!(wc.qp_num, self.requester.number());
+        if status == Status::SUCCESS {
+            assert_eq!(wc.opcode, op.completes_as());
+        }
+        wc
+    }
+
+    pub fn post_receives(&self, requests: &[RecvWr]) -> ferro_verbs::Result {
+        match &self.srq {
+            Some(srq) => srq.post_recv(requests),
+            None => self.responder.post_recv(requests),
+        }
+    }
+
+    /// Posts a receive whose payload goes to `sges`.
+    pub fn receive_into(&self, id: u64, sges: &[Sge]) -> ferro_verbs::Result {
+        let header = self.header.as_ref().map(|header| header.sge(0, GRH));
+        let sges = header.into_iter().chain(sges.iter().copied()).collect();
+        self.post_receives(&[RecvWr { id, sges }])
+    }
+
+    /// Posts a receive into the whole remote buffer.
+    pub fn receive(&self, id: u64) -> ferro_verbs::Result {
+        self.receive_into(id, &[self.remote.sge(0, self.remote.size())])
+    }
+
+    /// Sends `len` bytes to a receive that is already posted, and leaves its completion queued.
+    #[track_caller]
+    pub fn send(&self, len: usize) {
+        self.perform(Op::Send, self.local.sge(0, len), Status::SUCCESS);
+    }
+
+    /// Waits until the responder has dealt with everything that was sent before.
+    #[track_caller]
+    pub fn settle(&self) {
+        const ID: u64 = 0x5e77;
+        self.receive(ID).unwrap();
+        self.send(0);
+        succeed(&self.recv_cq, ID);
+    }
+}

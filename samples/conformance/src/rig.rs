@@ -1,0 +1,175 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! The device under test, and the expectations that every area shares.
+
+use crate::runner::{Result, Stop};
+use ferro_verbs::{
+    errno, pattern, Access, Address, Completion, Context, Cq, DeviceAttr, DeviceCaps, Memory, Mr,
+    Pd, QpType, Status,
+};
+use std::{
+    fmt::Debug,
+    fs, thread,
+    time::{Duration, Instant},
+};
+
+/// How long something that must happen may take.
+pub const DEADLINE: Duration = Duration::from_secs(20);
+/// How long to watch for something that must not happen. A slow device cannot fail by it.
+pub const QUIET: Duration = Duration::from_millis(30);
+
+pub const XRC: &[QpType] = &[QpType::XRC_SEND];
+pub const RELIABLE: &[QpType] = &[QpType::RC, QpType::XRC_SEND];
+pub const CONNECTED: &[QpType] = &[QpType::RC, QpType::XRC_SEND];
+pub const EVERY: &[QpType] = &[QpType::RC, QpType::XRC_SEND];
+/// The transports whose responder has a receive queue of its own.
+pub const OWN_QUEUE: &[QpType] = &[QpType::RC];
+
+/// What a peer may do to the tests' ordinary regions and queue pairs.
+pub const REMOTE: Access = Access::REMOTE_WRITE
+    .union(Access::REMOTE_READ)
+    .union(Access::REMOTE_ATOMIC);
+pub const FULL: Access = REMOTE.union(Access::LOCAL_WRITE);
+
+/// An open device, and the transport that the test is to use.
+#[derive(Clone)]
+pub struct Rig {
+    pub context: Context,
+    pub pd: Pd,
+    pub address: Address,
+    pub limits: DeviceAttr,
+    pub kind: QpType,
+}
+
+impl Rig {
+    pub fn open(device: &str, kind: QpType) -> Result<Self> {
+        let context = Context::open(Some(device))?;
+        let rig = Self {
+            pd: context.alloc_pd()?,
+            address: context.address(1)?,
+            limits: context.query()?.orig_attr,
+            context,
+            kind,
+        };
+        if kind == QpType::XRC_SEND {
+            rig.require_cap(DeviceCaps::XRC)?;
+        }
+        Ok(rig)
+    }
+
+    pub fn is_ferro(&self) -> bool {
+        fs::read_link(self.context.sysfs().join("device/driver"))
+            .is_ok_and(|driver| driver.ends_with("ferro"))
+    }
+
+    pub fn require_ferro(&self) -> Result {
+        require(self.is_ferro(), "only Ferro offers this")
+    }
+
+    pub fn require_cap(&self, cap: DeviceCaps) -> Result {
+        let names: Vec<_> = cap.iter_names().map(|(name, _)| name).collect();
+        require(
+            self.context.capabilities()?.contains(cap),
+            &format!("the device lacks {}", names.join(", ")),
+        )
+    }
+
+    /// Skips the test if a verb that has no capability bit is not supported. Ferro has them all.
+    #[track_caller]
+    pub fn optional<T>(&self, result: ferro_verbs::Result<T>) -> Result<T> {
+        match result {
+            Err(error) if error.errno == errno::EOPNOTSUPP && !self.is_ferro() => {
+                Err(Stop::Skip(error.to_string()))
+            }
+            result => Ok(result?),
+        }
+    }
+
+    /// A new region that holds seeded bytes.
+    pub fn region(&self, len: usize, access: Access) -> Result<Mr> {
+        let memory = Memory::new(len)?;
+        memory.write(0, &pattern::bytes(len, memory.address()));
+        Ok(self.pd.register(&memory, access)?)
+    }
+}
+
+/// Skips the test unless the device has what it needs.
+pub fn require(present: bool, otherwise: &str) -> Result {
+    present
+        .then_some(())
+        .ok_or_else(|| Stop::Skip(otherwise.to_owned()))
+}
+
+/// Names the case of a table that a test was at, should it fail.
+pub struct Case<T: Debug>(T);
+
+impl<T: Debug> Case<T> {
+    pub fn new(case: T) -> Self {
+        Self(case)
+    }
+}
+
+impl<T: Debug> Drop for Case<T> {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            eprintln!("in the case of {:?}", self.0);
+        }
+    }
+}
+
+/// Asks `probe` until it has an answer.
+#[track_caller]
+pub fn eventually<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
+    let mut start = None;
+    loop {
+        if let Some(answer) = (0..256).find_map(|_| probe()) {
+            return answer;
+        }
+        assert!(
+            start.get_or_insert_with(Instant::now).elapsed() < DEADLINE,
+            "waited {DEADLINE:?} for {what}"
+        );
+        thread::yield_now();
+    }
+}
+
+#[track_caller]
+pub fn next(cq: &Cq) -> Completion {
+    eventually("a completion", || cq.poll().unwrap())
+}
+
+/// Expects the next completion to end request `id` with `status`.
+#[track_caller]
+pub fn expect(cq: &Cq, id: u64, status: Status) -> Completion {
+    let wc = next(cq);
+    assert_eq!((wc.id, wc.status), (id, status), "in {wc:?}");
+    wc
+}
+
+#[track_caller]
+pub fn succeed(cq: &Cq, id: u64) -> Completion {
+    expect(cq, id, Status::SUCCESS)
+}
+
+#[track_caller]
+pub fn expect_quiet(cq: &Cq) {
+    thread::sleep(QUIET);
+    assert_eq!(cq.poll().unwrap(), None, "no completion was due");
+}
+
+/// Expects a call to fail with `errno`.
+#[track_caller]
+pub fn refused<T>(result: ferro_verbs::Result<T>, errno: i32) -> ferro_verbs::Error {
+    let Err(error) = result else {
+        panic!("the call succeeded; expected error {errno}")
+    };
+    assert_eq!(error.errno, errno, "{error}");
+    error
+}
+
+#[track_caller]
+pub fn same_bytes(found: &[u8], expected: &[u8]) {
+    if let Some(difference) = pattern::difference(found, expected) {
+        panic!("{difference}");
+    }
+}

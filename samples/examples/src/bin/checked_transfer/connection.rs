@@ -1,0 +1,219 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! A two-way RC or XRC connection, set up over TCP.
+
+use crate::args::Transport;
+use anyhow::{bail, ensure, Context as _, Result};
+use ferro_verbs::{
+    Access, Completion, Context, Cq, Destination, Memory, Mr, Op, Qp, QpAttr, QpInit, QpType,
+    RecvWr, Remote, SendWr, Sge, Srq, State, Status,
+};
+use std::{
+    io::{self, BufRead, BufReader, ErrorKind, Read, Write},
+    net::{Ipv4Addr, TcpListener, TcpStream},
+    thread,
+    time::{Duration, Instant},
+};
+
+const DEPTH: u32 = 4;
+const PATIENCE: Duration = Duration::from_secs(120);
+/// Empty polls between looks at the socket: so many that only a stall costs a system call.
+const STALLED: u32 = 1 << 26;
+
+/// Accepts one client, or connects to `server` as soon as that listens.
+pub fn meet(server: Option<&str>, port: u16) -> Result<TcpStream> {
+    let Some(server) = server else {
+        let listener = TcpListener::bind((Ipv4Addr::UNSPECIFIED, port))
+            .with_context(|| format!("cannot listen on port {port}"))?;
+        return Ok(listener.accept()?.0);
+    };
+    let start = Instant::now();
+    loop {
+        let not_yet = |error: &io::Error| {
+            matches!(
+                error.kind(),
+                ErrorKind::ConnectionRefused | ErrorKind::HostUnreachable
+            )
+        };
+        match TcpStream::connect((server, port)) {
+            Err(error) if not_yet(&error) && start.elapsed() < PATIENCE => {
+                thread::sleep(Duration::from_millis(100))
+            }
+            result => {
+                return result
+                    .with_context(|| format!("cannot connect to {server:?} on port {port}"))
+            }
+        }
+    }
+}
+
+/// Sends a line and returns the peer's. Neither end runs more than a line ahead of the other.
+fn trade(mut socket: &TcpStream, line: &str) -> Result<String> {
+    socket.write_all(format!("{line}\n").as_bytes())?;
+    let mut reply = String::new();
+    // Without read-ahead, which would swallow the next line.
+    BufReader::with_capacity(1, socket.take(1 << 20)).read_line(&mut reply)?;
+    Ok(reply
+        .strip_suffix('\n')
+        .context("the peer hung up")?
+        .to_owned())
+}
+
+fn trade_numbers<const N: usize>(socket: &TcpStream, own: [u128; N]) -> Result<[u128; N]> {
+    let reply = trade(socket, &own.map(|number| number.to_string()).join(" "))?;
+    let numbers: Option<Vec<_>> = reply.split(' ').map(|word| word.parse().ok()).collect();
+    numbers
+        .and_then(|numbers| numbers.try_into().ok())
+        .with_context(|| format!("the peer sent {reply:?}, not an address"))
+}
+
+pub struct Connection {
+    pub inbox: Mr,
+    pub outbox: Mr,
+    pub peer_inbox: Remote,
+    pub peer_outbox: Remote,
+    socket: TcpStream,
+    send_cq: Cq,
+    recv_cq: Cq,
+    qp: Qp,
+    /// An XRC queue pair works one way, so each end also has a target and its SRQ.
+    xrc: Option<(Qp, Srq)>,
+    destination: Destination,
+}
+
+impl Connection {
+    /// Connects to the peer on `socket`, provided that it has the same `plan`.
+    pub fn new(
+        context: &Context,
+        socket: TcpStream,
+        transport: Transport,
+        bytes: usize,
+        plan: &str,
+    ) -> Result<Self> {
+        let peer_plan = trade(&socket, plan)?;
+        ensure!(
+            peer_plan == plan,
+            "this end runs {plan:?} but the peer runs {peer_plan:?}"
+        );
+
+        let pd = context.alloc_pd()?;
+        let inbox = pd.register(
+            &Memory::new(bytes)?,
+            Access::LOCAL_WRITE | Access::REMOTE_WRITE,
+        )?;
+        let outbox = pd.register(&Memory::new(bytes)?, Access::REMOTE_READ)?;
+        let (send_cq, recv_cq) = (context.create_cq(DEPTH)?, context.create_cq(DEPTH)?);
+        let (kind, xrc) = match transport {
+            Transport::Rc => (QpType::RC, None),
+            Transport::Xrc => {
+                let xrcd = context.private_xrcd()?;
+                let srq = pd.create_xrc_srq(&xrcd, &recv_cq, DEPTH, 1)?;
+                (QpType::XRC_SEND, Some((xrcd.create_target()?, srq)))
+            }
+        };
+        let qp = pd.create_qp(QpInit {
+            recv_cq: &recv_cq,
+            ..QpInit::new(kind, &send_cq, DEPTH)
+        })?;
+
+        let address = context.address(1)?;
+        let (target, srq) = match &xrc {
+            Some((target, srq)) => (target.number(), srq.number()?),
+            None => (qp.number(), 0),
+        };
+        let [lid, gid] = trade_numbers(
+            &socket,
+            [address.lid.into(), u128::from_be_bytes(address.gid)],
+        )?;
+        let [peer_qp, peer_target, peer_srq] =
+            trade_numbers(&socket, [qp.number(), target, srq].map(u128::from))?;
+        let trade_region = |mr: &Mr| -> Result<Remote> {
+            let [addr, rkey] =
+                trade_numbers(&socket, [mr.at(0).addr.into(), mr.at(0).rkey.into()])?;
+            Ok(Remote {
+                addr: addr.try_into()?,
+                rkey: rkey.try_into()?,
+            })
+        };
+        let (peer_inbox, peer_outbox) = (trade_region(&inbox)?, trade_region(&outbox)?);
+
+        let path = address.path_to(lid.try_into()?, gid.to_be_bytes());
+        qp.bring_up(QpAttr::towards(path, peer_target.try_into()?), State::RTS)?;
+        let mut destination = Destination::Connected;
+        if let Some((target, _)) = &xrc {
+            target.bring_up(QpAttr::towards(path, peer_qp.try_into()?), State::RTS)?;
+            destination = Destination::Srq(peer_srq.try_into()?);
+        }
+
+        let link = Self {
+            inbox,
+            outbox,
+            peer_inbox,
+            peer_outbox,
+            socket,
+            send_cq,
+            recv_cq,
+            qp,
+            xrc,
+            destination,
+        };
+        (0..DEPTH).try_for_each(|_| link.post_receive())?;
+        trade(&link.socket, "ready")?;
+        Ok(link)
+    }
+
+    fn post_receive(&self) -> Result<()> {
+        let request = [RecvWr::new(0, self.inbox.sge(0, self.inbox.size()))];
+        match &self.xrc {
+            Some((_, srq)) => srq.post_recv(&request)?,
+            None => self.qp.post_recv(&request)?,
+        }
+        Ok(())
+    }
+
+    fn wait(&self, cq: &Cq) -> Result<Completion> {
+        loop {
+            for _ in 0..STALLED {
+                if let Some(wc) = cq.poll()? {
+                    ensure!(
+                        wc.status == Status::SUCCESS,
+                        "a request ended with {:?}",
+                        wc.status
+                    );
+                    return Ok(wc);
+                }
+            }
+            self.socket.set_nonblocking(true)?;
+            let peeked = self.socket.peek(&mut [0]).map_err(|error| error.kind());
+            self.socket.set_nonblocking(false)?;
+            if !matches!(peeked, Ok(1) | Err(ErrorKind::WouldBlock)) {
+                bail!("the peer has gone");
+            }
+        }
+    }
+
+    /// Posts a request and waits for it to complete.
+    pub fn perform(&self, op: Op<'_>, sge: Sge) -> Result<()> {
+        self.qp
+            .post_send(&[SendWr::new(op, sge, &self.destination)])?;
+        self.wait(&self.send_cq).map(drop)
+    }
+
+    /// Waits for a receive, and posts another in its place.
+    pub fn receive(&self) -> Result<Completion> {
+        let wc = self.wait(&self.recv_cq)?;
+        self.post_receive()?;
+        Ok(wc)
+    }
+
+    /// Waits until the peer has come as far, by trading empty messages.
+    pub fn barrier(&self) -> Result<()> {
+        self.perform(Op::Send, self.outbox.sge(0, 0))?;
+        self.receive().map(drop)
+    }
+
+    /// Keeps the queue pairs until the peer has checked its last message too.
+    pub fn close(self) -> Result<()> {
+        trade(&self.socket, "done").map(drop)
+    }
+}

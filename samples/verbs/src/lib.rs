@@ -1,0 +1,46 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! Safe ownership of libibverbs objects, for tests and examples. It works on any device.
+//!
+//! Objects are reference-counted and keep alive whatever they were made from, so they may be
+//! dropped in any order. They stay on the thread that made them. Arguments reach libibverbs
+//! unchecked, so that a test can see how a device refuses them.
+//!
+//! # Panics
+//!
+//! Dropping an object panics if the device refuses to destroy it.
+
+mod attr;
+mod context;
+mod cq;
+mod domain;
+mod error;
+mod event;
+mod handle;
+mod memory;
+mod names;
+pub mod pattern;
+mod post;
+pub mod process;
+mod qp;
+mod region;
+mod srq;
+mod work;
+
+#[allow(warnings, clippy::all, clippy::pedantic, clippy::restriction)]
+mod sys {
+    include!(concat!(env!("OUT_DIR"), "/verbs.rs"));
+}
+
+pub use attr::{Gid, Grh, Path, QpAttr};
+pub use context::{device_names, Address, Context, DeviceAttr, DeviceAttrEx, PortAttr};
+pub use cq::{Channel, Completion, Cq, CqInit};
+pub use domain::{Ah, Allocator, Pd, Xrcd};
+pub use error::{errno, Error, Result};
+pub use event::{Element, Event};
+pub use memory::{Memory, HUGE_PAGE, PAGE};
+pub use names::*;
+pub use qp::{Qp, QpCap, QpInit};
+pub use region::{Mr, Mw, Remote, Sge};
+pub use srq::{Srq, SrqAttr};
+pub use work::{Binding, Data, Destination, Op, RecvWr, SendWr};

@@ -1,0 +1,159 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! Memory that a device may read and write at any time.
+
+use crate::{error::check_errno, process::memory_file, Error, Result};
+use std::{
+    os::fd::AsRawFd,
+    ptr,
+    rc::Rc,
+    sync::atomic::{fence, Ordering},
+};
+
+pub const PAGE: usize = 4096;
+pub const HUGE_PAGE: usize = 2 << 20;
+
+const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
+
+struct Mapping {
+    base: *mut u8,
+    len: usize,
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: The mapping is ours, and its last view is gone.
+        unsafe { libc::munmap(self.base.cast(), self.len) };
+    }
+}
+
+/// A view of zero-filled pages. Bytes are copied in and out, never borrowed.
+///
+/// Offsets outside the view panic.
+#[derive(Clone)]
+pub struct Memory {
+    mapping: Rc<Mapping>,
+    start: usize,
+    len: usize,
+}
+
+impl Memory {
+    fn anonymous(len: usize, flags: i32) -> Result<Self> {
+        let flags = flags | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+        // SAFETY: The kernel picks an unused address.
+        let base = unsafe { libc::mmap(ptr::null_mut(), len, READ_WRITE, flags, -1, 0) };
+        if base == libc::MAP_FAILED {
+            return Err(Error::last("mmap"));
+        }
+        let mapping = Rc::new(Mapping {
+            base: base.cast(),
+            len,
+        });
+        Ok(Self {
+            mapping,
+            start: 0,
+            len,
+        })
+    }
+
+    pub fn new(len: usize) -> Result<Self> {
+        Self::anonymous(len, 0)
+    }
+
+    /// Takes `pages` from the system's reserve of huge pages.
+    pub fn huge(pages: usize) -> Result<Self> {
+        Self::anonymous(pages * HUGE_PAGE, libc::MAP_HUGETLB)
+    }
+
+    /// Maps the pieces of one file in `order`. A piece may appear more than once.
+    pub fn from_pieces(piece_len: usize, order: &[usize]) -> Result<Self> {
+        let memory = Self::anonymous(piece_len * order.len(), libc::MAP_NORESERVE)?;
+        let file = memory_file()?;
+        let file_len = piece_len * order.iter().max().map_or(0, |last| last + 1);
+        // SAFETY: Allocating a file's pages touches no memory of ours.
+        check_errno("fallocate", unsafe {
+            libc::fallocate(file.as_raw_fd(), 0, 0, file_len as i64)
+        })?;
+        for (position, piece) in order.iter().enumerate() {
+            let at = memory.pointer(position * piece_len, piece_len).cast();
+            let flags = libc::MAP_SHARED | libc::MAP_FIXED;
+            let offset = (piece * piece_len) as i64;
+            // SAFETY: This replaces part of the mapping made above, which nothing uses yet.
+            let mapped =
+                unsafe { libc::mmap(at, piece_len, READ_WRITE, flags, file.as_raw_fd(), offset) };
+            if mapped == libc::MAP_FAILED {
+                return Err(Error::last("mmap"));
+            }
+        }
+        Ok(memory)
+    }
+
+    pub fn size(&self) -> usize {
+        self.len
+    }
+
+    pub fn address(&self) -> u64 {
+        self.pointer(0, 0) as u64
+    }
+
+    #[track_caller]
+    pub(crate) fn pointer(&self, offset: usize, len: usize) -> *mut u8 {
+        assert!(
+            offset <= self.len && len <= self.len - offset,
+            "{len} bytes at {offset} do not fit in {}",
+            self.len
+        );
+        self.mapping.base.wrapping_add(self.start + offset)
+    }
+
+    #[track_caller]
+    pub fn slice(&self, offset: usize, len: usize) -> Self {
+        self.pointer(offset, len);
+        Self {
+            mapping: self.mapping.clone(),
+            start: self.start + offset,
+            len,
+        }
+    }
+
+    #[track_caller]
+    pub fn write(&self, offset: usize, bytes: &[u8]) {
+        let to = self.pointer(offset, bytes.len());
+        // SAFETY: The range is mapped, and no reference into it exists.
+        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), to, bytes.len()) };
+    }
+
+    #[track_caller]
+    pub fn read_into(&self, offset: usize, bytes: &mut [u8]) {
+        let from = self.pointer(offset, bytes.len());
+        // SAFETY: The range is mapped, and no reference into it exists.
+        unsafe { ptr::copy_nonoverlapping(from, bytes.as_mut_ptr(), bytes.len()) };
+    }
+
+    #[track_caller]
+    pub fn read(&self, offset: usize, len: usize) -> Vec<u8> {
+        let mut bytes = vec![0; len];
+        self.read_into(offset, &mut bytes);
+        bytes
+    }
+
+    pub fn to_vec(&self) -> Vec<u8> {
+        self.read(0, self.len)
+    }
+
+    #[track_caller]
+    pub fn read_u64(&self, offset: usize) -> u64 {
+        let mut bytes = [0; 8];
+        self.read_into(offset, &mut bytes);
+        u64::from_ne_bytes(bytes)
+    }
+
+    /// Reads a byte that the device is about to write, ahead of any later read.
+    #[track_caller]
+    pub fn watch(&self, offset: usize) -> u8 {
+        // SAFETY: The byte is mapped.
+        let byte = unsafe { self.pointer(offset, 1).read_volatile() };
+        fence(Ordering::Acquire);
+        byte
+    }
+}

@@ -1,0 +1,228 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! Queue pairs: creation and state.
+
+use crate::{
+    error::check,
+    handle::{field, raw_or_null, Handle},
+    sys, Cq, Element, Gid, Mask, Pd, QpAttr, QpType, Result, SendOps, Srq, State, Xrcd,
+};
+
+pub use sys::ibv_qp_cap as QpCap;
+
+/// How to make a queue pair of any type but an XRC target.
+#[derive(Clone, Copy)]
+pub struct QpInit<'a> {
+    pub kind: QpType,
+    pub send_cq: &'a Cq,
+    pub recv_cq: &'a Cq,
+    pub srq: Option<&'a Srq>,
+    pub cap: QpCap,
+    pub signal_all: bool,
+    /// The operations to be posted through `ibv_wr_*`, if any.
+    pub send_ops: SendOps,
+}
+
+impl<'a> QpInit<'a> {
+    /// Queues of `depth` requests with one scatter entry each, which complete on `cq`.
+    pub fn new(kind: QpType, cq: &'a Cq, depth: u32) -> Self {
+        Self {
+            kind,
+            send_cq: cq,
+            recv_cq: cq,
+            srq: None,
+            cap: QpCap {
+                max_send_wr: depth,
+                max_recv_wr: depth,
+                max_send_sge: 1,
+                max_recv_sge: 1,
+                max_inline_data: 0,
+            },
+            signal_all: false,
+            send_ops: SendOps::empty(),
+        }
+    }
+}
+
+/// A queue pair.
+pub struct Qp {
+    pub(crate) handle: Handle<sys::ibv_qp>,
+    pub(crate) send_ops: SendOps,
+    cap: QpCap,
+}
+
+impl Pd {
+    pub fn create_qp(&self, init: QpInit<'_>) -> Result<Qp> {
+        let mut attr = sys::ibv_qp_init_attr_ex {
+            send_cq: init.send_cq.handle.raw(),
+            srq: raw_or_null(init.srq.map(|srq| &srq.0)),
+            cap: init.cap,
+            qp_type: init.kind.0,
+            sq_sig_all: init.signal_all.into(),
+            comp_mask: sys::IBV_QP_INIT_ATTR_PD,
+            pd: self.0.raw(),
+            send_ops_flags: init.send_ops.bits().into(),
+            ..Default::default()
+        };
+        if init.kind == QpType::XRC_SEND {
+            (attr.cap.max_recv_wr, attr.cap.max_recv_sge) = (0, 0);
+        } else {
+            attr.recv_cq = init.recv_cq.handle.raw();
+        }
+        if !init.send_ops.is_empty() {
+            attr.comp_mask |= sys::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+        }
+        let context = field!(self.0, context);
+        // SAFETY: The context and all that `attr` points to are live, and the queue pair is new.
+        let handle = unsafe {
+            Handle::adopt(
+                "ibv_create_qp",
+                sys::ibv_create_qp_ex(context, &mut attr),
+                sys::ibv_destroy_qp,
+            )
+        }?;
+        handle.keep(&(
+            init.srq.cloned(),
+            init.send_cq.clone(),
+            init.recv_cq.clone(),
+            self.clone(),
+        ));
+        Ok(Qp {
+            handle,
+            send_ops: init.send_ops,
+            cap: attr.cap,
+        })
+    }
+}
+
+impl Xrcd {
+    pub fn create_target(&self) -> Result<Qp> {
+        let mut attr = sys::ibv_qp_init_attr_ex {
+            qp_type: sys::IBV_QPT_XRC_RECV,
+            comp_mask: sys::IBV_QP_INIT_ATTR_XRCD,
+            xrcd: self.handle.raw(),
+            ..Default::default()
+        };
+        // SAFETY: The context and the domain are live, and the queue pair is new.
+        unsafe {
+            self.adopt_target(
+                "ibv_create_qp",
+                sys::ibv_create_qp_ex(self.context.0.raw(), &mut attr),
+            )
+        }
+    }
+
+    /// Takes a reference to a target in this domain, whoever made it.
+    pub fn open_target(&self, qp_num: u32) -> Result<Qp> {
+        let mut attr = sys::ibv_qp_open_attr {
+            comp_mask: sys::IBV_QP_OPEN_ATTR_NUM
+                | sys::IBV_QP_OPEN_ATTR_XRCD
+                | sys::IBV_QP_OPEN_ATTR_TYPE,
+            qp_num,
+            xrcd: self.handle.raw(),
+            qp_type: sys::IBV_QPT_XRC_RECV,
+            ..Default::default()
+        };
+        // SAFETY: The context and the domain are live, and the reference is new.
+        unsafe {
+            self.adopt_target(
+                "ibv_open_qp",
+                sys::ibv_open_qp(self.context.0.raw(), &mut attr),
+            )
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `qp` is what `verb` has just returned.
+    unsafe fn adopt_target(&self, verb: &'static str, qp: *mut sys::ibv_qp) -> Result<Qp> {
+        // SAFETY: By this function's contract.
+        let handle = unsafe { Handle::adopt(verb, qp, sys::ibv_destroy_qp) }?.keeping(self);
+        Ok(Qp {
+            handle,
+            send_ops: SendOps::empty(),
+            cap: QpCap::default(),
+        })
+    }
+}
+
+impl Qp {
+    pub fn element(&self) -> Element {
+        Element::Object(self.handle.raw() as usize)
+    }
+
+    pub fn number(&self) -> u32 {
+        field!(self.handle, qp_num)
+    }
+
+    pub fn kind(&self) -> QpType {
+        QpType(field!(self.handle, qp_type))
+    }
+
+    /// The sizes that creation granted.
+    pub fn cap(&self) -> QpCap {
+        self.cap
+    }
+
+    pub fn modify(&self, attr: QpAttr, mask: Mask) -> Result {
+        // SAFETY: The queue pair is live and the attributes hold no pointer.
+        check("ibv_modify_qp", unsafe {
+            sys::ibv_modify_qp(self.handle.raw(), &mut attr.into(), mask.bits() as i32)
+        })
+    }
+
+    /// Makes a transition that needs no attributes.
+    pub fn set_state(&self, state: State) -> Result {
+        self.modify(QpAttr::default().to(state), Mask::STATE)
+    }
+
+    /// Goes from RESET up to `last`, with the least mask at each step.
+    pub fn bring_up(&self, attr: QpAttr, last: State) -> Result {
+        [State::INIT, State::RTR, State::RTS]
+            .into_iter()
+            .filter(|&state| state <= last)
+            .try_for_each(|state| self.modify(attr.to(state), Mask::required(self.kind(), state)))
+    }
+
+    pub fn query(&self) -> Result<QpAttr> {
+        let mut attr = sys::ibv_qp_attr::default();
+        let mask = (Mask::all() - Mask::RATE_LIMIT).bits() as i32;
+        // SAFETY: The queue pair is live and both outputs are writable.
+        let code = unsafe {
+            sys::ibv_query_qp(self.handle.raw(), &mut attr, mask, &mut Default::default())
+        };
+        check("ibv_query_qp", code).map(|()| attr.into())
+    }
+
+    pub fn state(&self) -> Result<State> {
+        Ok(self.query()?.state)
+    }
+
+    /// Whether whole sends, writes and reads, in that order, are placed in address order.
+    pub fn data_in_order(&self) -> [bool; 3] {
+        [
+            sys::IBV_WR_SEND,
+            sys::IBV_WR_RDMA_WRITE,
+            sys::IBV_WR_RDMA_READ,
+        ]
+        .map(|opcode| {
+            // SAFETY: The queue pair is live.
+            unsafe { sys::ibv_query_qp_data_in_order(self.handle.raw(), opcode, 0) == 1 }
+        })
+    }
+
+    /// Joins a multicast group, which must be left before the queue pair drops.
+    pub fn attach(&self, gid: Gid, lid: u16) -> Result {
+        // SAFETY: The queue pair is live.
+        check("ibv_attach_mcast", unsafe {
+            sys::ibv_attach_mcast(self.handle.raw(), &sys::ibv_gid { raw: gid }, lid)
+        })
+    }
+
+    pub fn detach(&self, gid: Gid, lid: u16) -> Result {
+        // SAFETY: The queue pair is live.
+        check("ibv_detach_mcast", unsafe {
+            sys::ibv_detach_mcast(self.handle.raw(), &sys::ibv_gid { raw: gid }, lid)
+        })
+    }
+}

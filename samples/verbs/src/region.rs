@@ -1,0 +1,165 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! Memory regions and windows.
+
+use crate::{
+    error::check_errno,
+    handle::{field, raw_or_null, Handle},
+    sys, Access, Memory, MwType, Pd, Result,
+};
+use std::{ffi::c_int, ops::Deref, ptr};
+
+pub use sys::ibv_sge as Sge;
+
+/// A place in a peer's memory.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Remote {
+    pub addr: u64,
+    pub rkey: u32,
+}
+
+/// A memory region. It gives access to the [`Memory`] that it keeps mapped.
+pub struct Mr {
+    pub(crate) handle: Handle<sys::ibv_mr>,
+    memory: Memory,
+    iova: u64,
+}
+
+/// A memory window.
+pub struct Mw(pub(crate) Handle<sys::ibv_mw>);
+
+/// # Safety
+///
+/// `mr` was imported, and is not used again.
+unsafe extern "C" fn unimport_mr(mr: *mut sys::ibv_mr) -> c_int {
+    // SAFETY: By this function's contract.
+    unsafe { sys::ibv_unimport_mr(mr) };
+    0
+}
+
+impl Pd {
+    pub fn register(&self, memory: &Memory, access: Access) -> Result<Mr> {
+        self.register_at(memory, memory.address(), access)
+    }
+
+    /// Registers `memory` so that work requests find its first byte at `iova`.
+    pub fn register_at(&self, memory: &Memory, iova: u64, access: Access) -> Result<Mr> {
+        let start = memory.pointer(0, 0).cast();
+        // SAFETY: The domain is live and the region is new. `Memory` lends no references, so the
+        // device may write to it, and it is kept for as long as the region.
+        let handle = unsafe {
+            let mr = sys::ibv_reg_mr_iova2(self.0.raw(), start, memory.size(), iova, access.bits());
+            Handle::adopt("ibv_reg_mr", mr, sys::ibv_dereg_mr)
+        }?;
+        Ok(Mr {
+            handle: handle.keeping(self).keeping(memory),
+            memory: memory.clone(),
+            iova,
+        })
+    }
+
+    /// Imports a region of the domain that this one was imported from.
+    pub fn import_mr(&self, original: &Mr) -> Result<Mr> {
+        let number = field!(original.handle, handle);
+        // SAFETY: The domain is live and the imported region is new.
+        let handle = unsafe {
+            Handle::adopt(
+                "ibv_import_mr",
+                sys::ibv_import_mr(self.0.raw(), number),
+                unimport_mr,
+            )
+        }?;
+        Ok(Mr {
+            handle: handle.keeping(self).keeping(&original.handle),
+            memory: original.memory.clone(),
+            iova: original.iova,
+        })
+    }
+
+    pub fn alloc_mw(&self, kind: MwType) -> Result<Mw> {
+        // SAFETY: The domain is live and the window is new.
+        let mw = unsafe {
+            Handle::adopt(
+                "ibv_alloc_mw",
+                sys::ibv_alloc_mw(self.0.raw(), kind.0),
+                sys::ibv_dealloc_mw,
+            )
+        }?;
+        Ok(Mw(mw.keeping(self)))
+    }
+}
+
+impl Mr {
+    pub fn lkey(&self) -> u32 {
+        field!(self.handle, lkey)
+    }
+
+    /// A scatter entry, which may lie outside the region.
+    pub fn sge(&self, offset: usize, len: usize) -> Sge {
+        let length = len.try_into().expect("an entry is shorter than 4 GiB");
+        Sge {
+            addr: self.at(offset).addr,
+            length,
+            lkey: self.lkey(),
+        }
+    }
+
+    /// How a peer names the byte at `offset`.
+    pub fn at(&self, offset: usize) -> Remote {
+        Remote {
+            addr: self.iova.wrapping_add(offset as u64),
+            rkey: field!(self.handle, rkey),
+        }
+    }
+
+    /// Changes whichever of the region's domain, memory and rights are given.
+    pub fn reregister(
+        &mut self,
+        pd: Option<&Pd>,
+        memory: Option<&Memory>,
+        access: Option<Access>,
+    ) -> Result {
+        let flags = pd.map_or(0, |_| sys::IBV_REREG_MR_CHANGE_PD)
+            | memory.map_or(0, |_| sys::IBV_REREG_MR_CHANGE_TRANSLATION)
+            | access.map_or(0, |_| sys::IBV_REREG_MR_CHANGE_ACCESS);
+        let (start, len) = memory.map_or((ptr::null_mut(), 0), |memory| {
+            (memory.pointer(0, 0), memory.size())
+        });
+        // After a failure it is not known which ones the region uses, so both old and new stay.
+        self.handle.keep(&(pd.cloned(), memory.cloned()));
+        let pd = raw_or_null(pd.map(|pd| &pd.0));
+        let access = access.unwrap_or_default().bits() as c_int;
+        // SAFETY: The region is live, and the new domain and memory are kept for as long.
+        let code = unsafe {
+            sys::ibv_rereg_mr(
+                self.handle.raw(),
+                flags as c_int,
+                pd,
+                start.cast(),
+                len,
+                access,
+            )
+        };
+        check_errno("ibv_rereg_mr", code)?;
+        if let Some(memory) = memory {
+            self.iova = memory.address();
+            self.memory = memory.clone();
+        }
+        Ok(())
+    }
+}
+
+impl Deref for Mr {
+    type Target = Memory;
+
+    fn deref(&self) -> &Memory {
+        &self.memory
+    }
+}
+
+impl Mw {
+    /// The key from allocation, or from the last `ibv_bind_mw`.
+    pub fn rkey(&self) -> u32 {
+        field!(self.0, rkey)
+    }
+}
