@@ -10,9 +10,11 @@ mod kbuild;
 mod kunit;
 mod lint;
 mod mask;
+mod pyverbs;
 mod reload;
 mod run;
 mod tap;
+mod transports;
 
 use crate::commands::test::Suite;
 use anyhow::{ensure, Context, Result};
@@ -20,7 +22,7 @@ use std::process::{Command, Stdio};
 
 /// Neighbours that want the same cluster share one boot. The debug kernel is needed last, since
 /// from an empty cache it is still being built.
-pub const SUITES: [Suite; 10] = [
+pub const SUITES: [Suite; 12] = [
     Suite {
         name: "host",
         cases: host::cases,
@@ -38,6 +40,10 @@ pub const SUITES: [Suite; 10] = [
         cases: bypass::cases,
     },
     Suite {
+        name: "transports",
+        cases: transports::cases,
+    },
+    Suite {
         name: "clients",
         cases: clients::cases,
     },
@@ -48,6 +54,10 @@ pub const SUITES: [Suite; 10] = [
     Suite {
         name: "conformance",
         cases: conformance::cases,
+    },
+    Suite {
+        name: "pyverbs",
+        cases: pyverbs::cases,
     },
     Suite {
         name: "lint",
