@@ -1,0 +1,61 @@
+// SPDX-License-Identifier: GPL-2.0
+
+/* The headers to bind, and wrappers of the inlines and macros that Rust cannot call. */
+
+#include <linux/workqueue.h>
+#include <net/netlink.h>
+#include <rdma/ib_mad.h>
+#include <rdma/ib_umem.h>
+#include <rdma/ib_verbs.h>
+#include <rdma/rdma_netlink.h>
+#include <rdma/uverbs_ioctl.h>
+
+#define HELPER(type, name, parameters) \
+	type rdma_helper_##name parameters; \
+	type rdma_helper_##name parameters
+
+HELPER(struct ib_umem *, umem_get_va,
+       (struct ib_device *device, unsigned long address, size_t size, int access))
+{
+	return ib_umem_get_va(device, address, size, access);
+}
+
+HELPER(bool, access_writable, (int access))
+{
+	return ib_access_writable(access);
+}
+
+HELPER(struct device *, device_of, (struct ib_device *device))
+{
+	return &device->dev;
+}
+
+HELPER(pgprot_t, pgprot_noncached, (struct vm_area_struct *vma))
+{
+	return pgprot_noncached(vma->vm_page_prot);
+}
+
+HELPER(struct nlattr *, nla_nest_start_noflag, (struct sk_buff *message, int type))
+{
+	return nla_nest_start_noflag(message, type);
+}
+
+HELPER(int, nla_nest_end, (struct sk_buff *message, struct nlattr *start))
+{
+	return nla_nest_end(message, start);
+}
+
+HELPER(void, nla_nest_cancel, (struct sk_buff *message, struct nlattr *start))
+{
+	nla_nest_cancel(message, start);
+}
+
+HELPER(void, init_delayed_work, (struct delayed_work *work, work_func_t function))
+{
+	INIT_DELAYED_WORK(work, function);
+}
+
+HELPER(bool, queue_delayed_work, (struct delayed_work *work, unsigned long delay))
+{
+	return queue_delayed_work(system_dfl_wq, work, delay);
+}

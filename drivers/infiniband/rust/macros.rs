@@ -1,0 +1,96 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Mirrors of C enums, flag sets and plain structures.
+
+/// Declares an enum whose variants have the values of C constants.
+macro_rules! c_enum {
+    ($(#[$meta:meta])* pub enum $name:ident { $($variant:ident = $constant:ident,)* }) => {
+        $(#[$meta])*
+        #[repr(u32)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum $name {
+            $(
+                #[doc = concat!("`", stringify!($constant), "`.")]
+                $variant = $crate::bindings::$constant,
+            )*
+        }
+
+        impl TryFrom<u32> for $name {
+            type Error = kernel::error::Error;
+
+            /// Fails with `EINVAL` for a value that has no variant.
+            #[inline]
+            fn try_from(raw: u32) -> kernel::error::Result<Self> {
+                match raw {
+                    $($crate::bindings::$constant => Ok(Self::$variant),)*
+                    _ => Err(kernel::error::code::EINVAL),
+                }
+            }
+        }
+    };
+}
+
+/// Declares a set of flags with the values of C constants. Unnamed bits are kept.
+macro_rules! c_flags {
+    ($(#[$meta:meta])* pub struct $name:ident($repr:ty) { $($flag:ident = $constant:ident,)* }) => {
+        $(#[$meta])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+        pub struct $name(pub $repr);
+
+        impl $name {
+            $(
+                #[doc = concat!("`", stringify!($constant), "`.")]
+                pub const $flag: Self = Self($crate::bindings::$constant as $repr);
+            )*
+
+            /// Whether all of `flags` are set.
+            #[inline]
+            pub const fn contains(self, flags: Self) -> bool {
+                self.0 & flags.0 == flags.0
+            }
+
+            /// These flags less `flags`.
+            #[inline]
+            pub const fn without(self, flags: Self) -> Self {
+                Self(self.0 & !flags.0)
+            }
+        }
+
+        impl core::ops::BitOr for $name {
+            type Output = Self;
+
+            #[inline]
+            fn bitor(self, other: Self) -> Self {
+                Self(self.0 | other.0)
+            }
+        }
+    };
+}
+
+/// Declares a structure of fields that have the same names and types in a C structure.
+macro_rules! c_fields {
+    (
+        $(#[$meta:meta])*
+        pub struct $name:ident: $c:ident { $($field:ident: $type:ty,)* }
+    ) => {
+        $(#[$meta])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+        pub struct $name {
+            $(
+                #[doc = concat!("`", stringify!($c), ".", stringify!($field), "`.")]
+                pub $field: $type,
+            )*
+        }
+
+        #[allow(dead_code, reason = "some structures travel one way only")]
+        impl $name {
+            pub(crate) fn load(raw: &$crate::bindings::$c) -> Self {
+                Self { $($field: raw.$field,)* }
+            }
+
+            pub(crate) fn store(&self, raw: &mut $crate::bindings::$c) {
+                $(raw.$field = self.$field;)*
+            }
+        }
+    };
+}

@@ -1,0 +1,227 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Registering a device with the core.
+
+use crate::{
+    bindings,
+    event::{DeviceEvents, Keeper, PortEvent},
+    object::Object,
+    stats::Descriptions,
+    Driver,
+};
+use core::{marker::PhantomData, num::NonZero, ptr::NonNull};
+use kernel::{
+    device::{Bound, Device},
+    error::to_result,
+    prelude::*,
+};
+
+/// What never changes about a device.
+#[derive(Clone, Copy)]
+pub struct Config {
+    /// The module that the driver is in.
+    pub module: &'static ThisModule,
+    /// The driver's name. The core appends the lowest free number to name the device.
+    pub name: &'static CStr,
+    /// The device's GUID.
+    pub node_guid: u64,
+    /// How many ports the device has.
+    pub ports: NonZero<u8>,
+    /// How many interrupt vectors a CQ may choose from.
+    pub completion_vectors: NonZero<u8>,
+    /// The length of each port's P_Key table.
+    pub pkeys: u16,
+    /// The length of each port's GID table.
+    pub gids: u16,
+}
+
+/// What every callback can reach from the core's device.
+#[pin_data]
+pub(crate) struct Shared<T> {
+    pub(crate) config: Config,
+    pub(crate) counters: Descriptions,
+    #[pin]
+    pub(crate) driver: T,
+}
+
+type DeviceObject<T> = Object<bindings::ib_device, Shared<T>, Keeper<bindings::ib_device, u32>>;
+
+/// # Safety
+///
+/// `device` belongs to a [`Registration`] for `T`, which lasts for `'a`. That is so for the device
+/// of any callback, during the callback.
+pub(crate) unsafe fn shared_of<'a, T>(device: *const bindings::ib_device) -> &'a Shared<T> {
+    // SAFETY: A registration initializes its object before the core sees it.
+    unsafe { DeviceObject::data(device) }
+}
+
+/// # Safety
+///
+/// As for [`shared_of`].
+pub(crate) unsafe fn driver_of<'a, T>(device: *const bindings::ib_device) -> &'a T {
+    // SAFETY: The contract is the same.
+    &unsafe { shared_of(device) }.driver
+}
+
+/// Owns the memory of a device that is not, or no longer, registered.
+struct Allocation(NonNull<bindings::ib_device>);
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        // SAFETY: The device came from `_ib_alloc_device` and is not registered.
+        unsafe { bindings::ib_dealloc_device(self.0.as_ptr()) };
+    }
+}
+
+/// A device that is registered with the core.
+///
+/// Dropping it destroys every object of the device, those of processes that are still running
+/// included, and then the driver's `T`.
+///
+/// # Invariants
+///
+/// `device` is registered, and is an initialized `DeviceObject<T>`.
+pub struct Registration<'a, T: Driver + 'a> {
+    device: Allocation,
+    _parent: PhantomData<&'a Device<Bound>>,
+    /// Owns a `T` that callbacks write through, so it must not be covariant.
+    _driver: PhantomData<(T, fn(T))>,
+}
+
+// SAFETY: `T` is `Send`, and a device may be unregistered from any thread.
+unsafe impl<T: Driver> Send for Registration<'_, T> {}
+// SAFETY: A shared reference gives access to nothing.
+unsafe impl<T: Driver> Sync for Registration<'_, T> {}
+
+impl<'a, T: Driver + 'a> Registration<'a, T> {
+    /// Registers a device that does DMA as `parent`. Verbs are called before this returns.
+    ///
+    /// `driver` gets the handle for the device's events.
+    ///
+    /// # Safety
+    ///
+    /// The registration must be dropped, not leaked: the core would go on calling into what it
+    /// borrows.
+    pub unsafe fn new<I: PinInit<T, Error>>(
+        parent: &'a Device<Bound>,
+        config: Config,
+        driver: impl FnOnce(DeviceEvents) -> I,
+    ) -> Result<Self> {
+        let name = kernel::str::CString::try_from_fmt(fmt!("{}%d", config.name))?;
+        // The core uses the name as a format string.
+        if config.name.to_bytes().contains(&b'%') {
+            return Err(EINVAL);
+        }
+
+        // SAFETY: The size covers an `ib_device`, and the initial namespace always exists.
+        let raw = unsafe {
+            bindings::_ib_alloc_device(DeviceObject::<T>::SIZE, &raw mut bindings::init_net)
+        };
+        let device = Allocation(NonNull::new(raw).ok_or(ENOMEM)?);
+        let parent = crate::support::raw_device(parent);
+        // SAFETY: The device is ours alone until it is registered.
+        unsafe { describe::<T>(raw, parent, &config) };
+
+        let keeper = Keeper::new(raw, config.ports.get().into())?;
+        let driver = driver(DeviceEvents(keeper.0.clone()));
+        let shared = try_pin_init!(Shared {
+            config,
+            counters: Descriptions::new::<T>()?,
+            driver <- driver,
+        });
+        // SAFETY: The allocation has the object's size, and outlives it in both ways out.
+        unsafe { DeviceObject::init(raw, keeper, shared) }?;
+
+        // SAFETY: The device is fully described, and `parent` is bound for as long as it exists.
+        let status = unsafe { bindings::ib_register_device(raw, name.as_char_ptr(), parent) };
+        if let Err(error) = to_result(status) {
+            // SAFETY: The core has undone the registration, so no callback can run.
+            unsafe { DeviceObject::<T>::drop_in_place(raw) };
+            return Err(error);
+        }
+        // INVARIANT: Established just above.
+        Ok(Self {
+            device,
+            _parent: PhantomData,
+            _driver: PhantomData,
+        })
+    }
+}
+
+impl<T: Driver> Drop for Registration<'_, T> {
+    fn drop(&mut self) {
+        let raw = self.device.0.as_ptr();
+        // SAFETY: By the invariant the object is initialized and registered. Events stop first,
+        // since unregistering flushes those that are queued only once. It returns when every
+        // object is destroyed and no callback can run.
+        unsafe {
+            DeviceObject::<T>::state(raw).close();
+            bindings::ib_unregister_device(raw);
+            DeviceObject::<T>::drop_in_place(raw);
+        }
+    }
+}
+
+/// Fills in the core's part of a new device.
+///
+/// # Safety
+///
+/// `device` is fresh from `_ib_alloc_device`, and nothing else uses it.
+unsafe fn describe<T: Driver>(
+    device: *mut bindings::ib_device,
+    parent: *mut bindings::device,
+    config: &Config,
+) {
+    let mut ops = bindings::ib_device_ops {
+        owner: config.module.as_ptr(),
+        driver_id: bindings::RDMA_DRIVER_UNKNOWN,
+        uverbs_abi_ver: T::USER_ABI_VERSION,
+        enable_driver: Some(enable::<T>),
+        ..Default::default()
+    };
+    for install in [
+        crate::ah::install::<T>,
+        crate::context::install::<T>,
+        crate::cq::install::<T>,
+        crate::device::install::<T>,
+        crate::mr::install::<T>,
+        crate::mw::install::<T>,
+        crate::pd::install::<T>,
+        crate::port::install::<T>,
+        crate::qp::install::<T>,
+        crate::srq::install::<T>,
+        crate::stats::install::<T>,
+        crate::xrcd::install::<T>,
+    ] {
+        install(&mut ops);
+    }
+    // SAFETY: The caller gives us the device to ourselves, and the core copies `ops`.
+    unsafe {
+        bindings::ib_set_device_ops(device, &ops);
+        (*bindings::rdma_helper_device_of(device)).parent = parent;
+        (*device).node_type = bindings::RDMA_NODE_IB_CA as u8;
+        (*device).node_guid = config.node_guid.to_be();
+        (*device).phys_port_cnt = config.ports.get().into();
+        (*device).num_comp_vectors = config.completion_vectors.get().into();
+    }
+}
+
+/// # Safety
+///
+/// Only the core calls this, as `enable_driver` of a device registered for `T`.
+unsafe extern "C" fn enable<T: Driver>(device: *mut bindings::ib_device) -> c_int {
+    // SAFETY: The core passes our device.
+    let keeper = unsafe { DeviceObject::<T>::state(device) };
+    // SAFETY: The core has set up the caches that events update. The gate is closed before the
+    // device is unregistered or freed.
+    unsafe { keeper.open() };
+    if keeper.missed_events() {
+        // A port may have changed since the core cached it. These two make it look again.
+        let events = DeviceEvents(keeper.0.clone());
+        for port in 1..=keeper.0.extra {
+            events.port(port, PortEvent::GidChange);
+            events.port(port, PortEvent::PkeyChange);
+        }
+    }
+    0
+}

@@ -1,0 +1,54 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A completion that can be waited for again and again, with a time limit.
+
+use crate::bindings;
+use kernel::{
+    prelude::*,
+    time::{msecs_to_jiffies, Msecs},
+    types::Opaque,
+};
+
+/// Wakes a task from any context. A signal that nobody waits for is remembered.
+///
+/// # Invariants
+///
+/// `inner` is an initialized `struct completion`.
+#[pin_data]
+pub struct Signal {
+    #[pin]
+    inner: Opaque<bindings::completion>,
+}
+
+// SAFETY: A completion belongs to no task.
+unsafe impl Send for Signal {}
+// SAFETY: A completion has a lock of its own.
+unsafe impl Sync for Signal {}
+
+impl Signal {
+    /// A signal that has not been raised.
+    pub fn new() -> impl PinInit<Self> {
+        pin_init!(Self {
+            // SAFETY: The slot is valid for writes, and pinned.
+            inner <- Opaque::ffi_init(|slot| unsafe { bindings::init_completion(slot) }),
+        })
+    }
+
+    /// Wakes the waiter.
+    pub fn raise(&self) {
+        // SAFETY: By the invariant the completion is initialized.
+        unsafe { bindings::complete(self.inner.get()) };
+    }
+
+    /// Forgets earlier signals.
+    pub fn clear(&self) {
+        // SAFETY: By the invariant the completion is initialized.
+        while unsafe { bindings::try_wait_for_completion(self.inner.get()) } {}
+    }
+
+    /// Sleeps, uninterruptibly, until the signal is raised or the time is up.
+    pub fn wait(&self, limit: Msecs) {
+        // SAFETY: By the invariant the completion is initialized.
+        unsafe { bindings::wait_for_completion_timeout(self.inner.get(), msecs_to_jiffies(limit)) };
+    }
+}

@@ -1,0 +1,14 @@
+# SPDX-License-Identifier: GPL-2.0
+# Reads the kernel crate's bindings and tells bindgen to reuse the types that they define.
+# Forward declarations, whose one field is a placeholder, and bindgen's own types do not count.
+
+name != "" {
+	if ($0 !~ /_(unused|address):/ && name !~ /^_+[Bb]indgen|^__Incomplete/)
+		print "--blocklist-type", name
+	name = ""
+}
+
+/^pub (struct|union) / {
+	name = $3
+	sub(/[^A-Za-z0-9_].*/, "", name)
+}
