@@ -29,6 +29,7 @@ macro_rules! layout {
         };
 
         impl Default for $name {
+            #[inline]
             fn default() -> Self {
                 zerocopy::FromZeros::new_zeroed()
             }

@@ -43,16 +43,19 @@ numbered! {
 
 impl QpType {
     /// Whether such a QP has a send queue.
+    #[inline]
     pub fn sends(self) -> bool {
         self != Self::XrcTarget
     }
 
     /// Whether such a QP has a receive queue, or an SRQ in its place.
+    #[inline]
     pub fn receives(self) -> bool {
         !matches!(self, Self::XrcInitiator | Self::XrcTarget)
     }
 
     /// Whether each send on such a QP names its destination.
+    #[inline]
     pub fn is_datagram(self) -> bool {
         matches!(self, Self::Ud | Self::Smi | Self::Gsi)
     }

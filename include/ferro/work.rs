@@ -113,6 +113,7 @@ numbered! {
 
 impl SendOpcode {
     /// Whether a QP of this type has the operation.
+    #[inline]
     pub fn is_valid_on(self, qp_type: QpType) -> bool {
         use SendOpcode::*;
         match qp_type {
@@ -124,6 +125,7 @@ impl SendOpcode {
     }
 
     /// Whether the operation sends its SGEs' bytes, so that they could be inline instead.
+    #[inline]
     pub fn carries_data(self) -> bool {
         use SendOpcode::*;
         matches!(

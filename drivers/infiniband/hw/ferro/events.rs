@@ -1,0 +1,111 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Event queues and their interrupts.
+
+use crate::{control::Control, dma::KernelRing, hca::Hca, listeners::Listener};
+use ferro_abi::{
+    command::CreateEventQueue,
+    event::{Event, EventKind, ASYNC_EVENT_QUEUE},
+    ring::Ring,
+};
+use kernel::{
+    device::Bound,
+    irq, pci,
+    prelude::*,
+    sync::{
+        atomic::{Atomic, Relaxed},
+        Arc,
+    },
+};
+use rdma::event::{PortEvent, QpEvent, SrqEvent};
+
+/// The device holds events back while a queue is full, so this bounds only the work of one
+/// interrupt.
+const EVENTS: u32 = 512;
+
+pub(crate) struct EventQueue {
+    ring: KernelRing,
+    /// Only the queue's interrupt handler uses this, and that never runs twice at once.
+    consumer: Atomic<u32>,
+}
+
+impl EventQueue {
+    pub(crate) fn new(device: &pci::Device<Bound>) -> Result<Self> {
+        let ring = KernelRing::new(device, Ring::for_events(EVENTS).ok_or(EINVAL)?)?;
+        Ok(Self {
+            ring,
+            consumer: Atomic::new(0),
+        })
+    }
+
+    pub(crate) fn start(&self, control: &Control<'_>, number: u32) -> Result {
+        let command = CreateEventQueue {
+            ring: self.ring.geometry.shape(),
+            number,
+            ..Default::default()
+        };
+        control.run_with(command, self.ring.extents()).map(drop)
+    }
+
+    /// Handles the events that are waiting, and says whether the device waits for the room.
+    fn drain(&self, mut handle: impl FnMut(Event)) -> Result<bool> {
+        let first = self.consumer.load(Relaxed);
+        let waiting = self.ring.waiting(first)?;
+        if waiting == 0 {
+            return Ok(false);
+        }
+        for count in 0..waiting {
+            handle(self.ring.read_entry(first.wrapping_add(count))?);
+        }
+        self.consumer.store(first.wrapping_add(waiting), Relaxed);
+        self.ring.release(first.wrapping_add(waiting))?;
+        self.ring.needs_doorbell()
+    }
+}
+
+/// The handler of one MSI-X vector.
+pub(crate) struct Vector<'a> {
+    hca: Arc<Hca<'a>>,
+    number: u32,
+}
+
+impl<'a> Vector<'a> {
+    pub(crate) fn new(hca: Arc<Hca<'a>>, number: u32) -> Self {
+        Self { hca, number }
+    }
+
+    /// Passes an event on. `None` means that nobody is there for it, or that it makes no sense.
+    fn dispatch(&self, event: Event) -> Option<()> {
+        let kind = EventKind::from_raw(event.kind)?;
+        // The device numbers events as the verbs do.
+        let number = u32::from(event.kind);
+        if let Ok(port_event) = PortEvent::try_from(number) {
+            self.hca
+                .device_events
+                .as_ref()?
+                .port(event.port.into(), port_event);
+            return Some(());
+        }
+        match (self.hca.listeners.find(event.cookie)?, kind) {
+            (Listener::Cq { events, .. }, EventKind::Completion) => events.completion(),
+            (Listener::Cq { events, .. }, EventKind::CqError) => events.error(),
+            (Listener::Cq { .. }, _) => return None,
+            (Listener::Qp { events, .. }, _) => events.report(QpEvent::try_from(number).ok()?),
+            (Listener::Srq(events), _) => events.report(SrqEvent::try_from(number).ok()?),
+        }
+        Some(())
+    }
+}
+
+impl irq::Handler for Vector<'_> {
+    fn handle(&self) -> irq::IrqReturn {
+        let queue = &self.hca.event_queues[self.number as usize];
+        if queue.drain(|event| _ = self.dispatch(event)) == Ok(true) {
+            self.hca.control.ring_event_queue(self.number);
+        }
+        if self.number == ASYNC_EVENT_QUEUE {
+            self.hca.control.interrupt();
+        }
+        irq::IrqReturn::Handled
+    }
+}

@@ -1,0 +1,145 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The state of one adapter, and ownership of the objects that it holds.
+
+use crate::{
+    control::{Control, Registers},
+    events::EventQueue,
+    listeners::Listeners,
+};
+use ferro_abi::command::{
+    Allocate, Command, Created, Destroy, DeviceInfo, ObjectKind, QueryDevice,
+};
+use ferro_abi::memory::Extent;
+use kernel::{
+    device::Bound,
+    pci,
+    prelude::*,
+    sync::{atomic::Atomic, Arc, SetOnce},
+};
+use rdma::event::DeviceEvents;
+
+/// An adapter that is running, or has died.
+pub(crate) struct Hca<'a> {
+    /// Dropping this stops the device, so it comes before the event queues' memory.
+    pub(crate) control: Pin<KBox<Control<'a>>>,
+    pub(crate) info: DeviceInfo,
+    pub(crate) event_queues: KVec<EventQueue>,
+    pub(crate) listeners: Pin<KBox<Listeners>>,
+    pub(crate) device_events: SetOnce<DeviceEvents>,
+    /// Set when a kernel queue of a dead device has new work to flush.
+    pub(crate) flush_wanted: Atomic<bool>,
+    pub(crate) address_handles: Atomic<u32>,
+}
+
+impl<'a> Hca<'a> {
+    /// Starts the command queue and the event queues.
+    pub(crate) fn start(
+        device: &'a pci::Device<Bound>,
+        registers: Registers<'a>,
+    ) -> Result<Arc<Self>> {
+        let control = KBox::pin_init(Control::new(device, registers), GFP_KERNEL)?;
+        control.enable()?;
+        let info = control.run(QueryDevice::default())?;
+        let mut event_queues = KVec::new();
+        for _ in 0..info.event_queues {
+            event_queues.push(EventQueue::new(device)?, GFP_KERNEL)?;
+        }
+        let hca = Self {
+            control,
+            info,
+            event_queues,
+            listeners: KBox::pin_init(Listeners::new(), GFP_KERNEL)?,
+            device_events: SetOnce::new(),
+            flush_wanted: Atomic::new(false),
+            address_handles: Atomic::new(0),
+        };
+        let hca = Arc::new(hca, GFP_KERNEL)?;
+        for (number, queue) in (0..).zip(&hca.event_queues) {
+            queue.start(&hca.control, number)?;
+        }
+        Ok(hca)
+    }
+
+    /// Every event queue but the first is one.
+    pub(crate) fn completion_vectors(&self) -> u8 {
+        self.info.event_queues.saturating_sub(1)
+    }
+}
+
+/// Owns an object in the device. Once it is dropped the device keeps off the object's memory, so
+/// it is declared before that memory wherever both are fields, and after it as a local.
+pub(crate) struct Handle<'a> {
+    pub(crate) hca: Arc<Hca<'a>>,
+    pub(crate) number: u32,
+    kind: ObjectKind,
+    destroyed: Atomic<bool>,
+}
+
+impl<'a> Handle<'a> {
+    pub(crate) fn create(
+        hca: &Arc<Hca<'a>>,
+        kind: ObjectKind,
+        command: impl Command<Reply = Created>,
+        buffer: impl Iterator<Item = Extent>,
+    ) -> Result<Self> {
+        let number = hca.control.run_with(command, buffer)?.number;
+        Ok(Self {
+            hca: hca.clone(),
+            number,
+            kind,
+            destroyed: Atomic::new(false),
+        })
+    }
+
+    /// Creates an object that is nothing but a number.
+    pub(crate) fn allocate(hca: &Arc<Hca<'a>>, kind: ObjectKind) -> Result<Self> {
+        Self::create(
+            hca,
+            kind,
+            Allocate {
+                kind: kind as u8,
+                ..Default::default()
+            },
+            core::iter::empty(),
+        )
+    }
+
+    /// Destroys the object ahead of the drop, unless it is a region with a window bound to it.
+    pub(crate) fn destroy_unless_busy(&self) -> Result {
+        use kernel::sync::atomic::Relaxed;
+
+        if self.destroyed.load(Relaxed) {
+            return Ok(());
+        }
+        match self.hca.control.run(Destroy {
+            number: self.number,
+            kind: self.kind as u8,
+            ..Default::default()
+        }) {
+            Ok(_) => {}
+            Err(EBUSY) if self.kind == ObjectKind::Region => return Err(EBUSY),
+            Err(error) => self.abandon(error),
+        }
+        self.destroyed.store(true, Relaxed);
+        Ok(())
+    }
+
+    /// The object's memory is about to be reused, so a device that keeps the object must stop.
+    fn abandon(&self, error: Error) {
+        self.hca.control.give_up(fmt!(
+            "it did not destroy {:?} {}: {:?}",
+            self.kind,
+            self.number,
+            error
+        ));
+    }
+}
+
+impl Drop for Handle<'_> {
+    fn drop(&mut self) {
+        if let Err(error) = self.destroy_unless_busy() {
+            self.abandon(error);
+        }
+    }
+}

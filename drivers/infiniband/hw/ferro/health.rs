@@ -1,0 +1,69 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Noticing that the device has died, and standing in for its interrupts afterwards.
+
+use crate::{hca::Hca, listeners::Listener};
+use kernel::{
+    prelude::*,
+    sync::{
+        atomic::{Atomic, Full, Relaxed},
+        Arc,
+    },
+    time::Msecs,
+};
+use rdma::{event::QpEvent, support::Task};
+
+const CHECK_INTERVAL: Msecs = 500;
+/// A post may not call its consumer's handler, so late posts to a dead device wait for this.
+const FLUSH_INTERVAL: Msecs = 50;
+
+pub(crate) struct Monitor<'a> {
+    hca: Arc<Hca<'a>>,
+    death_reported: Atomic<bool>,
+}
+
+impl<'a> Monitor<'a> {
+    pub(crate) fn new(hca: Arc<Hca<'a>>) -> Self {
+        Self {
+            hca,
+            death_reported: Atomic::new(false),
+        }
+    }
+
+    /// Has the kernel's consumers poll; polling a dead device's CQ flushes its QPs.
+    fn wake_consumers(&self, just_died: bool) {
+        for listener in self.hca.listeners.iter() {
+            match listener {
+                Listener::Cq {
+                    events,
+                    in_kernel: true,
+                } => events.completion(),
+                Listener::Qp {
+                    events,
+                    on_kernel_srq: true,
+                } if just_died => events.report(QpEvent::LastWqeReached),
+                _ => {}
+            }
+        }
+    }
+}
+
+impl Task for Monitor<'_> {
+    fn run(&self) -> Msecs {
+        let control = &self.hca.control;
+        if !control.is_dead() {
+            if control.is_running() {
+                return CHECK_INTERVAL;
+            }
+            control.give_up(fmt!("it stopped"));
+        }
+        let just_died = !self.death_reported.xchg(true, Relaxed);
+        if let Some(events) = self.hca.device_events.as_ref().filter(|_| just_died) {
+            events.fatal();
+        }
+        if self.hca.flush_wanted.xchg(false, Full) || just_died {
+            self.wake_consumers(just_died);
+        }
+        FLUSH_INTERVAL
+    }
+}

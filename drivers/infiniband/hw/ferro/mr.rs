@@ -1,0 +1,213 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Memory regions and memory windows.
+
+use crate::{device::Ferro, dma::Buffer, domain::Pd, hca::Handle, user_ring::extents};
+use core::iter::empty;
+use ferro_abi::{
+    command::{CreateRegion, ModifyRegion, ObjectKind, RegionChanges},
+    limits::MAX_FAST_REGISTER_PAGES,
+    memory::{self, RegionKind},
+};
+use kernel::{new_mutex, prelude::*, sync::Mutex};
+use rdma::{
+    mr::{Access, Changes, Keys, UserRange},
+    mw::WindowType,
+    udata::Udata,
+    umem::Umem,
+};
+
+/// The rights that the device takes for a region. It numbers them as the verbs do.
+pub(crate) fn region_rights(access: Access) -> memory::Access {
+    memory::Access(access.without(Access::ZERO_BASED).0) & memory::Access::KNOWN
+}
+
+fn first_iova(range: UserRange, access: Access) -> u64 {
+    match access.contains(Access::ZERO_BASED) {
+        true => 0,
+        false => range.iova,
+    }
+}
+
+fn describe(pd: &Pd<'_>, kind: RegionKind, access: Access) -> CreateRegion {
+    CreateRegion {
+        pd: pd.0.number,
+        kind: kind as u8,
+        access: region_rights(access),
+        ..Default::default()
+    }
+}
+
+/// What a user's region stands for.
+struct Pinned {
+    range: UserRange,
+    access: Access,
+    memory: Umem,
+}
+
+/// The page list of a fast region, which the device reads when it executes a registration.
+struct PageList {
+    addresses: Buffer,
+    max_pages: u32,
+}
+
+#[pin_data]
+pub(crate) struct Region<'a> {
+    handle: Handle<'a>,
+    #[pin]
+    pinned: Mutex<Option<Pinned>>,
+    page_list: Option<PageList>,
+}
+
+impl<'a> Region<'a> {
+    fn new(
+        handle: Handle<'a>,
+        pinned: Option<Pinned>,
+        page_list: Option<PageList>,
+    ) -> impl PinInit<Self, Error> {
+        try_pin_init!(Self { handle, pinned <- new_mutex!(pinned), page_list })
+    }
+
+    pub(crate) fn page_list_address(&self) -> Option<u64> {
+        self.page_list.as_ref().map(|list| list.addresses.address())
+    }
+}
+
+impl<'a> rdma::mr::Operations<Ferro<'a>> for Region<'a> {
+    fn register_user(
+        pd: &Pd<'a>,
+        range: UserRange,
+        access: Access,
+        udata: &Udata<'_, Ferro<'a>>,
+    ) -> Result<impl PinInit<Self, Error>> {
+        udata.exchange_nothing()?;
+        let hca = &pd.0.hca;
+        if range.bytes > hca.info.max_region_bytes {
+            return Err(EINVAL);
+        }
+        let memory = udata.pin(range.address, range.bytes, access)?;
+        let command = CreateRegion {
+            iova: first_iova(range, access),
+            bytes: range.bytes,
+            ..describe(pd, RegionKind::Mapped, access)
+        };
+        let handle = Handle::create(hca, ObjectKind::Region, command, extents(&memory))?;
+        Ok(Self::new(
+            handle,
+            Some(Pinned {
+                range,
+                access,
+                memory,
+            }),
+            None,
+        ))
+    }
+
+    fn register_dma(pd: &Pd<'a>, access: Access) -> Result<impl PinInit<Self, Error>> {
+        let command = describe(pd, RegionKind::Physical, access);
+        let handle = Handle::create(&pd.0.hca, ObjectKind::Region, command, empty())?;
+        Ok(Self::new(handle, None, None))
+    }
+
+    fn allocate(pd: &Pd<'a>, max_pages: u32) -> Result<impl PinInit<Self, Error>> {
+        if !(1..=MAX_FAST_REGISTER_PAGES).contains(&max_pages) {
+            return Err(EINVAL);
+        }
+        let hca = &pd.0.hca;
+        let addresses = Buffer::new(hca.control.device, max_pages as usize * size_of::<u64>())?;
+        let command = CreateRegion {
+            max_pages,
+            ..describe(pd, RegionKind::Fast, Access::default())
+        };
+        let handle = Handle::create(hca, ObjectKind::Region, command, empty())?;
+        Ok(Self::new(
+            handle,
+            None,
+            Some(PageList {
+                addresses,
+                max_pages,
+            }),
+        ))
+    }
+
+    fn keys(&self) -> Keys {
+        Keys {
+            local: self.handle.number,
+            remote: self.handle.number,
+        }
+    }
+
+    fn reregister(&self, changes: Changes<'_, Ferro<'a>>, udata: &Udata<'_, Ferro<'a>>) -> Result {
+        udata.exchange_nothing()?;
+        let hca = &self.handle.hca;
+        let mut pinned = self.pinned.lock();
+        let old = pinned.as_ref().ok_or(EINVAL)?;
+        let (range, access) = (
+            changes.range.unwrap_or(old.range),
+            changes.access.unwrap_or(old.access),
+        );
+        if range.bytes > hca.info.max_region_bytes {
+            return Err(EINVAL);
+        }
+        // Pages that were pinned for reading may be shared with other processes.
+        let pin_anew = changes.range.is_some() || !old.memory.permits(access);
+        let fresh = pin_anew
+            .then(|| udata.pin(range.address, range.bytes, access))
+            .transpose()?;
+        let command = ModifyRegion {
+            key: self.handle.number,
+            changes: RegionChanges::TRANSLATION
+                | RegionChanges::ACCESS
+                | RegionChanges::PD.when(changes.pd.is_some()),
+            iova: first_iova(range, access),
+            bytes: range.bytes,
+            pd: changes.pd.map_or(0, |pd| pd.0.number),
+            access: region_rights(access),
+            reserved: [],
+        };
+        hca.control
+            .run_with(command, extents(fresh.as_ref().unwrap_or(&old.memory)))?;
+        *pinned = pinned.take().map(|old| Pinned {
+            range,
+            access,
+            memory: fresh.unwrap_or(old.memory),
+        });
+        Ok(())
+    }
+
+    fn set_page(&self, index: u32, address: u64) -> Result {
+        let list = self
+            .page_list
+            .as_ref()
+            .filter(|list| index < list.max_pages)
+            .ok_or(ENOMEM)?;
+        list.addresses
+            .write(index as usize * size_of::<u64>(), address.as_bytes())
+    }
+
+    fn deregister(&self) -> Result {
+        self.handle.destroy_unless_busy()
+    }
+}
+
+pub(crate) struct Window<'a>(Handle<'a>);
+
+impl<'a> rdma::mw::Operations<Ferro<'a>> for Window<'a> {
+    fn create(
+        pd: &Pd<'a>,
+        kind: WindowType,
+        udata: &Udata<'_, Ferro<'a>>,
+    ) -> Result<impl PinInit<Self, Error>> {
+        udata.exchange_nothing()?;
+        let kind = match kind {
+            WindowType::One => RegionKind::Window1,
+            WindowType::Two => RegionKind::Window2,
+        };
+        let command = describe(pd, kind, Access::default());
+        Ok(Handle::create(&pd.0.hca, ObjectKind::Region, command, empty()).map(Self))
+    }
+
+    fn key(&self) -> u32 {
+        self.0.number
+    }
+}

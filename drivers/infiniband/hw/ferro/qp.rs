@@ -1,0 +1,145 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Queue pairs.
+
+mod attributes;
+mod create;
+mod modify;
+mod validate;
+
+use crate::{
+    device::Ferro,
+    hca::Handle,
+    kernel_verbs::{Attachment, KernelQp},
+    listeners::Subscription,
+};
+use ferro_abi::{
+    command::Multicast,
+    qp::{QpRings, QpType},
+    ring::Ring,
+};
+use kernel::{
+    prelude::*,
+    sync::{atomic::Release, Mutex},
+};
+use rdma::{
+    port::Gid,
+    qp::{Capacity, Modification, QpAttributes, QpInit},
+    restrack::Details,
+    udata::Udata,
+    umem::Umem,
+    work::{ReceiveRequests, SendRequests},
+};
+
+/// Where a QP's rings are.
+enum Queues {
+    /// An XRC target has none.
+    None,
+    User {
+        _memory: Umem,
+    },
+    Kernel(Attachment),
+}
+
+#[pin_data]
+pub(crate) struct Qp<'a> {
+    handle: Handle<'a>,
+    _subscription: Subscription<'a>,
+    queues: Queues,
+    qp_type: QpType,
+    rings: QpRings,
+    /// Held throughout a modification.
+    #[pin]
+    last_attempt: Mutex<Option<modify::Attempt>>,
+}
+
+fn capacity_of(rings: QpRings) -> Capacity {
+    Capacity {
+        max_send_wr: rings.send.map_or(0, Ring::depth),
+        max_send_sge: rings.send.map_or(0, Ring::send_sges),
+        max_inline_data: rings.send.map_or(0, Ring::inline_bytes),
+        max_recv_wr: rings.receive.map_or(0, Ring::depth),
+        max_recv_sge: rings.receive.map_or(0, Ring::receive_sges),
+    }
+}
+
+impl Qp<'_> {
+    /// Runs `post`, which says whether the device needs a doorbell, and how the posting went.
+    fn post(&self, post: impl FnOnce(&KernelQp) -> (bool, Result)) -> Result {
+        let Queues::Kernel(attachment) = &self.queues else {
+            return Err(EINVAL);
+        };
+        let hca = &self.handle.hca;
+        let (needs_doorbell, result) = post(&attachment.qp);
+        if hca.control.is_dead() {
+            hca.flush_wanted.store(true, Release);
+        } else if needs_doorbell {
+            hca.control.ring_qp(self.handle.number);
+        }
+        result
+    }
+
+    fn set_membership(&self, gid: Gid, lid: u16, attach: bool) -> Result {
+        let control = &self.handle.hca.control;
+        let command = Multicast {
+            qp: self.handle.number,
+            gid,
+            lid,
+            attach: attach.into(),
+            ..Default::default()
+        };
+        match control.run(command) {
+            // The core will not destroy a QP that it believes to be attached.
+            Err(_) if !attach && control.is_dead() => Ok(()),
+            result => result.map(drop),
+        }
+    }
+}
+
+impl<'a> rdma::qp::Operations<Ferro<'a>> for Qp<'a> {
+    fn create(
+        driver: &Ferro<'a>,
+        init: QpInit<'_, Ferro<'a>>,
+        udata: Option<&Udata<'_, Ferro<'a>>>,
+    ) -> Result<impl PinInit<Self, Error>> {
+        create::create(&driver.0, init, udata)
+    }
+
+    fn number(&self) -> u32 {
+        self.handle.number
+    }
+
+    fn capacity(&self) -> Capacity {
+        capacity_of(self.rings)
+    }
+
+    fn modify(&self, request: &Modification<'_, Ferro<'a>>) -> Result {
+        self.validate_and_apply(request)
+    }
+
+    fn query(&self) -> Result<QpAttributes> {
+        self.attributes()
+            .map(|current| attributes::from_device(&current))
+    }
+
+    fn post_send(&self, requests: &mut SendRequests<'_, Ferro<'a>>) -> Result {
+        self.post(|qp| qp.post_send(requests))
+    }
+
+    fn post_receive(&self, requests: &mut ReceiveRequests<'_>) -> Result {
+        self.post(|qp| qp.post_receive(requests))
+    }
+
+    fn attach_multicast(&self, gid: Gid, lid: u16) -> Result {
+        self.set_membership(gid, lid, true)
+    }
+
+    fn detach_multicast(&self, gid: Gid, lid: u16) -> Result {
+        self.set_membership(gid, lid, false)
+    }
+
+    fn describe(&self, details: &Details) -> Result {
+        let attempt = *self.last_attempt.lock();
+        attempt.map_or(Ok(()), |attempt| attempt.describe(details))
+    }
+}

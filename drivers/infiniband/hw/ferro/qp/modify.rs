@@ -1,0 +1,143 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Modifying a queue pair, and remembering the last attempt to.
+
+use super::{
+    attributes::to_device,
+    validate::{Caller, Proposal, Refusal},
+    Qp, Queues,
+};
+use crate::{ah::saturate, device::Ferro};
+use core::fmt::Write as _;
+use ferro_abi::{
+    command::{ModifyQp, QueryQp},
+    qp::{QpAttributes, QpMask, QpState},
+    user,
+};
+use kernel::{prelude::*, str::NullTerminatedFormatter};
+use rdma::{qp::Modification, restrack::Details};
+
+/// By itself a QP changes state at most twice: to SQE, and to the error state.
+const ATTEMPTS: usize = 3;
+
+/// A modification as the driver received it.
+#[derive(Clone, Copy)]
+pub(super) struct Attempt {
+    mask: QpMask,
+    core_mask: QpMask,
+    refusal: Option<Refusal>,
+}
+
+fn explain(refusal: &Refusal) -> user::Refusal {
+    let mut reply = user::Refusal::default();
+    if let Some(mut out) = NullTerminatedFormatter::new(&mut reply.text) {
+        // Text that does not fit is better cut than lost.
+        let _ = write!(out, "{refusal}");
+    }
+    reply
+}
+
+impl Attempt {
+    pub(super) fn describe(&self, details: &Details) -> Result {
+        details.hex(c"user_mask", self.mask.0)?;
+        details.hex(c"core_mask", self.core_mask.0)?;
+        self.refusal.map_or(Ok(()), |refusal| {
+            details.text(
+                c"refused",
+                CStr::from_bytes_until_nul(&explain(&refusal).text).map_err(|_| EINVAL)?,
+            )
+        })
+    }
+}
+
+impl Qp<'_> {
+    /// The QP's attributes now. Every QP of a dead device is in the error state.
+    pub(super) fn attributes(&self) -> Result<QpAttributes> {
+        let control = &self.handle.hca.control;
+        match control.run(QueryQp {
+            qp: self.handle.number,
+            ..Default::default()
+        }) {
+            Err(_) if control.is_dead() => Ok(QpAttributes {
+                state: QpState::Error as u8,
+                ..Default::default()
+            }),
+            result => result,
+        }
+    }
+
+    pub(super) fn validate_and_apply(&self, request: &Modification<'_, Ferro<'_>>) -> Result {
+        let mut proposal = Proposal {
+            caller: if request.udata.is_some() {
+                Caller::User
+            } else {
+                Caller::Kernel
+            },
+            qp_type: self.qp_type,
+            from: QpState::Reset,
+            assumed_state: saturate(request.attributes.settings.cur_qp_state),
+            mask: QpMask(request.mask.0),
+            attributes: to_device(&request.attributes),
+        };
+        // Whatever can fail on the way back to the caller is tried before anything changes.
+        request
+            .udata
+            .as_ref()
+            .map(|udata| udata.exchange_nothing())
+            .transpose()?;
+
+        let mut last_attempt = self.last_attempt.lock();
+        for _ in 0..ATTEMPTS {
+            proposal.from = QpState::from_raw(self.attributes()?.state).ok_or(EIO)?;
+            let verdict = proposal.validate(self.handle.hca.info.tables());
+            *last_attempt = Some(Attempt {
+                mask: proposal.mask,
+                core_mask: QpMask(request.core_mask.0),
+                refusal: verdict.err(),
+            });
+            let result = match verdict {
+                Ok(to) => self.apply(&proposal, to),
+                Err(refusal) => {
+                    // A provider asks for the reason by leaving room for it.
+                    request
+                        .udata
+                        .as_ref()
+                        .map(|udata| udata.reply(&explain(&refusal)))
+                        .transpose()?;
+                    Err(refusal.errno())
+                }
+            };
+            if result != Err(EAGAIN) {
+                return result;
+            }
+        }
+        Err(EIO)
+    }
+
+    fn apply(&self, proposal: &Proposal, to: QpState) -> Result {
+        let control = &self.handle.hca.control;
+        let result = control.run(ModifyQp {
+            qp: self.handle.number,
+            from: proposal.from as u8,
+            mask: proposal.mask,
+            attributes: proposal.attributes,
+            ..Default::default()
+        });
+        match result {
+            Ok(_) => {}
+            // Consumers tear down through these states, and free their buffers next.
+            Err(error) if matches!(to, QpState::Error | QpState::Reset) => {
+                control.give_up(fmt!(
+                    "it did not stop QP {}: {:?}",
+                    self.handle.number,
+                    error
+                ));
+            }
+            Err(error) => return Err(error),
+        }
+        match &self.queues {
+            Queues::Kernel(attachment) => attachment.enter(to),
+            _ => Ok(()),
+        }
+    }
+}
