@@ -37,7 +37,7 @@ layout! {
         28 => source_qpn: u32,
         /// The SRQ that held the request, if one did.
         32 => srq: u32,
-        /// A finer cause than the status.
+        /// A [`Cause`](crate::cause::Cause), which is finer than the status, or zero.
         36 => vendor_error: u32,
         40 => pkey_index: u16,
         42 => source_lid: u16,

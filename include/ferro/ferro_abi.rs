@@ -14,6 +14,7 @@ compile_error!("Ferro's structures are little-endian and are accessed in place")
 #[macro_use]
 mod macros;
 
+pub mod cause;
 pub mod command;
 pub mod completion;
 pub mod counters;

@@ -1,0 +1,24 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! A way for packets to be seen, lost, delayed or repeated on their way.
+
+use super::Link;
+use crate::{wire::Packet, Nanos};
+
+/// One packet with a copy of its payload, and the port that sent it.
+#[derive(Clone, Debug)]
+pub struct Frame {
+    pub from: Link,
+    pub packet: Packet,
+    pub payload: Vec<u8>,
+}
+
+/// Stands between every port and the switch. While there is one, packets travel singly.
+pub trait Medium {
+    /// Takes a frame that has just been sent.
+    fn accept(&mut self, frame: Frame, now: Nanos);
+    /// The next frame that is due to go on.
+    fn release(&mut self, now: Nanos) -> Option<Frame>;
+    /// When the next one will be.
+    fn next_release(&self) -> Option<Nanos>;
+}

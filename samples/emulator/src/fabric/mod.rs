@@ -1,0 +1,219 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! The subnet: adapters on one switch, and the run queue that shares time among their QPs.
+//!
+//! A packet is delivered as it is sent, and its receiver joins the run queue ahead of its sender.
+//! A QP looks at its timers only in its own turn, so by then any response that is owed has come:
+//! however long the process was kept from running, only a packet that was really lost times out.
+
+mod medium;
+mod switch;
+
+pub use medium::{Frame, Medium};
+pub use switch::Link;
+
+use crate::{
+    hca::{Assignment, Hca, Identity, Payload, Role, Transmission},
+    wire::{is_multicast_lid, Body, Packet},
+    Nanos,
+};
+use ferro_abi::{counters::Counter, memory::Extent};
+use std::collections::VecDeque;
+use switch::Switch;
+
+/// Adapters on the switch.
+pub const MAX_NODES: usize = 16;
+
+/// The full default partition, two more full ones, and a limited membership of the first of those.
+const STATIC_PKEYS: [u16; 4] = [0xffff, 0x8001, 0x8002, 0x0001];
+/// A locally administered EUI-64.
+const GUID_BASE: u64 = 0x02fe_2200_0000_0000;
+
+// Work is measured in bytes copied, plus a charge for each step.
+const STEP_COST: u32 = 1 << 10;
+/// What each half of a QP may do in one turn, and the largest burst.
+const TURN: u32 = 64 << 10;
+/// What is done before the sockets are looked at again.
+const QUANTUM: u32 = 512 << 10;
+/// What is done before a command, so that it sees the effect of earlier doorbells.
+const SETTLING: u32 = 20 << 20;
+
+pub struct Fabric {
+    hcas: Vec<Hca>,
+    switch: Switch,
+    medium: Option<Box<dyn Medium>>,
+    /// Nodes and QP numbers, in the order of their turns.
+    run_queue: VecDeque<(usize, u32)>,
+    /// Where the payload of the packet in flight is.
+    extents: Vec<Extent>,
+    now: Nanos,
+}
+
+impl Fabric {
+    /// A subnet without a manager. Port 1 of node `n` has LID `n + 1`, and port 2 has 256 more.
+    pub fn with_static_lids(nodes: usize, ports: u8) -> Self {
+        let mut switch = Switch::default();
+        let mut hca = |node: usize| {
+            let ordinal = node as u16 + 1;
+            let assign = |port: u8| {
+                let mut assignment = Assignment {
+                    lid: (u16::from(port - 1) << 8) + ordinal,
+                    ..Assignment::default()
+                };
+                assignment.pkeys[..STATIC_PKEYS.len()].copy_from_slice(&STATIC_PKEYS);
+                switch.connect(Link { node, port }, assignment.lid);
+                assignment
+            };
+            // Equal QP numbers on both ends would hide a program that mixes them up.
+            let identity = Identity {
+                node_guid: GUID_BASE + (u64::from(ordinal) << 8),
+                first_qpn: u32::from(ordinal) << 8,
+            };
+            Hca::new(identity, &(1..=ports).map(assign).collect::<Vec<_>>())
+        };
+        Self {
+            hcas: (0..nodes).map(&mut hca).collect(),
+            switch,
+            medium: None,
+            run_queue: VecDeque::new(),
+            extents: Vec::new(),
+            now: 0,
+        }
+    }
+
+    /// An adapter, for its registers. [`Self::run`] does the work that they ask for.
+    pub fn hca(&mut self, node: usize) -> &mut Hca {
+        &mut self.hcas[node]
+    }
+
+    pub fn set_medium(&mut self, medium: Option<Box<dyn Medium>>) {
+        self.medium = medium;
+    }
+
+    /// Time stands still between these calls, and never goes back.
+    pub fn set_time(&mut self, now: Nanos) {
+        self.now = now;
+        self.hcas.iter_mut().for_each(|hca| hca.set_time(now));
+    }
+
+    /// Works for one quantum, and says when there is more to do if no register is written.
+    pub fn run(&mut self) -> Option<Nanos> {
+        self.release_frames();
+        for node in 0..self.hcas.len() {
+            self.hcas[node].ring_alarms();
+            self.enqueue_woken(node);
+        }
+        for node in 0..self.hcas.len() {
+            if self.hcas[node].has_command() {
+                self.give_turns(SETTLING);
+                self.hcas[node].execute_command();
+                self.enqueue_woken(node);
+            }
+        }
+        self.give_turns(QUANTUM);
+        if !self.run_queue.is_empty() || self.hcas.iter().any(Hca::has_command) {
+            return Some(self.now);
+        }
+        let release = self.medium.as_ref().and_then(|m| m.next_release());
+        (self.hcas.iter().filter_map(Hca::next_alarm).chain(release)).min()
+    }
+
+    fn enqueue_woken(&mut self, node: usize) {
+        enqueue(&mut self.run_queue, node, &mut self.hcas[node]);
+    }
+
+    fn give_turns(&mut self, budget: u32) {
+        let mut spent = 0;
+        while spent < budget {
+            let Some((node, qpn)) = self.run_queue.pop_front() else {
+                return;
+            };
+            self.hcas[node].begin_turn(qpn);
+            let responded = self.run_half(node, qpn, Role::Responder);
+            let requested = self.run_half(node, qpn, Role::Requester);
+            self.hcas[node].end_turn(qpn, responded.1 || requested.1);
+            self.enqueue_woken(node);
+            spent += responded.0 + requested.0 + STEP_COST / 4;
+        }
+    }
+
+    /// Returns the work done, and whether there may be more.
+    fn run_half(&mut self, node: usize, qpn: u32, role: Role) -> (u32, bool) {
+        let burst = if self.medium.is_some() { 0 } else { TURN };
+        let mut spent = 0;
+        while spent < TURN {
+            match self.hcas[node].transmit(qpn, role, burst, &mut self.extents) {
+                Transmission::Idle => return (spent, false),
+                Transmission::Worked => spent += STEP_COST,
+                Transmission::Packet(port, packet) => {
+                    self.send(Link { node, port }, &packet);
+                    spent += STEP_COST + packet.header.bytes;
+                    // As on hardware, a short read is answered before the next request lands.
+                    if matches!(packet.header.body, Body::Read(_)) {
+                        break;
+                    }
+                }
+            }
+        }
+        (spent, true)
+    }
+
+    fn send(&mut self, from: Link, packet: &Packet) {
+        let memory = self.hcas[from.node].memory().clone();
+        let extents = std::mem::take(&mut self.extents);
+        let payload = Payload::Borrowed {
+            memory: &memory,
+            extents: &extents,
+            skip: 0,
+        };
+        match &mut self.medium {
+            None => self.carry(from, packet, payload),
+            Some(medium) => {
+                if let Ok(payload) = payload.to_vec() {
+                    let packet = *packet;
+                    medium.accept(
+                        Frame {
+                            from,
+                            packet,
+                            payload,
+                        },
+                        self.now,
+                    );
+                }
+                self.release_frames();
+            }
+        }
+        self.extents = extents;
+    }
+
+    fn release_frames(&mut self) {
+        while let Some(frame) = self.medium.as_mut().and_then(|m| m.release(self.now)) {
+            self.carry(frame.from, &frame.packet, Payload::Bytes(&frame.payload));
+        }
+    }
+
+    /// Takes a packet from its port to wherever it is going.
+    fn carry(&mut self, from: Link, packet: &Packet, payload: Payload<'_>) {
+        let lid = packet.route.destination_lid;
+        let loops_back = is_multicast_lid(lid) || self.hcas[from.node].port_has_lid(from.port, lid);
+        let next = match loops_back {
+            true => Some(from),
+            false => self.switch.forward(lid),
+        };
+        let Some(next) = next.filter(|to| self.hcas[to.node].link_is_up(to.port)) else {
+            return self.hcas[from.node].count(from.port, Counter::DroppedNoRoute);
+        };
+        let mut deliver = |to: Link| {
+            self.hcas[to.node].receive(to.port, packet, payload);
+            enqueue(&mut self.run_queue, to.node, &mut self.hcas[to.node]);
+        };
+        deliver(next);
+        if is_multicast_lid(lid) {
+            self.switch.replicate(from).for_each(deliver);
+        }
+    }
+}
+
+fn enqueue(run_queue: &mut VecDeque<(usize, u32)>, node: usize, hca: &mut Hca) {
+    run_queue.extend(hca.take_woken().map(|qpn| (node, qpn)));
+}

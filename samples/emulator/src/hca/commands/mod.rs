@@ -1,0 +1,171 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! The command queue.
+
+mod device;
+mod memory;
+mod qp;
+mod queues;
+
+use super::{
+    dma::{Buffer, BusError, Order},
+    Hca,
+};
+use ferro_abi::{
+    command::{self, *},
+    memory::Extent,
+    Layout,
+};
+use std::mem::offset_of;
+use zerocopy::IntoBytes;
+
+#[derive(Debug, Default)]
+pub(super) struct CommandQueue {
+    pub address: u64,
+    submitted: u32,
+    executed: u32,
+    /// What [`AddExtents`] has gathered for the next command.
+    pending: Option<Buffer>,
+}
+
+/// A command's outcome: an error in the inner result is the command's, in the outer the queue's.
+type Outcome = Result<Result<(), Status>, BusError>;
+
+impl Hca {
+    pub(super) fn submit_commands(&mut self, count: u32) {
+        if count.wrapping_sub(self.commands.executed) > COMMAND_SLOTS {
+            return self.fail();
+        }
+        self.commands.submitted = count;
+    }
+
+    pub fn has_command(&self) -> bool {
+        self.commands.executed != self.commands.submitted
+    }
+
+    /// Executes the next command. A queue that cannot be reached is fatal.
+    pub fn execute_command(&mut self) {
+        if self.has_command() && self.execute_slot().is_err() {
+            self.fail();
+        }
+    }
+
+    fn execute_slot(&mut self) -> Result<(), BusError> {
+        let index = (self.commands.executed % COMMAND_SLOTS) as usize;
+        let slot = self.commands.address + (index * COMMAND_SLOT_BYTES) as u64;
+        let header: CommandHeader = self.memory().read(slot)?;
+        let result = match self.collect_extents(&header) {
+            Ok(buffer) => self.dispatch(&header, slot + size_of_val(&header) as u64, buffer)?,
+            Err(status) => Err(status),
+        };
+        self.bury_casualties();
+        self.commands.executed = self.commands.executed.wrapping_add(1);
+        let status = result.err().unwrap_or(Status::Success);
+        let store = |offset: usize, value| self.memory().store(slot + offset as u64, value);
+        store(offset_of!(CommandHeader, status), status as u32)?;
+        store(offset_of!(CommandHeader, done), self.commands.executed)?;
+        self.shared.events.interrupts |= 1;
+        Ok(())
+    }
+
+    /// Takes the pending extents, followed by those that the header points to.
+    fn collect_extents(&mut self, header: &CommandHeader) -> Result<Buffer, Status> {
+        let pending = self.commands.pending.take();
+        let mut buffer = pending.unwrap_or_else(|| Buffer::new(&self.shared.quota));
+        if header.extents > MAX_EXTENTS_PER_COMMAND || !header.reserved_is_zero() {
+            return Err(Status::Invalid);
+        }
+        let mut extents = vec![Extent::default(); header.extents as usize];
+        (self.memory()).read_into(header.extents_address, extents.as_mut_bytes())?;
+        for extent in extents {
+            if !buffer.can_take(extent) {
+                return Err(Status::Invalid);
+            }
+            if !buffer.push(extent) {
+                return Err(Status::Exhausted);
+            }
+        }
+        Ok(buffer)
+    }
+
+    fn dispatch(&mut self, header: &CommandHeader, body: u64, mut buffer: Buffer) -> Outcome {
+        let Some(opcode) = Opcode::from_raw(header.opcode) else {
+            return Ok(Err(Status::Unsupported));
+        };
+        macro_rules! handlers {
+            (plain { $($plain:ident => $run:ident,)* } buffered { $($buffered:ident => $fill:ident,)* }) => {
+                match opcode {
+                    Opcode::AddExtents => self.handle(body, |hca, _: &AddExtents| {
+                        hca.commands.pending = Some(buffer);
+                        Ok(Done::default())
+                    }),
+                    $(Opcode::$plain => self.handle(body, |hca, request: &command::$plain| {
+                        require(buffer.bytes() == 0)?;
+                        hca.$run(request)
+                    }),)*
+                    $(Opcode::$buffered => self.handle(body, |hca, request: &command::$buffered| {
+                        hca.$fill(request, buffer.take())
+                    }),)*
+                }
+            };
+        }
+        handlers! {
+            plain {
+                QueryDevice => query_device,
+                Allocate => allocate,
+                Destroy => destroy,
+                QueryPort => query_port,
+                QueryGid => query_gid,
+                QueryPkey => query_pkey,
+                QueryCounters => query_counters,
+                ModifyPort => modify_port,
+                SetLink => set_link,
+                QuerySrq => query_srq,
+                ModifyQp => modify_qp,
+                QueryQp => query_qp,
+                Multicast => multicast,
+            }
+            buffered {
+                CreateEventQueue => create_event_queue,
+                CreateRegion => create_region,
+                ModifyRegion => modify_region,
+                CreateCq => create_cq,
+                ResizeCq => resize_cq,
+                CreateSrq => create_srq,
+                ModifySrq => modify_srq,
+                CreateQp => create_qp,
+            }
+        }
+    }
+
+    fn handle<C: Command>(
+        &mut self,
+        body: u64,
+        run: impl FnOnce(&mut Self, &C) -> Result<C::Reply, Status>,
+    ) -> Outcome {
+        let request: C = self.memory().read(body)?;
+        match require(request.reserved_is_zero()).and_then(|()| run(self, &request)) {
+            Ok(reply) => (self.memory().write(body, reply.as_bytes(), Order::Any)).map(Ok),
+            Err(status) => Ok(Err(status)),
+        }
+    }
+}
+
+fn require(holds: bool) -> Result<(), Status> {
+    holds.then_some(()).ok_or(Status::Invalid)
+}
+
+fn existing<T>(object: Option<T>) -> Result<T, Status> {
+    object.ok_or(Status::NoSuchObject)
+}
+
+fn created(number: Option<u32>) -> Result<Created, Status> {
+    Ok(Created {
+        number: number.ok_or(Status::Exhausted)?,
+        ..Created::default()
+    })
+}
+
+fn done<T>(_: T) -> Done {
+    Done::default()
+}

@@ -1,0 +1,118 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! Buffers that are scattered over the bus.
+
+use super::{extent, BusError};
+use ferro_abi::memory::Extent;
+use std::{cell::Cell, rc::Rc};
+
+/// How many more extents an adapter may hold, which bounds the memory that a guest can claim.
+#[derive(Clone, Debug)]
+pub struct Quota(Rc<Cell<usize>>);
+
+impl Quota {
+    pub fn new(extents: usize) -> Self {
+        Self(Rc::new(Cell::new(extents)))
+    }
+}
+
+/// An extent, by the offset in the buffer at which it ends.
+#[derive(Clone, Copy, Debug)]
+struct Run {
+    address: u64,
+    end: u64,
+}
+
+/// A list of extents, seen as consecutive bytes.
+#[derive(Debug)]
+pub struct Buffer {
+    runs: Vec<Run>,
+    /// Where the last access ended, which is usually where the next one starts.
+    hint: Cell<usize>,
+    quota: Quota,
+}
+
+impl Buffer {
+    pub fn new(quota: &Quota) -> Self {
+        Self {
+            runs: Vec::new(),
+            hint: Cell::new(0),
+            quota: quota.clone(),
+        }
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.start_of(self.runs.len())
+    }
+
+    /// Whether an extent is not empty, and wraps neither the bus nor this buffer's length.
+    pub fn can_take(&self, extent: Extent) -> bool {
+        extent.bytes > 0
+            && extent.address.checked_add(extent.bytes).is_some()
+            && self.bytes().checked_add(extent.bytes).is_some()
+    }
+
+    /// Appends an extent that it [can take](Self::can_take). False if the quota is used up.
+    #[must_use]
+    pub fn push(&mut self, extent: Extent) -> bool {
+        let end = self.bytes() + extent.bytes;
+        if let Some(last) = self.runs.len().checked_sub(1) {
+            let previous = self.extent(last);
+            if previous.address + previous.bytes == extent.address {
+                self.runs[last].end = end;
+                return true;
+            }
+        }
+        let Some(left) = self.quota.0.get().checked_sub(1) else {
+            return false;
+        };
+        self.quota.0.set(left);
+        let address = extent.address;
+        self.runs.push(Run { address, end });
+        true
+    }
+
+    /// Returns the contents, and leaves this buffer empty.
+    pub fn take(&mut self) -> Self {
+        self.runs.shrink_to_fit();
+        std::mem::replace(self, Self::new(&self.quota))
+    }
+
+    pub fn extents(&self) -> impl Iterator<Item = Extent> + '_ {
+        (0..self.runs.len()).map(|index| self.extent(index))
+    }
+
+    /// The bytes from `offset` on that are contiguous on the bus.
+    #[inline]
+    pub fn at(&self, offset: u64) -> Result<Extent, BusError> {
+        let holds = |index: usize| {
+            (self.runs.get(index))
+                .is_some_and(|run| (self.start_of(index)..run.end).contains(&offset))
+        };
+        let index = match self.hint.get() {
+            hint if holds(hint) => hint,
+            hint if holds(hint + 1) => hint + 1,
+            _ => self.runs.partition_point(|run| run.end <= offset),
+        };
+        let run = self.runs.get(index).ok_or(BusError)?;
+        self.hint.set(index);
+        let skip = offset - self.start_of(index);
+        Ok(extent(run.address + skip, run.end - offset))
+    }
+
+    #[inline]
+    fn start_of(&self, index: usize) -> u64 {
+        index.checked_sub(1).map_or(0, |last| self.runs[last].end)
+    }
+
+    fn extent(&self, index: usize) -> Extent {
+        let run = self.runs[index];
+        extent(run.address, run.end - self.start_of(index))
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        self.quota.0.set(self.quota.0.get() + self.runs.len());
+    }
+}

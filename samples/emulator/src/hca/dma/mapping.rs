@@ -1,0 +1,181 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! Guest memory mapped into this process. Every raw access to it is in this file.
+//!
+//! The guest changes this memory at any moment, so no reference to its bytes is ever made: they
+//! are copied, or reached through atomics, and any value is acceptable.
+
+#![allow(unsafe_code)]
+
+use rustix::mm::{mmap, munmap, MapFlags, ProtFlags};
+use std::{
+    fs::File,
+    io,
+    marker::PhantomData,
+    ptr,
+    sync::atomic::{fence, AtomicU32, AtomicU64, Ordering},
+};
+
+/// The widest store whose bytes become visible together.
+#[cfg(target_arch = "x86_64")]
+type Wide = std::arch::x86_64::__m128i;
+#[cfg(not(target_arch = "x86_64"))]
+type Wide = usize;
+
+/// A whole file, mapped shared and writable.
+#[derive(Debug)]
+pub struct Mapping {
+    base: *mut u8,
+    bytes: usize,
+}
+
+impl Mapping {
+    /// The file must not shrink afterwards; QEMU seals its memory against that.
+    pub fn new(file: &File) -> io::Result<Self> {
+        let bytes = usize::try_from(file.metadata()?.len()).map_err(io::Error::other)?;
+        let protection = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: The kernel chooses the address, so no existing memory is replaced.
+        let base = unsafe {
+            mmap(
+                ptr::null_mut(),
+                bytes,
+                protection,
+                MapFlags::SHARED,
+                file,
+                0,
+            )
+        }?;
+        Ok(Self {
+            base: base.cast(),
+            bytes,
+        })
+    }
+
+    /// These bytes of the file, if it has them all.
+    #[inline]
+    pub(super) fn span(&self, offset: u64, bytes: u64) -> Option<Span<'_>> {
+        (offset.checked_add(bytes)? <= self.bytes as u64).then(|| Span {
+            start: self.base.wrapping_add(offset as usize),
+            bytes: bytes as usize,
+            memory: PhantomData,
+        })
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: This is the mapping that `new` made, and every span of it borrowed `self`.
+        _ = unsafe { munmap(self.base.cast(), self.bytes) };
+    }
+}
+
+/// Bytes of a [`Mapping`].
+///
+/// # Invariants
+///
+/// `bytes` bytes at `start` are mapped, readable and writable for `'a`.
+#[derive(Clone, Copy)]
+pub(super) struct Span<'a> {
+    start: *mut u8,
+    bytes: usize,
+    memory: PhantomData<&'a Mapping>,
+}
+
+/// The order in which the bytes of a write become visible.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Order {
+    Ascending,
+    Any,
+}
+
+impl<'a> Span<'a> {
+    pub fn len(self) -> usize {
+        self.bytes
+    }
+
+    /// What is left after the first `bytes`.
+    #[inline]
+    pub fn after(self, bytes: usize) -> Self {
+        let bytes = bytes.min(self.bytes);
+        Self {
+            start: self.start.wrapping_add(bytes),
+            bytes: self.bytes - bytes,
+            ..self
+        }
+    }
+
+    /// Copies as many bytes as both have, as do the next two.
+    #[inline]
+    pub fn read(self, to: &mut [u8]) {
+        // SAFETY: Both sides have this many bytes, and no slice is ever made of guest memory.
+        unsafe { ptr::copy_nonoverlapping(self.start, to.as_mut_ptr(), self.bytes.min(to.len())) }
+    }
+
+    #[inline]
+    pub fn write(self, from: &[u8], order: Order) {
+        // SAFETY: Both sides have this many bytes, and the span is writable.
+        unsafe { copy(from.as_ptr(), self.start, self.bytes.min(from.len()), order) }
+    }
+
+    #[inline]
+    pub fn copy_from(self, from: Span<'_>, order: Order) {
+        // SAFETY: Both spans have this many bytes, and are readable and writable.
+        unsafe { copy(from.start, self.start, self.bytes.min(from.bytes), order) }
+    }
+
+    /// The first word, if it is whole and aligned.
+    #[inline]
+    pub fn word32(self) -> Option<&'a AtomicU32> {
+        // SAFETY: The word is aligned and mapped for `'a`. Only this thread reaches it from this
+        // process, since a `Mapping` is not `Sync`.
+        (self.starts_with_word(4)).then(|| unsafe { AtomicU32::from_ptr(self.start.cast()) })
+    }
+
+    pub fn word64(self) -> Option<&'a AtomicU64> {
+        // SAFETY: As in `word32`.
+        (self.starts_with_word(8)).then(|| unsafe { AtomicU64::from_ptr(self.start.cast()) })
+    }
+
+    fn starts_with_word(self, bytes: usize) -> bool {
+        self.bytes >= bytes && self.start.addr() % bytes == 0
+    }
+}
+
+/// # Safety
+///
+/// `from` must be readable and `to` writable for `bytes`. They may overlap.
+#[inline]
+unsafe fn copy(from: *const u8, to: *mut u8, bytes: usize, order: Order) {
+    const WIDE: usize = size_of::<Wide>();
+    if order == Order::Any {
+        // SAFETY: The caller's promise.
+        return unsafe { ptr::copy(from, to, bytes) };
+    }
+    let head = (to.addr().wrapping_neg() % WIDE).min(bytes);
+    let tail = bytes - (bytes - head) % WIDE;
+    // SAFETY: The three ranges make up `0..bytes`, and the middle one is a whole number of wide
+    // words that are aligned in `to`.
+    unsafe {
+        copy_ascending::<u8>(from, to, head);
+        copy_ascending::<Wide>(from.add(head), to.add(head), (tail - head) / WIDE);
+        copy_ascending::<u8>(from.add(tail), to.add(tail), bytes - tail);
+    }
+}
+
+/// `memcpy` may store the end first, and `rep movsb` in any order.
+///
+/// # Safety
+///
+/// `from` must be readable, and `to` writable and aligned, for `words` of the plain type `T`.
+#[inline]
+unsafe fn copy_ascending<T>(from: *const u8, to: *mut u8, words: usize) {
+    for index in 0..words {
+        // Orders each store after the last. On x86 it takes no instruction.
+        fence(Ordering::Release);
+        // SAFETY: The caller's promise.
+        unsafe {
+            let word = from.cast::<T>().add(index).read_unaligned();
+            to.cast::<T>().add(index).write_volatile(word);
+        }
+    }
+}

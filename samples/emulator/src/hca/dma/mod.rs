@@ -1,0 +1,282 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! The adapter's view of its guest's memory, by bus address.
+
+mod buffer;
+mod mapping;
+
+pub use buffer::{Buffer, Quota};
+pub use mapping::{Mapping, Order};
+
+use ferro_abi::{cause::Cause, memory::Extent};
+use mapping::Span;
+use std::{
+    cell::{Cell, RefCell},
+    collections::BTreeMap,
+    rc::Rc,
+    sync::atomic::{AtomicU64, Ordering},
+};
+use zerocopy::{FromBytes, IntoBytes};
+
+const CACHE_SLOTS: usize = 256;
+const PAGE_SHIFT: u32 = 12;
+
+/// The bus refused an access: nothing is mapped there with that right, or bus mastering is off.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct BusError;
+
+impl From<BusError> for Cause {
+    fn from(_: BusError) -> Self {
+        Self::BusError
+    }
+}
+
+/// A range of bus addresses, and the part of a file behind it.
+#[derive(Clone, Debug)]
+pub struct Window {
+    pub address: u64,
+    pub bytes: u64,
+    pub file: Rc<Mapping>,
+    pub offset: u64,
+    pub readable: bool,
+    pub writable: bool,
+}
+
+impl Window {
+    #[inline]
+    fn contains(&self, address: u64) -> bool {
+        address.wrapping_sub(self.address) < self.bytes
+    }
+
+    fn last(&self) -> u64 {
+        self.address + (self.bytes - 1)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    Read,
+    Write,
+}
+
+/// A bus address space.
+#[derive(Debug)]
+pub struct Memory {
+    windows: RefCell<BTreeMap<u64, Window>>,
+    /// By page, the window that was last found there. These are the only cached translations.
+    cache: [RefCell<Option<Window>>; CACHE_SLOTS],
+    bus_master: Cell<bool>,
+}
+
+impl Default for Memory {
+    fn default() -> Self {
+        Self {
+            windows: RefCell::default(),
+            cache: std::array::from_fn(|_| RefCell::default()),
+            bus_master: Cell::new(false),
+        }
+    }
+}
+
+impl Memory {
+    pub fn is_bus_master(&self) -> bool {
+        self.bus_master.get()
+    }
+
+    pub fn set_bus_master(&self, on: bool) {
+        self.bus_master.set(on);
+    }
+
+    /// Adds a window, in place of whatever was there. It must lie within its file.
+    pub fn map(&self, window: Window) -> Result<(), BusError> {
+        let reach = window.bytes.checked_sub(1).ok_or(BusError)?;
+        window.address.checked_add(reach).ok_or(BusError)?;
+        (window.file.span(window.offset, window.bytes)).ok_or(BusError)?;
+        self.unmap(window.address, window.bytes);
+        self.windows.borrow_mut().insert(window.address, window);
+        Ok(())
+    }
+
+    /// Takes a range away, whatever windows it covers or cuts.
+    pub fn unmap(&self, address: u64, bytes: u64) {
+        let Some(last) = bytes.checked_sub(1).map(|n| address.saturating_add(n)) else {
+            return;
+        };
+        let mut windows = self.windows.borrow_mut();
+        while let Some(cut) = (windows.range(..=last).next_back())
+            .map(|(_, window)| window.clone())
+            .filter(|window| window.last() >= address)
+        {
+            windows.remove(&cut.address);
+            self.forget(&cut);
+            if cut.last() > last {
+                let above = Window {
+                    address: last + 1,
+                    bytes: cut.last() - last,
+                    offset: cut.offset + (last + 1 - cut.address),
+                    ..cut.clone()
+                };
+                windows.insert(above.address, above);
+            }
+            if cut.address < address {
+                let bytes = address - cut.address;
+                windows.insert(cut.address, Window { bytes, ..cut });
+            }
+        }
+    }
+
+    fn forget(&self, window: &Window) {
+        let pages = (window.address >> PAGE_SHIFT)..=(window.last() >> PAGE_SHIFT);
+        for page in pages.take(CACHE_SLOTS) {
+            self.cache[page as usize % CACHE_SLOTS].take();
+        }
+    }
+
+    /// Lends `access` as many of the `bytes` at `address` as lie in one window.
+    #[inline]
+    fn with_span<T>(
+        &self,
+        address: u64,
+        bytes: u64,
+        direction: Direction,
+        access: impl FnOnce(Span<'_>) -> Result<T, BusError>,
+    ) -> Result<T, BusError> {
+        let slot = &self.cache[(address >> PAGE_SHIFT) as usize % CACHE_SLOTS];
+        let held;
+        let cached = slot.borrow();
+        let window = match &*cached {
+            Some(window) if window.contains(address) => window,
+            _ => {
+                drop(cached);
+                held = self.look_up(address, slot)?;
+                &held
+            }
+        };
+        let allowed = match direction {
+            Direction::Read => window.readable,
+            Direction::Write => window.writable,
+        };
+        let skip = address - window.address;
+        let span = (window.file).span(window.offset + skip, bytes.min(window.bytes - skip));
+        access((span.filter(|_| allowed && self.is_bus_master())).ok_or(BusError)?)
+    }
+
+    #[cold]
+    fn look_up(&self, address: u64, slot: &RefCell<Option<Window>>) -> Result<Window, BusError> {
+        let windows = self.windows.borrow();
+        let below = windows.range(..=address).next_back().map(|entry| entry.1);
+        let window = below.filter(|w| w.contains(address)).ok_or(BusError)?;
+        // The other end of a copy may be using the slot.
+        if let Ok(mut slot) = slot.try_borrow_mut() {
+            *slot = Some(window.clone());
+        }
+        Ok(window.clone())
+    }
+
+    /// Lends `access` each span of the extent in turn, with the count of bytes before it.
+    #[inline]
+    fn for_spans(
+        &self,
+        address: u64,
+        bytes: u64,
+        direction: Direction,
+        mut access: impl FnMut(Span<'_>, usize) -> Result<(), BusError>,
+    ) -> Result<(), BusError> {
+        let mut done = 0;
+        while done < bytes {
+            let address = address.checked_add(done).ok_or(BusError)?;
+            done += self.with_span(address, bytes - done, direction, |span| {
+                access(span, done as usize).map(|()| span.len() as u64)
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Checks that the whole extent can be reached.
+    pub fn probe(&self, extent: Extent, direction: Direction) -> Result<(), BusError> {
+        self.for_spans(extent.address, extent.bytes, direction, |_, _| Ok(()))
+    }
+
+    #[inline]
+    pub fn read_into(&self, address: u64, to: &mut [u8]) -> Result<(), BusError> {
+        self.for_spans(address, to.len() as u64, Direction::Read, |span, done| {
+            span.read(&mut to[done..]);
+            Ok(())
+        })
+    }
+
+    #[inline]
+    pub fn read<T: FromBytes + IntoBytes>(&self, address: u64) -> Result<T, BusError> {
+        let mut value = T::new_zeroed();
+        self.read_into(address, value.as_mut_bytes())?;
+        Ok(value)
+    }
+
+    #[inline]
+    pub fn write(&self, address: u64, from: &[u8], order: Order) -> Result<(), BusError> {
+        self.for_spans(
+            address,
+            from.len() as u64,
+            Direction::Write,
+            |span, done| {
+                span.write(&from[done..], order);
+                Ok(())
+            },
+        )
+    }
+
+    /// Copies straight from an extent of `source`, which may be this same memory.
+    pub fn copy(
+        &self,
+        address: u64,
+        source: &Memory,
+        from: Extent,
+        order: Order,
+    ) -> Result<(), BusError> {
+        source.for_spans(from.address, from.bytes, Direction::Read, |piece, skip| {
+            let address = address.checked_add(skip as u64).ok_or(BusError)?;
+            self.for_spans(address, piece.len() as u64, Direction::Write, |to, done| {
+                to.copy_from(piece.after(done), order);
+                Ok(())
+            })
+        })
+    }
+
+    /// Reads a word before anything that is read later.
+    #[inline]
+    pub fn load(&self, address: u64) -> Result<u32, BusError> {
+        self.with_span(address, 4, Direction::Read, |span| {
+            Ok(span.word32().ok_or(BusError)?.load(Ordering::Acquire))
+        })
+    }
+
+    /// Writes a word after every earlier access.
+    #[inline]
+    pub fn store(&self, address: u64, value: u32) -> Result<(), BusError> {
+        self.with_span(address, 4, Direction::Write, |span| {
+            (span.word32().ok_or(BusError)?).store(value, Ordering::Release);
+            Ok(())
+        })
+    }
+
+    /// Runs an operation that is atomic for the guest's processors too.
+    pub fn atomically(
+        &self,
+        address: u64,
+        operation: impl FnOnce(&AtomicU64) -> u64,
+    ) -> Result<u64, BusError> {
+        self.with_span(address, 8, Direction::Write, |span| {
+            span.word64().map(operation).ok_or(BusError)
+        })
+    }
+}
+
+/// The extent of `bytes` at `address`.
+#[inline]
+pub fn extent(address: u64, bytes: u64) -> Extent {
+    Extent {
+        address,
+        bytes,
+        reserved: [],
+    }
+}

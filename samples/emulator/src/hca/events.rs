@@ -1,0 +1,154 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! Event queues, and the interrupts that they raise.
+
+use super::{
+    limits::EVENT_QUEUES,
+    ring::{BadRing, DeviceRing},
+};
+use ferro_abi::{
+    command::Status,
+    event::{Event, EventKind, ASYNC_EVENT_QUEUE},
+};
+use std::collections::BTreeMap;
+
+/// What makes two events equal: the cookie, the kind and the port.
+type Identity = (u64, u8, u8);
+
+/// Events that a full queue holds back. It has each at most once, and none of a dead object, so it
+/// cannot outgrow the object tables.
+#[derive(Debug, Default)]
+struct Backlog {
+    in_order: BTreeMap<u64, Identity>,
+    places: BTreeMap<Identity, u64>,
+    next_place: u64,
+}
+
+impl Backlog {
+    /// An equal event moves to the end, so that the last news of a port is the true one.
+    fn push(&mut self, event: Identity) {
+        self.remove(event);
+        self.places.insert(event, self.next_place);
+        self.in_order.insert(self.next_place, event);
+        self.next_place += 1;
+    }
+
+    fn remove(&mut self, event: Identity) {
+        if let Some(place) = self.places.remove(&event) {
+            self.in_order.remove(&place);
+        }
+    }
+
+    fn forget(&mut self, cookie: u64) {
+        let of_object = (cookie, 0, 0)..=(cookie, u8::MAX, 0);
+        while let Some((&event, _)) = self.places.range(of_object.clone()).next() {
+            self.remove(event);
+        }
+    }
+}
+
+#[derive(Debug)]
+struct EventQueue {
+    ring: DeviceRing,
+    backlog: Backlog,
+}
+
+impl EventQueue {
+    /// False if the queue is full, in which case it has asked for a doorbell.
+    fn write(&mut self, (cookie, kind, port): Identity) -> Result<bool, BadRing> {
+        let event = Event {
+            cookie,
+            kind,
+            port,
+            ..Event::default()
+        };
+        Ok(self.ring.produce(&event)?
+            || (self.ring.turn_doorbell_on()? && self.ring.produce(&event)?))
+    }
+
+    /// Writes what was held back, as far as there is room. True if there was any.
+    fn resume(&mut self) -> Result<bool, BadRing> {
+        let mut wrote = false;
+        while let Some((_, &event)) = self.backlog.in_order.first_key_value() {
+            if !self.write(event)? {
+                return Ok(wrote);
+            }
+            self.backlog.remove(event);
+            wrote = true;
+        }
+        self.ring.turn_doorbell_off()?;
+        Ok(wrote)
+    }
+
+    fn push(&mut self, event: Identity) -> Result<bool, BadRing> {
+        if self.backlog.places.is_empty() && self.write(event)? {
+            self.ring.turn_doorbell_off()?;
+            return Ok(true);
+        }
+        self.backlog.push(event);
+        self.resume()
+    }
+}
+
+/// Every event queue of an adapter.
+#[derive(Debug, Default)]
+pub(super) struct Events {
+    queues: [Option<EventQueue>; EVENT_QUEUES as usize],
+    /// The vectors to raise, a bit each.
+    pub interrupts: u32,
+    /// An event could not be written, so the device can no longer keep its promises.
+    pub broken: bool,
+}
+
+impl Events {
+    pub fn create(&mut self, number: u32, mut ring: DeviceRing) -> Result<(), Status> {
+        let queue = (self.queues.get_mut(number as usize)).ok_or(Status::Invalid)?;
+        if queue.is_some() {
+            return Err(Status::Busy);
+        }
+        ring.rewind(true)?;
+        let backlog = Backlog::default();
+        *queue = Some(EventQueue { ring, backlog });
+        Ok(())
+    }
+
+    pub fn takes_completions(&self, number: u32) -> bool {
+        number != ASYNC_EVENT_QUEUE && matches!(self.queues.get(number as usize), Some(Some(_)))
+    }
+
+    pub fn raise(&mut self, cookie: u64, kind: EventKind) {
+        self.update(ASYNC_EVENT_QUEUE, |q| q.push((cookie, kind as u8, 0)));
+    }
+
+    pub fn raise_for_port(&mut self, port: u8, kind: EventKind) {
+        self.update(ASYNC_EVENT_QUEUE, |q| q.push((0, kind as u8, port)));
+    }
+
+    pub fn raise_completion(&mut self, queue: u32, cookie: u64) {
+        self.update(queue, |q| q.push((cookie, EventKind::Completion as u8, 0)));
+    }
+
+    pub fn doorbell(&mut self, queue: u32) {
+        self.update(queue, EventQueue::resume);
+    }
+
+    /// Drops what is held back for an object that is being destroyed.
+    pub fn forget(&mut self, cookie: u64) {
+        for queue in self.queues.iter_mut().flatten() {
+            queue.backlog.forget(cookie);
+        }
+    }
+
+    fn update(
+        &mut self,
+        number: u32,
+        write: impl FnOnce(&mut EventQueue) -> Result<bool, BadRing>,
+    ) {
+        if let Some(Some(queue)) = self.queues.get_mut(number as usize) {
+            match write(queue) {
+                Ok(wrote) => self.interrupts |= u32::from(wrote) << number,
+                Err(BadRing) => self.broken = true,
+            }
+        }
+    }
+}

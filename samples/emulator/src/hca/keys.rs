@@ -1,0 +1,279 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! Memory keys: regions and windows, and the checks on every access through them.
+
+mod rebind;
+
+use super::{
+    dma::{extent, Buffer, Order},
+    limits::{REGIONS, REGION_BYTES},
+    table::Table,
+};
+use crate::wire::Target;
+use ferro_abi::{
+    cause::Cause,
+    command::{CreateRegion, ModifyRegion, RegionChanges, Status},
+    limits::MAX_FAST_REGISTER_PAGES,
+    memory::{Access, Extent, RegionKind, KEY_TAG_MASK},
+};
+
+const TAG_BITS: u32 = KEY_TAG_MASK.count_ones();
+
+/// What is behind a key.
+#[derive(Debug)]
+enum Backing {
+    /// Nothing, until a fast registration or a bind.
+    Free,
+    Pages(Buffer),
+    Bus,
+    /// Part of a mapped region, which cannot change or go while the window is bound.
+    Window {
+        region: u32,
+        offset: u64,
+        qpn: u32,
+    },
+}
+
+#[derive(Debug)]
+struct Region {
+    kind: RegionKind,
+    key: u32,
+    pd: u32,
+    access: Access,
+    iova: u64,
+    bytes: u64,
+    backing: Backing,
+    max_pages: u32,
+    /// How many windows are bound to this region.
+    windows: u32,
+}
+
+impl Region {
+    /// Where `bytes` at `address` start in the region, if they are all inside it.
+    fn offset_of(&self, address: u64, bytes: u64) -> Result<u64, Cause> {
+        (address.checked_sub(self.iova))
+            .filter(|&offset| offset <= self.bytes && bytes <= self.bytes - offset)
+            .ok_or(Cause::OutOfBounds)
+    }
+}
+
+/// Who presents a key.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct User {
+    pub pd: u32,
+    pub qpn: u32,
+    pub is_remote: bool,
+}
+
+/// Memory that a key has granted.
+pub(super) struct Grant<'a> {
+    /// `None` if offsets are bus addresses.
+    pages: Option<&'a Buffer>,
+    offset: u64,
+    bytes: u64,
+    pub order: Order,
+}
+
+impl Grant<'_> {
+    #[inline]
+    pub fn for_extents(
+        &self,
+        mut visit: impl FnMut(Extent) -> Result<(), Cause>,
+    ) -> Result<(), Cause> {
+        let (mut offset, mut left) = (self.offset, self.bytes);
+        while left > 0 {
+            let mut piece = (self.pages).map_or(Ok(extent(offset, left)), |p| p.at(offset))?;
+            piece.bytes = piece.bytes.min(left);
+            visit(piece)?;
+            (offset, left) = (offset + piece.bytes, left - piece.bytes);
+        }
+        Ok(())
+    }
+}
+
+/// Every region and window of an adapter.
+#[derive(Debug)]
+pub(super) struct Keys {
+    table: Table<Region>,
+    /// How many regions there are, and how many windows.
+    counts: [u32; 2],
+}
+
+impl Keys {
+    pub fn new() -> Self {
+        Self {
+            table: Table::new(2 * REGIONS, 1..u32::MAX >> TAG_BITS),
+            counts: [0; 2],
+        }
+    }
+
+    /// Checks an access. One of no bytes needs no key.
+    #[inline]
+    pub fn grant(&self, user: User, target: Target, right: Access) -> Result<Grant<'_>, Cause> {
+        let mut grant = Grant {
+            pages: None,
+            offset: 0,
+            bytes: target.bytes.into(),
+            order: Order::Ascending,
+        };
+        if target.bytes == 0 {
+            return Ok(grant);
+        }
+        let region = self.find(target.key, user.pd)?;
+        let (base, owner) = match region.backing {
+            Backing::Free => return Err(Cause::FreeKey),
+            Backing::Window { .. } if !user.is_remote => return Err(Cause::WrongKeyKind),
+            Backing::Window { qpn, .. }
+                if region.kind == RegionKind::Window2 && qpn != user.qpn =>
+            {
+                return Err(Cause::WrongQp);
+            }
+            Backing::Window { region, offset, .. } => {
+                (offset, self.table.get(region).ok_or(Cause::UnknownKey)?)
+            }
+            Backing::Pages(_) | Backing::Bus => (0, region),
+        };
+        if !region.access.contains(right) {
+            return Err(Cause::MissingRight);
+        }
+        grant.offset = base + region.offset_of(target.address, grant.bytes)?;
+        if let Backing::Pages(pages) = &owner.backing {
+            grant.pages = Some(pages);
+        }
+        if owner.access.contains(Access::RELAXED_ORDERING) {
+            grant.order = Order::Any;
+        }
+        Ok(grant)
+    }
+
+    #[inline]
+    fn find(&self, key: u32, pd: u32) -> Result<&Region, Cause> {
+        match self.table.get(key >> TAG_BITS) {
+            Some(region) if region.key == key && region.pd == pd => Ok(region),
+            Some(region) if region.key == key => Err(Cause::WrongPd),
+            _ => Err(Cause::UnknownKey),
+        }
+    }
+
+    pub fn create(&mut self, request: &CreateRegion, pages: Buffer) -> Result<u32, Status> {
+        let kind = RegionKind::from_raw(request.kind).ok_or(Status::Invalid)?;
+        let fits = match kind {
+            RegionKind::Mapped => translation_fits(request.iova, request.bytes, &pages),
+            RegionKind::Fast if request.max_pages > MAX_FAST_REGISTER_PAGES => false,
+            _ => pages.bytes() == 0,
+        };
+        if !fits || !rights_fit(request.access) {
+            return Err(Status::Invalid);
+        }
+        let (iova, bytes, backing) = match kind {
+            RegionKind::Mapped => (request.iova, request.bytes, Backing::Pages(pages)),
+            RegionKind::Physical => (0, u64::MAX, Backing::Bus),
+            _ => (0, 0, Backing::Free),
+        };
+        let count = &mut self.counts[usize::from(is_window(kind))];
+        if *count == REGIONS {
+            return Err(Status::Exhausted);
+        }
+        let number = self.table.insert(|number| Region {
+            kind,
+            key: number << TAG_BITS,
+            pd: request.pd,
+            access: request.access,
+            iova: origin(iova, request.access),
+            bytes,
+            backing,
+            max_pages: request.max_pages,
+            windows: 0,
+        });
+        let number = number.ok_or(Status::Exhausted)?;
+        *count += 1;
+        Ok(number << TAG_BITS)
+    }
+
+    pub fn modify(&mut self, request: &ModifyRegion, pages: Buffer) -> Result<(), Status> {
+        let region = self.unbound(request.key)?;
+        let changes = |change| request.changes.contains(change);
+        let access = match changes(RegionChanges::ACCESS) {
+            true => request.access,
+            false => region.access,
+        };
+        let fits = match changes(RegionChanges::TRANSLATION) {
+            true => translation_fits(request.iova, request.bytes, &pages),
+            false => pages.bytes() == 0,
+        };
+        let known = RegionChanges::KNOWN.contains(request.changes);
+        if region.kind != RegionKind::Mapped || !known || !fits || !rights_fit(access) {
+            return Err(Status::Invalid);
+        }
+        if changes(RegionChanges::TRANSLATION) {
+            (region.iova, region.bytes) = (request.iova, request.bytes);
+            region.backing = Backing::Pages(pages);
+        }
+        if changes(RegionChanges::PD) {
+            region.pd = request.pd;
+        }
+        (region.access, region.iova) = (access, origin(region.iova, access));
+        Ok(())
+    }
+
+    pub fn destroy(&mut self, key: u32) -> Result<(), Status> {
+        let kind = self.unbound(key)?.kind;
+        self.set_backing(key, Backing::Free);
+        self.table.remove(key >> TAG_BITS);
+        self.counts[usize::from(is_window(kind))] -= 1;
+        Ok(())
+    }
+
+    /// The region with this key under any tag, provided that no window is bound to it.
+    fn unbound(&mut self, key: u32) -> Result<&mut Region, Status> {
+        match self.table.get_mut(key >> TAG_BITS) {
+            Some(region) if region.windows == 0 => Ok(region),
+            Some(_) => Err(Status::Busy),
+            None => Err(Status::NoSuchObject),
+        }
+    }
+
+    /// Changes what is behind a key, keeping count of the windows on each region.
+    fn set_backing(&mut self, key: u32, backing: Backing) -> Option<&mut Region> {
+        let parent = |backing: &Backing| match *backing {
+            Backing::Window { region, .. } => Some(region),
+            _ => None,
+        };
+        let gained = parent(&backing);
+        let own = self.table.get_mut(key >> TAG_BITS)?;
+        let lost = parent(&std::mem::replace(&mut own.backing, backing));
+        for (number, change) in [(gained, 1), (lost, -1)] {
+            if let Some(region) = number.and_then(|number| self.table.get_mut(number)) {
+                region.windows = region.windows.saturating_add_signed(change);
+            }
+        }
+        self.table.get_mut(key >> TAG_BITS)
+    }
+}
+
+fn is_window(kind: RegionKind) -> bool {
+    matches!(kind, RegionKind::Window1 | RegionKind::Window2)
+}
+
+/// The address of a region's first byte.
+fn origin(iova: u64, access: Access) -> u64 {
+    match access.contains(Access::ZERO_BASED) {
+        true => 0,
+        false => iova,
+    }
+}
+
+fn translation_fits(iova: u64, bytes: u64, pages: &Buffer) -> bool {
+    bytes == pages.bytes()
+        && bytes <= REGION_BYTES
+        && iova.checked_add(bytes.saturating_sub(1)).is_some()
+}
+
+fn lets_peers_write(access: Access) -> bool {
+    access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC)
+}
+
+fn rights_fit(access: Access) -> bool {
+    Access::KNOWN.contains(access)
+        && (access.contains(Access::LOCAL_WRITE) || !lets_peers_write(access))
+}

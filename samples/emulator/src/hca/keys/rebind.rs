@@ -1,0 +1,142 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! The work requests that change a key: binds, fast registrations and invalidations.
+
+use super::{
+    is_window, lets_peers_write, origin, rights_fit, translation_fits, Backing, Keys, Region, User,
+    TAG_BITS,
+};
+use crate::hca::dma::{extent, Buffer, Memory};
+use ferro_abi::{
+    cause::Cause,
+    limits::{MAX_FAST_REGISTER_PAGES, PAGE_BYTES},
+    memory::{Access, RegionKind},
+    work::{Bind, FastRegister},
+};
+use zerocopy::IntoBytes;
+
+impl Keys {
+    pub fn bind(&mut self, user: User, bind: &Bind) -> Result<(), Cause> {
+        let window = self.retaggable(bind.window_key, user)?;
+        if !is_window(window.kind) {
+            return Err(Cause::WrongKeyKind);
+        }
+        let unfit = match window.kind {
+            RegionKind::Window1 => bind.access.contains(Access::ZERO_BASED),
+            _ => bind.bytes == 0,
+        };
+        if unfit {
+            return Err(Cause::BadOperand);
+        }
+        let backing = match bind.bytes {
+            0 => Backing::Free,
+            _ => Backing::Window {
+                region: bind.region_key >> TAG_BITS,
+                offset: self.offset_for(user, bind)?,
+                qpn: user.qpn,
+            },
+        };
+        let (key, iova) = (bind.window_key, bind.address);
+        self.install(key, backing, iova, bind.bytes, bind.access);
+        Ok(())
+    }
+
+    /// Checks that a window may be bound there, and returns where it starts in the region.
+    fn offset_for(&self, user: User, bind: &Bind) -> Result<u64, Cause> {
+        let region = self.find(bind.region_key, user.pd)?;
+        if region.kind != RegionKind::Mapped {
+            return Err(Cause::WrongKeyKind);
+        }
+        let needed = Access::MW_BIND | Access::LOCAL_WRITE.when(lets_peers_write(bind.access));
+        if !region.access.contains(needed) {
+            return Err(Cause::MissingRight);
+        }
+        region.offset_of(bind.address, bind.bytes)
+    }
+
+    /// `pages` is an empty buffer to fill.
+    pub fn fast_register(
+        &mut self,
+        user: User,
+        request: &FastRegister,
+        memory: &Memory,
+        mut pages: Buffer,
+    ) -> Result<(), Cause> {
+        let region = self.retaggable(request.key, user)?;
+        if region.kind != RegionKind::Fast {
+            return Err(Cause::WrongKeyKind);
+        }
+        let page_bytes = (1u64.checked_shl(request.page_shift.into()))
+            .filter(|&bytes| bytes >= PAGE_BYTES as u64)
+            .ok_or(Cause::BadOperand)?;
+        if request.pages > region.max_pages || !rights_fit(request.access) {
+            return Err(Cause::BadOperand);
+        }
+        let list = &mut [0u64; MAX_FAST_REGISTER_PAGES as usize][..request.pages as usize];
+        memory.read_into(request.page_list, list.as_mut_bytes())?;
+
+        let mut skip = request.iova % page_bytes;
+        for &page in list.iter() {
+            let left = request.bytes - pages.bytes();
+            if left == 0 {
+                break;
+            }
+            let piece = extent(page | skip, left.min(page_bytes - skip));
+            if page % page_bytes != 0 || !pages.can_take(piece) {
+                return Err(Cause::BadOperand);
+            }
+            if !pages.push(piece) {
+                return Err(Cause::NoRoom);
+            }
+            skip = 0;
+        }
+        if !translation_fits(request.iova, request.bytes, &pages) {
+            return Err(Cause::BadOperand);
+        }
+        let (key, backing) = (request.key, Backing::Pages(pages));
+        self.install(key, backing, request.iova, request.bytes, request.access);
+        Ok(())
+    }
+
+    /// Frees a fast region or a window of type 2. One that is free already stays so.
+    pub fn invalidate(&mut self, user: User, key: u32) -> Result<(), Cause> {
+        // Software may retag a free key before it invalidates it, as the kernel's consumers do.
+        if self.retaggable(key, user).is_ok_and(can_be_invalidated) && !user.is_remote {
+            return Ok(());
+        }
+        let region = self.find(key, user.pd)?;
+        if !can_be_invalidated(region) {
+            return Err(Cause::WrongKeyKind);
+        }
+        if user.is_remote
+            && matches!(region.backing, Backing::Window { qpn, .. } if qpn != user.qpn)
+        {
+            return Err(Cause::WrongQp);
+        }
+        self.set_backing(key, Backing::Free);
+        Ok(())
+    }
+
+    /// The region or window that may be given this key, whose tag may be new.
+    fn retaggable(&self, key: u32, user: User) -> Result<&Region, Cause> {
+        let region = self.table.get(key >> TAG_BITS).ok_or(Cause::UnknownKey)?;
+        if region.pd != user.pd {
+            return Err(Cause::WrongPd);
+        }
+        if can_be_invalidated(region) && !matches!(region.backing, Backing::Free) {
+            return Err(Cause::KeyInUse);
+        }
+        Ok(region)
+    }
+
+    fn install(&mut self, key: u32, backing: Backing, iova: u64, bytes: u64, access: Access) {
+        if let Some(region) = self.set_backing(key, backing) {
+            (region.key, region.access) = (key, access);
+            (region.iova, region.bytes) = (origin(iova, access), bytes);
+        }
+    }
+}
+
+fn can_be_invalidated(region: &Region) -> bool {
+    matches!(region.kind, RegionKind::Fast | RegionKind::Window2)
+}

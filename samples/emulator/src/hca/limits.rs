@@ -1,0 +1,19 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! How much an emulated adapter holds.
+
+/// Doorbell pages, the kernel's included.
+pub const DOORBELL_PAGES: u32 = 1024;
+/// Event queues, and so MSI-X vectors.
+pub const EVENT_QUEUES: u32 = 5;
+/// Of each kind: PDs, XRCDs, CQs, SRQs and QPs.
+pub const OBJECTS: u32 = 16_384;
+/// Regions, and as many windows.
+pub const REGIONS: u32 = 65_536;
+pub const REGION_BYTES: u64 = 16 << 30;
+/// Extents of all rings and regions together: 32 GiB of scattered pages, in 128 MiB.
+pub const EXTENTS: usize = 8 << 20;
+pub const MULTICAST_GROUPS: u32 = 1024;
+pub const QPS_PER_GROUP: u32 = 64;
+pub const PKEYS: u16 = 16;
+pub const GIDS: u16 = 8;

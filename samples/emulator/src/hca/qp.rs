@@ -1,0 +1,51 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! Queue pairs: a transport endpoint, and the queues that it works on.
+
+use super::{ring::DeviceRing, work::Receive};
+use crate::{transport::Endpoint, Nanos};
+use ferro_abi::command::CreateQp;
+
+#[derive(Debug)]
+pub(super) struct Qp {
+    pub endpoint: Endpoint,
+    pub queues: Queues,
+    pub turn: Turn,
+    /// When the adapter's timers will wake the QP. It may be earlier than the QP needs.
+    pub alarm: Option<Nanos>,
+}
+
+#[derive(Debug)]
+pub(super) struct Queues {
+    /// The objects that the QP is tied to, and its options.
+    pub created: CreateQp,
+    pub send: Option<DeviceRing>,
+    pub receive: Option<DeviceRing>,
+    pub held: Option<Held>,
+}
+
+/// The receive request that a message is filling.
+#[derive(Debug)]
+pub(super) struct Held {
+    pub request: Receive,
+    pub origin: Origin,
+}
+
+/// Where receive requests come from, and what goes with that.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Origin {
+    /// `NO_OBJECT` for the QP's own queue.
+    pub srq: u32,
+    pub pd: u32,
+    pub cq: u32,
+}
+
+/// Where a QP stands in the run queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Turn {
+    Idle,
+    Waiting,
+    Running,
+    /// Woken during its own turn, so that it needs another.
+    RunningAgain,
+}

@@ -1,0 +1,71 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! The control registers and the doorbell pages.
+
+use super::Hca;
+use ferro_abi::{
+    limits::PAGE_BYTES,
+    registers::{self, Control, DeviceState, CLOCK, CONTROL_BAR, DOORBELL_BAR, QP_DOORBELL},
+};
+
+impl Hca {
+    /// Reads from a BAR. Whatever is not a register reads as zero.
+    pub fn read_bar(&self, bar: u32, offset: usize, data: &mut [u8]) {
+        let (start, value) = match (bar, offset & !3) {
+            (CONTROL_BAR, at @ registers::VERSION) => (at, registers::DEVICE_ABI_VERSION.into()),
+            (CONTROL_BAR, at @ registers::STATE) => (at, self.state as u64),
+            (CONTROL_BAR, at @ registers::COMMAND_QUEUE_LOW) => (at, self.commands.address),
+            (CONTROL_BAR, at @ registers::COMMAND_QUEUE_HIGH) => (at, self.commands.address >> 32),
+            (DOORBELL_BAR, at) if (at & !7) % PAGE_BYTES == CLOCK => (at & !7, self.shared.now),
+            (_, at) => (at, 0),
+        };
+        let bytes = u64::to_le_bytes(value).into_iter().skip(offset - start);
+        for (byte, value) in data.iter_mut().zip(bytes.chain(std::iter::repeat(0))) {
+            *byte = value;
+        }
+    }
+
+    /// Writes to a BAR. Anything but a whole register is ignored.
+    pub fn write_bar(&mut self, bar: u32, offset: usize, data: &[u8]) {
+        let Ok(value) = data.try_into().map(u32::from_le_bytes) else {
+            return;
+        };
+        if bar == DOORBELL_BAR && offset % PAGE_BYTES == QP_DOORBELL {
+            let owner = self.qps.get(value).map(|qp| qp.queues.created.context);
+            if owner.is_some_and(|context| context as usize == offset / PAGE_BYTES) {
+                self.wake(value);
+            }
+        } else if bar == CONTROL_BAR {
+            self.write_control(offset, value);
+        }
+    }
+
+    fn write_control(&mut self, offset: usize, value: u32) {
+        let address = &mut self.commands.address;
+        match (offset, self.state) {
+            (registers::CONTROL, state) => match Control::from_raw(value) {
+                Some(Control::Reset) => self.reset(),
+                Some(Control::Enable) if state == DeviceState::Reset => self.enable(),
+                _ => {}
+            },
+            (registers::COMMAND_QUEUE_LOW, DeviceState::Reset) => {
+                *address = (*address & !u64::from(u32::MAX)) | u64::from(value);
+            }
+            (registers::COMMAND_QUEUE_HIGH, DeviceState::Reset) => {
+                *address = (*address & u64::from(u32::MAX)) | (u64::from(value) << 32);
+            }
+            (registers::COMMAND_DOORBELL, DeviceState::Running) => self.submit_commands(value),
+            (registers::EVENT_DOORBELL, DeviceState::Running) => self.shared.events.doorbell(value),
+            _ => {}
+        }
+    }
+
+    fn enable(&mut self) {
+        if self.commands.address % PAGE_BYTES as u64 != 0 {
+            return self.fail();
+        }
+        // The first number of a new table is that of the kernel's context.
+        self.contexts.insert(|_| ());
+        self.state = DeviceState::Running;
+    }
+}

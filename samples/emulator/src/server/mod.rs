@@ -1,0 +1,110 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! Serves the fabric's adapters to QEMU over vfio-user, a socket each.
+//!
+//! One thread does everything: it waits for a socket or the next timer, takes what has arrived,
+//! runs the fabric for a quantum and raises interrupts. So there is no lock, no hand-over between
+//! a doorbell and its work, and no DMA in flight while an unmap or a reset is handled.
+
+mod function;
+mod pci;
+mod socket;
+
+use crate::{
+    fabric::{Fabric, MAX_NODES},
+    hca::Hca,
+    Nanos,
+};
+use function::Function;
+use rustix::{
+    event::{poll, PollFd, PollFlags, Timespec},
+    io::Errno,
+};
+use socket::Socket;
+use std::{
+    io,
+    os::unix::net::UnixListener,
+    time::{Duration, Instant},
+};
+
+struct Guest {
+    socket: Socket,
+    function: Function,
+}
+
+/// An adapter's socket. It has one guest at a time, and takes another when that one has gone.
+struct Slot {
+    listener: UnixListener,
+    guest: Option<Guest>,
+}
+
+impl Slot {
+    fn interest(&self) -> PollFd<'_> {
+        match &self.guest {
+            None => PollFd::new(&self.listener, PollFlags::IN),
+            // Nothing more is read until the replies have left, which bounds them.
+            Some(Guest { socket, .. }) if socket.has_output() => {
+                PollFd::new(&socket.stream, PollFlags::OUT)
+            }
+            Some(Guest { socket, .. }) => PollFd::new(&socket.stream, PollFlags::IN),
+        }
+    }
+
+    /// Does what the socket is ready for. False if the guest has gone.
+    fn attend(&mut self, hca: &mut Hca) -> io::Result<bool> {
+        let Some(Guest { socket, function }) = &mut self.guest else {
+            self.guest = Some(Guest {
+                socket: Socket::new(self.listener.accept()?.0)?,
+                function: Function::new(),
+            });
+            hca.set_power(true);
+            return Ok(true);
+        };
+        let open = socket.has_output()
+            || socket.receive(|message, reply| function.serve(hca, message, reply))?;
+        socket.flush()?;
+        Ok(open)
+    }
+}
+
+/// Serves node `n` of the fabric on listener `n`, for ever. There are 1 to [`MAX_NODES`] of them.
+pub fn serve(mut fabric: Fabric, listeners: Vec<UnixListener>) -> io::Result<()> {
+    let slot = |listener| Slot {
+        listener,
+        guest: None,
+    };
+    let mut slots: Vec<Slot> = listeners.into_iter().map(slot).collect();
+    let start = Instant::now();
+    let now = || start.elapsed().as_nanos() as Nanos;
+    let mut deadline: Option<Nanos> = None;
+    loop {
+        let ready = wait(&slots, deadline.map(|at| at.saturating_sub(now())))?;
+        fabric.set_time(now());
+        for (node, slot) in slots.iter_mut().enumerate().filter(|slot| ready[slot.0]) {
+            match slot.attend(fabric.hca(node)) {
+                Ok(true) => continue,
+                Ok(false) => eprintln!("ferro-emulator: node {node} has disconnected"),
+                Err(error) if slot.guest.is_none() => return Err(error),
+                Err(error) => eprintln!("ferro-emulator: dropping node {node}: {error}"),
+            }
+            slot.guest = None;
+            fabric.hca(node).set_power(false);
+        }
+        deadline = fabric.run();
+        for (node, slot) in slots.iter_mut().enumerate() {
+            if let Some(guest) = &mut slot.guest {
+                guest.function.raise(fabric.hca(node).take_interrupts());
+            }
+        }
+    }
+}
+
+/// Says, by node, which sockets are ready.
+fn wait(slots: &[Slot], timeout: Option<Nanos>) -> io::Result<[bool; MAX_NODES]> {
+    let mut fds: [_; MAX_NODES] = std::array::from_fn(|n| slots[n % slots.len()].interest());
+    let timeout = timeout.and_then(|nanos| Timespec::try_from(Duration::from_nanos(nanos)).ok());
+    match poll(&mut fds[..slots.len()], timeout.as_ref()) {
+        Ok(_) | Err(Errno::INTR) => Ok(fds.map(|fd| !fd.revents().is_empty())),
+        Err(error) => Err(error.into()),
+    }
+}

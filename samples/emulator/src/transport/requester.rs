@@ -1,0 +1,276 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! The sending half of a QP: it turns requests into packets, and goes back when some are lost.
+//!
+//! PSNs are counted in 64 bits here, so they compare plainly; only packets have the wrapped ones.
+
+mod responses;
+
+use super::{Failure, Host, Request, Settings, Step};
+use crate::{wire::Psn, Nanos};
+use ferro_abi::{
+    cause::Cause,
+    completion::CompletionStatus::{LocalProtection, RetryExceeded, WindowBind},
+    counters::Counter,
+    work::SendFlags,
+};
+use std::collections::VecDeque;
+
+/// Requests under way at once.
+const MAX_REQUESTS: usize = 64;
+/// Unacknowledged packets at which the requester pauses.
+const WINDOW: u64 = 1024;
+
+/// Why the requester cannot go on.
+pub(super) enum Stop {
+    /// The oldest request has failed.
+    Failed(Failure),
+    /// No request can be blamed.
+    BrokenRing,
+}
+
+impl From<Failure> for Stop {
+    fn from(failure: Failure) -> Self {
+        Self::Failed(failure)
+    }
+}
+
+/// A request with the PSNs `first..end`.
+#[derive(Debug)]
+struct Started {
+    request: Request,
+    first: u64,
+    end: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Timer {
+    #[default]
+    Off,
+    Response(Nanos),
+    /// Nothing is sent until then.
+    NotReady(Nanos),
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Requester {
+    started: VecDeque<Started>,
+    /// The place in `started` of the request that `next` belongs to.
+    cursor: usize,
+    /// The oldest PSN not yet acknowledged.
+    unacknowledged: u64,
+    /// The PSN to send next.
+    next: u64,
+    /// The first PSN that was never sent.
+    frontier: u64,
+    timer: Timer,
+    retries: u8,
+    rnr_retries: u8,
+    /// Set from going back until the next progress, so that one loss costs one retry.
+    recovering: bool,
+}
+
+impl Requester {
+    pub fn starting_at(psn: u32) -> Self {
+        let psn = psn.into();
+        Self {
+            unacknowledged: psn,
+            next: psn,
+            frontier: psn,
+            ..Self::default()
+        }
+    }
+
+    pub fn next_psn(&self) -> Psn {
+        Psn::new(self.frontier)
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.started.is_empty()
+    }
+
+    pub fn deadline(&self) -> Option<Nanos> {
+        match self.timer {
+            Timer::Off => None,
+            Timer::Response(at) | Timer::NotReady(at) => Some(at),
+        }
+    }
+
+    /// Does the next thing: sends at most `burst` bytes, or carries out a local request.
+    pub fn step(
+        &mut self,
+        settings: &Settings,
+        host: &mut impl Host,
+        may_fetch: bool,
+        burst: u32,
+    ) -> Result<Step, Stop> {
+        // The last packet borrowed its payload, so its request could not complete before now.
+        if !settings.service.is_reliable() {
+            self.acknowledge(self.frontier, settings, host);
+        }
+        match self.timer {
+            Timer::NotReady(at) if host.now() < at => return Ok(Step::Idle),
+            Timer::NotReady(_) => self.timer = Timer::Off,
+            Timer::Response(at) if host.now() >= at => {
+                host.count(Counter::Timeouts);
+                self.retry(settings, Cause::NoResponse)?;
+            }
+            _ => {}
+        }
+        if self.cursor == self.started.len() && !(may_fetch && self.start(settings, host)?) {
+            return Ok(Step::Idle);
+        }
+        if self.must_wait(settings) {
+            return Ok(Step::Idle);
+        }
+        let request = &self.started[self.cursor].request;
+        if !request.is_local() {
+            return Ok(self.transmit(settings, host, burst)?);
+        }
+        request.defect.map_or(Ok(()), Err)?;
+        host.execute(request).map_err(Failure::with(WindowBind))?;
+        self.complete_oldest(host);
+        Ok(Step::Worked)
+    }
+
+    /// Ends the oldest request with `failure`, and flushes the others that were started.
+    pub fn abandon(&mut self, host: &mut impl Host, mut failure: Failure) {
+        for started in self.started.drain(..) {
+            host.complete_send(&started.request, Err(failure));
+            failure = Failure::FLUSHED;
+        }
+        *self = Self::starting_at(self.next_psn().get());
+    }
+
+    /// Sends everything outstanding again, with a full set of retries.
+    pub fn restart(&mut self) {
+        self.retries = 0;
+        self.go_back();
+    }
+
+    fn start(&mut self, settings: &Settings, host: &mut impl Host) -> Result<bool, Stop> {
+        if self.started.len() == MAX_REQUESTS {
+            return Ok(false);
+        }
+        let Some(request) = host.fetch().map_err(|_| Stop::BrokenRing)? else {
+            return Ok(false);
+        };
+        self.started.push_back(Started {
+            first: self.next,
+            end: self.next + u64::from(request.packets(settings.mtu())),
+            request,
+        });
+        Ok(true)
+    }
+
+    fn must_wait(&self, settings: &Settings) -> bool {
+        let Started { request, end, .. } = &self.started[self.cursor];
+        // Earlier requests may have to be sent again, under the keys that they were posted with.
+        if request.is_local() {
+            return self.cursor > 0;
+        }
+        let unanswered = || {
+            let earlier = self.started.range(..self.cursor);
+            earlier.filter(|s| s.request.needs_answer()).count()
+        };
+        // Adapters keep the limit as a power of two, so programs get away with zero.
+        let max_reads = usize::from(settings.attributes.max_reads_out.max(1));
+        self.next - self.unacknowledged >= WINDOW
+            || (request.entry.flags.contains(SendFlags::FENCE) && unanswered() > 0)
+            || (request.needs_answer()
+                && (unanswered() >= max_reads || end - self.unacknowledged > Psn::HISTORY.into()))
+    }
+
+    fn transmit(
+        &mut self,
+        settings: &Settings,
+        host: &mut impl Host,
+        burst: u32,
+    ) -> Result<Step, Failure> {
+        let Started {
+            request,
+            first,
+            end,
+        } = &self.started[self.cursor];
+        let offset = (self.next - first) as u32 * settings.mtu();
+        let mut bytes = 0;
+        if request.opcode.carries_data() {
+            bytes = (request.bytes - offset).min(burst.max(settings.mtu()));
+            match host.gather(request, offset, bytes) {
+                Ok(()) => {}
+                // It fails again, in its turn, once the earlier requests have completed.
+                Err(_) if self.cursor > 0 => return Ok(Step::Idle),
+                Err(cause) => return Err(Failure::new(LocalProtection, cause)),
+            }
+        }
+        let (header, path) = request.packet(settings, Psn::new(self.next), offset, bytes);
+        if self.next < self.frontier {
+            (0..header.packets).for_each(|_| host.count(Counter::Retransmissions));
+        }
+        if header.last {
+            self.next = *end;
+            self.cursor += 1;
+        } else {
+            self.next += u64::from(header.packets);
+        }
+        self.frontier = self.frontier.max(self.next);
+        if self.timer == Timer::Off {
+            self.restart_timer(settings, host.now());
+        }
+        Ok(Step::Sent(header, path))
+    }
+
+    /// Takes every PSN before `until` as received. False if that passes over a missing answer.
+    fn acknowledge(&mut self, until: u64, settings: &Settings, host: &mut impl Host) -> bool {
+        while self.unacknowledged < until {
+            match self.started.front() {
+                Some(oldest) if !oldest.request.needs_answer() => {
+                    self.advance(until.min(oldest.end), settings, host);
+                }
+                _ => return false,
+            }
+        }
+        true
+    }
+
+    /// Records progress within the oldest request, up to its end at most.
+    fn advance(&mut self, until: u64, settings: &Settings, host: &mut impl Host) {
+        self.unacknowledged = until;
+        self.next = self.next.max(until);
+        (self.retries, self.rnr_retries, self.recovering) = (0, 0, false);
+        self.restart_timer(settings, host.now());
+        if self.started.front().is_some_and(|s| s.end == until) {
+            self.complete_oldest(host);
+        }
+    }
+
+    fn complete_oldest(&mut self, host: &mut impl Host) {
+        if let Some(oldest) = self.started.pop_front() {
+            self.cursor = self.cursor.saturating_sub(1);
+            host.complete_send(&oldest.request, Ok(()));
+        }
+    }
+
+    fn restart_timer(&mut self, settings: &Settings, now: Nanos) {
+        self.timer = match settings.timeout() {
+            Some(timeout) if self.unacknowledged < self.next => Timer::Response(now + timeout),
+            _ => Timer::Off,
+        };
+    }
+
+    fn retry(&mut self, settings: &Settings, cause: Cause) -> Result<(), Failure> {
+        if self.retries >= settings.attributes.retry_count {
+            return Err(Failure::new(RetryExceeded, cause));
+        }
+        self.retries += 1;
+        self.go_back();
+        Ok(())
+    }
+
+    fn go_back(&mut self) {
+        self.next = self.unacknowledged;
+        self.cursor = 0;
+        self.timer = Timer::Off;
+        self.recovering = true;
+    }
+}

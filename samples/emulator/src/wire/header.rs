@@ -1,0 +1,181 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! The base transport header and its extensions.
+
+use super::Psn;
+
+/// The transport service: the top three bits of an opcode.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Service {
+    Rc = 0,
+    Uc = 1,
+    Ud = 3,
+    Xrc = 5,
+}
+
+impl Service {
+    pub fn is_reliable(self) -> bool {
+        matches!(self, Self::Rc | Self::Xrc)
+    }
+}
+
+/// Memory at the responder (RETH).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Target {
+    pub address: u64,
+    pub key: u32,
+    pub bytes: u32,
+}
+
+impl Target {
+    /// What is left after the first `bytes`.
+    pub fn after(self, bytes: u32) -> Self {
+        Self {
+            address: self.address.wrapping_add(bytes.into()),
+            key: self.key,
+            bytes: self.bytes.saturating_sub(bytes),
+        }
+    }
+
+    /// The first `bytes`, or fewer if there are no more.
+    pub fn first(self, bytes: u32) -> Self {
+        Self {
+            bytes: bytes.min(self.bytes),
+            ..self
+        }
+    }
+}
+
+/// What the last packet of a message may bring besides data (ImmDt or IETH).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Notice {
+    None,
+    Immediate([u8; 4]),
+    Invalidate(u32),
+}
+
+/// An operation on one aligned 64-bit word.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Atomic {
+    CompareSwap { compare: u64, swap: u64 },
+    FetchAdd(u64),
+    Write(u64),
+}
+
+/// Why a responder refuses a request, by its code in the AETH.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Nak {
+    Sequence = 0,
+    InvalidRequest = 1,
+    RemoteAccess = 2,
+    RemoteOperation = 3,
+}
+
+/// What an acknowledgement says (AETH).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Syndrome {
+    Ack,
+    /// The receiver is not ready, with the code of the time to wait.
+    NotReady(u8),
+    Nak(Nak),
+}
+
+/// The operation of a packet, with the extension headers that go with it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Body {
+    Send(Notice),
+    /// Only a first packet has the target.
+    Write(Target, Notice),
+    Read(Target),
+    Atomic(Target, Atomic),
+    Flush {
+        target: Target,
+        placement: u8,
+        level: u8,
+    },
+    Datagram {
+        qkey: u32,
+        source_qpn: u32,
+        notice: Notice,
+    },
+    /// Also answers a flush or an atomic write, with no payload.
+    ReadResponse,
+    AtomicResponse(u64),
+    Acknowledge(Syndrome),
+}
+
+impl Body {
+    pub fn is_response(&self) -> bool {
+        matches!(
+            self,
+            Self::ReadResponse | Self::AtomicResponse(_) | Self::Acknowledge(_)
+        )
+    }
+
+    pub fn notice(&self) -> Notice {
+        match *self {
+            Self::Send(notice) | Self::Write(_, notice) | Self::Datagram { notice, .. } => notice,
+            _ => Notice::None,
+        }
+    }
+}
+
+/// The transport headers of a packet, or of a burst: consecutive packets of one message, each but
+/// the message's last one full, that travel as one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Header {
+    pub service: Service,
+    pub body: Body,
+    pub destination_qpn: u32,
+    /// Of the first packet.
+    pub psn: Psn,
+    /// More than one in a burst.
+    pub packets: u32,
+    /// The size of the payload.
+    pub bytes: u32,
+    /// Whether the message starts here.
+    pub first: bool,
+    /// Whether the message ends here.
+    pub last: bool,
+    pub solicited: bool,
+    /// The MigReq bit: the sender has no alternate path armed.
+    pub migrated: bool,
+    /// In an XRC request, the SRQ at the target (XRCETH).
+    pub srq: u32,
+    /// In a response, the count of messages that the responder has taken (AETH).
+    pub msn: u32,
+}
+
+impl Header {
+    /// Whether the payload is cut into packets as a path of this MTU demands.
+    pub fn fits(&self, mtu: u32) -> bool {
+        match (self.first, self.last) {
+            (_, false) => self.packets > 0 && self.packets.checked_mul(mtu) == Some(self.bytes),
+            (true, true) if self.bytes == 0 => self.packets == 1,
+            (_, true) => self.bytes > 0 && self.packets == self.bytes.div_ceil(mtu),
+        }
+    }
+
+    /// The size of a single packet from its BTH to its invariant CRC.
+    pub fn transport_bytes(&self) -> u32 {
+        const BTH_AND_ICRC: u32 = 12 + 4;
+        let word_if = |present: bool| 4 * u32::from(present);
+        let extensions = match self.body {
+            Body::Send(_) => 0,
+            Body::Write(..) => 16 * u32::from(self.first),
+            Body::Read(_) => 16,
+            Body::Atomic(_, Atomic::Write(_)) => 24,
+            Body::Atomic(..) => 28,
+            Body::Flush { .. } => 20,
+            Body::Datagram { .. } => 8,
+            Body::ReadResponse => word_if(self.first || self.last),
+            Body::AtomicResponse(_) => 12,
+            Body::Acknowledge(_) => 4,
+        };
+        BTH_AND_ICRC
+            + word_if(self.service == Service::Xrc && !self.body.is_response())
+            + extensions
+            + word_if(self.body.notice() != Notice::None)
+            + self.bytes.next_multiple_of(4)
+    }
+}
