@@ -46,6 +46,8 @@ pub mod port;
 pub mod qp;
 mod registration;
 pub mod restrack;
+#[cfg(CONFIG_RUST_RDMA_KUNIT_TEST)]
+mod selftest;
 pub mod srq;
 mod stats;
 pub mod support;

@@ -67,10 +67,12 @@ impl<'a, T: Driver> Udata<'a, T> {
 
     /// The caller's context. Every verb that creates an object in a context has it.
     pub fn context(&self) -> Option<&'a T::Context> {
+        if !self.has_context {
+            return None;
+        }
         // SAFETY: By the invariant the bundle is valid and its context null or initialized. The
         // core keeps a context during its system calls.
-        self.has_context
-            .then(|| unsafe { ContextObject::<T>::optional((*self.header()).context) })?
+        unsafe { ContextObject::<T>::optional((*self.header()).context) }
     }
 
     /// Copies the request. One that is shorter than `R` is padded with zeros.

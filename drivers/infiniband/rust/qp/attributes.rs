@@ -86,11 +86,12 @@ macro_rules! settings {
             ///
             /// The fields of `raw` that `mask` names are initialized.
             unsafe fn load_masked(raw: *const bindings::ib_qp_attr, mask: QpMask) -> Self {
-                Self {
-                    sq_draining: 0,
+                let mut this = Self::default();
+                $(if mask.contains(QpMask::$bit) {
                     // SAFETY: The caller vouches for the fields that the mask names.
-                    $($field: if mask.contains(QpMask::$bit) { unsafe { (*raw).$field } } else { 0 },)*
-                }
+                    this.$field = unsafe { (*raw).$field };
+                })*
+                this
             }
         }
     };

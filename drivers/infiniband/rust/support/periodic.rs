@@ -19,7 +19,7 @@ pub trait Task: Send + Sync {
 ///
 /// # Invariants
 ///
-/// `work` is initialized to call [`Self::tick`].
+/// `work` is initialized to call `tick`.
 #[repr(C)]
 #[pin_data(PinnedDrop)]
 pub struct Periodic<T: Task> {
