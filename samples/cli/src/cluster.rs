@@ -124,6 +124,7 @@ fn start_emulator(options: &Options, directory: &Directory) -> Result<Process> {
     let mut command =
         Command::new(paths::from_bootstrap("FERRO_OUT")?.join("built/ferro-emulator"));
     command.args(["--sm", options.subnet_manager]);
+    command.args(["--ports", &options.ports.to_string()]);
     command.args((0..options.nodes).map(|node| directory.file(node, "hca")));
     let log = directory.0.join("emulator.log");
     let (emulator, stdout) = Process::start("the emulator".into(), command, log, options.verbose)?;

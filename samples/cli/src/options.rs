@@ -13,6 +13,7 @@ use std::time::Duration;
 const MAX_NODES: usize = 16;
 /// The debug kernel's `NR_CPUS`.
 const MAX_CPUS: usize = 8;
+const MAX_PORTS: usize = 2;
 const MIN_MEMORY_MIB: u64 = 512;
 
 /// The help text.
@@ -58,6 +59,7 @@ pub enum Hca {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Options {
     pub nodes: usize,
+    pub ports: usize,
     pub cpus: Option<usize>,
     pub memory_mib: Option<u64>,
     pub kernel: Kernel,
@@ -77,6 +79,7 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             nodes: 1,
+            ports: 1,
             cpus: None,
             memory_mib: None,
             kernel: Kernel::Stock,
@@ -172,6 +175,7 @@ impl Options {
         while let Some(argument) = parser.next()? {
             match argument {
                 Long("nodes") => options.nodes = count(&mut parser, "--nodes", MAX_NODES)?,
+                Long("ports") => options.ports = count(&mut parser, "--ports", MAX_PORTS)?,
                 Long("cpus") => options.cpus = Some(count(&mut parser, "--cpus", MAX_CPUS)?),
                 Long("memory") => options.memory_mib = Some(mebibytes(&parser.value()?.string()?)?),
                 Long("kernel") => options.kernel = Kernel::parse(&mut parser)?,

@@ -73,10 +73,10 @@ pub fn command(
         add("-device", "intel-iommu,intremap=on,caching-mode=on");
     }
     if options.hca != Hca::Absent {
-        add("-device", "pcie-root-port,id=slot,chassis=1");
+        add("-device", "pcie-root-port,id=root-port,chassis=1");
         // A reply later than x-msg-timeout (ms) kills the link, and a busy host can be that slow.
         let device = format!(
-            r#"{{"driver":"vfio-user-pci","bus":"slot","x-msg-timeout":60000,"socket":{{"type":"unix","path":"{}"}}}}"#,
+            r#"{{"driver":"vfio-user-pci","bus":"root-port","x-msg-timeout":60000,"socket":{{"type":"unix","path":"{}"}}}}"#,
             socket("hca")
         );
         add("-device", &device);

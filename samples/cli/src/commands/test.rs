@@ -99,6 +99,11 @@ impl Harness {
         result
     }
 
+    /// Ends the current cluster, so that the next case gets a new one.
+    pub fn shut_down(&mut self) {
+        self.cluster = None;
+    }
+
     /// Builds everything for `kernel`, once.
     pub fn build(&mut self, kernel: Kernel) -> Result<()> {
         let index = self

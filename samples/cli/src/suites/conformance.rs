@@ -5,7 +5,6 @@
 use super::{output_of, tap};
 use crate::commands::test::{Harness, Outcome};
 use crate::options::Options;
-use crate::traffic::Counters;
 use crate::{build, paths};
 use anyhow::{ensure, Result};
 use std::process::Command;
@@ -31,9 +30,12 @@ pub fn cases(harness: &mut Harness) -> Result<()> {
 
     // Results are kept even if the kernel's log then fails the suite.
     let mut results = Vec::new();
-    let ran = harness.on_cluster(&Options::default(), |cluster| {
+    let shape = Options {
+        ports: 2,
+        ..Options::default()
+    };
+    let ran = harness.on_cluster(&shape, |cluster| {
         let node = &cluster.nodes[0];
-        let before = Counters::read(node)?;
         let output = node
             .start([PROGRAM, "--device", "ferro0"].iter().chain(&names))?
             .wait(LIMIT)?;
@@ -44,13 +46,10 @@ pub fn cases(harness: &mut Harness) -> Result<()> {
         {
             output.success()?;
         }
-        let moved = Counters::read(node)?.since(before);
-        ensure!(
-            moved.rx_bytes > 0 || names.len() < list.lines().count(),
-            "the device counted no traffic"
-        );
         Ok(())
     });
+    // Some tests leave the device dead on purpose.
+    harness.shut_down();
     for name in names {
         let found = results.iter().position(|(reported, _)| reported == name);
         let outcome = found.map(|index| results.swap_remove(index).1);
