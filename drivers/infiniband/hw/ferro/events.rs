@@ -77,7 +77,6 @@ impl<'a> Vector<'a> {
     /// Passes an event on. `None` means that nobody is there for it, or that it makes no sense.
     fn dispatch(&self, event: Event) -> Option<()> {
         let kind = EventKind::from_raw(event.kind)?;
-        // The device numbers events as the verbs do.
         let number = u32::from(event.kind);
         if let Ok(port_event) = PortEvent::try_from(number) {
             self.hca

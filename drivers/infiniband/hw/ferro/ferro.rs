@@ -26,6 +26,7 @@ mod health;
 mod kernel_verbs;
 mod listeners;
 mod mr;
+mod numbering;
 mod qp;
 mod srq;
 mod user_ring;

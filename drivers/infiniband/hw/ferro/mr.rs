@@ -17,7 +17,7 @@ use rdma::{
     umem::Umem,
 };
 
-/// The rights that the device takes for a region. It numbers them as the verbs do.
+/// The rights that the device takes for a region.
 pub(crate) fn region_rights(access: Access) -> memory::Access {
     memory::Access(access.without(Access::ZERO_BASED).0) & memory::Access::KNOWN
 }

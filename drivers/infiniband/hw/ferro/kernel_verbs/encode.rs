@@ -121,7 +121,6 @@ pub(super) fn write_send(
     use work::SendFlags;
 
     let (opcode, immediate_or_key, operands) = operation(&request.operation)?;
-    // The device numbers these flags as the verbs do.
     let flags = SendFlags(request.flags.0 as u8) & SendFlags::KNOWN.without(SendFlags::INLINE);
     let (flags, count) = match request.inline_data() {
         Some(pieces) => (
@@ -171,15 +170,27 @@ pub(super) fn write_receive(ring: &KernelRing, index: u32, id: u32, sges: &[Sge]
     )
 }
 
-/// The device numbers statuses, flags and all opcodes but one as the verbs do.
 pub(super) fn read_completion(entry: &completion::Completion) -> Completion {
+    // Here the kernel's numbers are not user space's, which the device uses.
+    let flag = |theirs, ours| match entry.flags.contains(theirs) {
+        true => ours,
+        false => CompletionFlags::default(),
+    };
     Completion {
         status: Status::try_from(u32::from(entry.status)).unwrap_or(Status::General),
         opcode: match CompletionOpcode::from_raw(entry.opcode) {
             Some(CompletionOpcode::FastRegister) => Opcode::Register,
             _ => Opcode::try_from(u32::from(entry.opcode)).unwrap_or(Opcode::Send),
         },
-        flags: CompletionFlags((entry.flags & completion::CompletionFlags::KNOWN).0.into()),
+        flags: flag(completion::CompletionFlags::GRH, CompletionFlags::GRH)
+            | flag(
+                completion::CompletionFlags::IMMEDIATE,
+                CompletionFlags::IMMEDIATE,
+            )
+            | flag(
+                completion::CompletionFlags::INVALIDATED,
+                CompletionFlags::INVALIDATED,
+            ),
         immediate_or_key: entry.immediate_or_key,
         details: Details {
             vendor_err: entry.vendor_error,

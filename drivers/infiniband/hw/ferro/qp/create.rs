@@ -98,7 +98,6 @@ pub(super) fn create<'a>(
     init: QpInit<'_, Ferro<'a>>,
     udata: Option<&Udata<'_, Ferro<'a>>>,
 ) -> Result<impl PinInit<Qp<'a>, Error> + use<'a>> {
-    // The device numbers types as the verbs do.
     let qp_type = QpType::from_raw(init.qp_type as u8).ok_or(EOPNOTSUPP)?;
     let mut command = describe(&init, qp_type)?;
     let has_srq = command.srq != NO_OBJECT;
