@@ -56,8 +56,8 @@ fn parse(output: &str) -> Option<Vec<Trace>> {
         Some(Trace {
             call: call.into(),
             sent: hexadecimal(sent)?,
-            core: hexadecimal(word_after(record, "core_mask")?)?,
-            validated: hexadecimal(word_after(record, "user_mask")?)?,
+            core: hexadecimal(word_after(record, "drv_core_mask")?)?,
+            validated: hexadecimal(word_after(record, "drv_user_mask")?)?,
             names: names.split('|').map(String::from).collect(),
         })
     };

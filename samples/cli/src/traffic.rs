@@ -117,10 +117,10 @@ impl Pair {
         }
     }
 
-    /// `checked_transfer`, which sends, writes and reads each size, and compares every byte.
+    /// `checked_transfer`, which moves each size both ways in four manners, comparing every byte.
     pub fn checked(transport: &str, iterations: u64, sizes: &[u64]) -> Self {
-        let once = sizes.iter().fold(Flow::default(), |sum, &size| {
-            sum.and(Flow::new(iterations, size))
+        let flow = sizes.iter().fold(Flow::default(), |sum, &size| {
+            sum.and(Flow::new(4 * iterations, size))
         });
         let sizes = sizes
             .iter()
@@ -132,8 +132,8 @@ impl Pair {
         );
         Self {
             command,
-            to_server: once.and(once),
-            to_client: once,
+            to_server: flow,
+            to_client: flow,
         }
     }
 
