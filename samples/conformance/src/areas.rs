@@ -2,16 +2,34 @@
 
 //! The tests, a file for each area.
 
+mod atomics;
+mod batch;
+mod capacity;
+mod cq;
+mod datagram;
 mod diagnostics;
+mod domains;
+mod drain;
+mod events;
+mod fatal;
+mod faults;
+mod limits;
 mod mask;
+mod multicast;
 mod notify;
+mod ordering;
 mod pages;
+mod ports;
 mod protection;
 mod queues;
+mod regions;
 mod retry;
 mod srq;
 mod states;
 mod transfer;
+mod unreliable;
+mod windows;
+mod xrc;
 
 use crate::runner::Test;
 
@@ -38,6 +56,24 @@ pub fn all() -> Vec<Test> {
         states::tests,
         mask::tests,
         diagnostics::tests,
+        datagram::tests,
+        unreliable::tests,
+        multicast::tests,
+        atomics::tests,
+        windows::tests,
+        regions::tests,
+        cq::tests,
+        batch::tests,
+        domains::tests,
+        xrc::tests,
+        drain::tests,
+        events::tests,
+        faults::tests,
+        ordering::tests,
+        limits::tests,
+        capacity::tests,
+        ports::tests,
+        fatal::tests,
     ]
     .iter()
     .flat_map(|tests| tests())

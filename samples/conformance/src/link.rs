@@ -7,12 +7,12 @@ mod checked;
 pub use checked::{Piece, Verb};
 
 use crate::{
-    rig::{expect, succeed, Rig, DEADLINE, FULL, REMOTE},
+    rig::{deadline, expect, refused, succeed, Rig, FULL, REMOTE},
     runner::Result,
 };
 use ferro_verbs::{
-    Completion, Cq, Data, Destination, Memory, Mr, Op, Qp, QpAttr, QpCap, QpInit, QpType, RecvWr,
-    SendOps, SendWr, Sge, Srq, State, Status,
+    errno, Completion, Cq, Data, Destination, Memory, Mr, Op, Qp, QpAttr, QpCap, QpInit, QpType,
+    RecvWr, SendOps, SendWr, Sge, Srq, State, Status, Xrcd,
 };
 use std::{cell::Cell, time::Instant};
 
@@ -35,6 +35,7 @@ pub struct Setup {
     pub send_ops: SendOps,
     pub send_cq: Option<Cq>,
     pub recv_cq: Option<Cq>,
+    pub xrcd: Option<Xrcd>,
 }
 
 impl Default for Setup {
@@ -49,6 +50,7 @@ impl Default for Setup {
             send_ops: SendOps::empty(),
             send_cq: None,
             recv_cq: None,
+            xrcd: None,
         }
     }
 }
@@ -59,6 +61,7 @@ pub struct Link {
     pub send_cq: Cq,
     pub recv_cq: Cq,
     pub srq: Option<Srq>,
+    pub xrcd: Option<Xrcd>,
     /// The requester's buffer.
     pub local: Mr,
     /// The responder's buffer.
@@ -118,7 +121,7 @@ impl Rig {
         };
 
         let xrcd = (self.kind == QpType::XRC_SEND)
-            .then(|| self.context.private_xrcd())
+            .then(|| setup.xrcd.map_or_else(|| self.context.private_xrcd(), Ok))
             .transpose()?;
         let srq = match &xrcd {
             Some(xrcd) => Some(
@@ -157,6 +160,7 @@ impl Rig {
             send_cq,
             recv_cq,
             srq,
+            xrcd,
             local: buffer(setup.bytes)?,
             remote: buffer(setup.bytes)?,
             header: datagram.then(|| buffer(GRH)).transpose()?,
@@ -213,7 +217,7 @@ impl Link {
                 self.responder.state().unwrap(),
             )
         };
-        while states() != (requester, responder) && start.elapsed() < DEADLINE {}
+        while states() != (requester, responder) && start.elapsed() < deadline() {}
         assert_eq!(states(), (requester, responder));
     }
 
@@ -244,6 +248,16 @@ impl Link {
             assert_eq!(wc.opcode, op.completes_as());
         }
         wc
+    }
+
+    /// Expects a request to be refused by the provider, or else failed by the device with `status`.
+    #[track_caller]
+    pub fn expect_rejected<'a>(&self, op: Op<'a>, data: impl Into<Data<'a>>, status: Status) {
+        match self.post(&[self.wr(op, data)]) {
+            Ok(()) => _ = expect(&self.send_cq, 0, status),
+            refusal => _ = refused(refusal, errno::EINVAL),
+        }
+        self.reconnect().unwrap();
     }
 
     pub fn post_receives(&self, requests: &[RecvWr]) -> ferro_verbs::Result {

@@ -3,26 +3,36 @@
 //! Tests an RDMA device through public libibverbs, and reports in TAP.
 
 mod areas;
+mod control;
 mod link;
 mod rig;
 mod runner;
 
 use ferro_verbs::Context;
 use lexopt::prelude::*;
-use std::process::{self, ExitCode};
+use std::{
+    num::NonZeroU16,
+    process::{self, ExitCode},
+    sync::atomic::Ordering,
+};
 
 const USAGE: &str = "\
-Usage: ferro-conformance [--device NAME] [--list] [FILTER...]
+Usage: ferro-conformance [--device NAME] [--deadline SECONDS] [--all | --list] [FILTER...]
 
 Tests an RDMA device through libibverbs, and reports in TAP.
 
-  -d, --device NAME  the device to test (default: the first)
-  -l, --list         print the tests' names instead of running them
-  FILTER             run only the tests whose names contain one of these";
+  -d, --device NAME   the device to test (default: the first)
+  --deadline SECONDS  how long to wait for a completion or an event (default: 30)
+  -a, --all           also run the slow capacity:: tests, which otherwise need a FILTER
+  -l, --list          print the tests' names instead of running them
+  FILTER              run only the tests whose names contain one of these";
+
+const SLOW_AREA: &str = "capacity::";
 
 #[derive(Default)]
 struct Args {
     device: Option<String>,
+    all: bool,
     list: bool,
     filters: Vec<String>,
 }
@@ -34,6 +44,11 @@ impl Args {
         while let Some(argument) = parser.next()? {
             match argument {
                 Short('d') | Long("device") => args.device = Some(parser.value()?.string()?),
+                Long("deadline") => {
+                    let seconds: NonZeroU16 = parser.value()?.parse()?;
+                    rig::DEADLINE_SECONDS.store(seconds.get().into(), Ordering::Relaxed);
+                }
+                Short('a') | Long("all") => args.all = true,
                 Short('l') | Long("list") => args.list = true,
                 Short('h') | Long("help") => {
                     println!("{USAGE}");
@@ -65,6 +80,11 @@ fn main() -> ExitCode {
         let names: String = tests.iter().map(|test| test.name.clone() + "\n").collect();
         print!("{names}");
         return ExitCode::SUCCESS;
+    }
+
+    if args.filters.is_empty() && !args.all {
+        tests.retain(|test| !test.name.starts_with(SLOW_AREA));
+        println!("# the {SLOW_AREA} tests take minutes, and run only with --all or a filter");
     }
 
     // This also loads the providers once, for all the tests' processes.

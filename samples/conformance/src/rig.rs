@@ -4,32 +4,43 @@
 
 use crate::runner::{Result, Stop};
 use ferro_verbs::{
-    errno, pattern, Access, Address, Completion, Context, Cq, DeviceAttr, DeviceCaps, Memory, Mr,
-    Pd, QpType, Status,
+    errno, pattern, Access, Address, Completion, Context, Cq, DeviceAttr, DeviceCaps, Element,
+    EventType, Memory, Mr, Pd, QpType, Status,
 };
 use std::{
     fmt::Debug,
-    fs, thread,
+    fs,
+    sync::atomic::{AtomicU64, Ordering},
+    thread,
     time::{Duration, Instant},
 };
 
-/// How long something that must happen may take.
-pub const DEADLINE: Duration = Duration::from_secs(20);
 /// How long to watch for something that must not happen. A slow device cannot fail by it.
 pub const QUIET: Duration = Duration::from_millis(30);
 
+pub const UC: &[QpType] = &[QpType::UC];
+pub const UD: &[QpType] = &[QpType::UD];
 pub const XRC: &[QpType] = &[QpType::XRC_SEND];
 pub const RELIABLE: &[QpType] = &[QpType::RC, QpType::XRC_SEND];
-pub const CONNECTED: &[QpType] = &[QpType::RC, QpType::XRC_SEND];
-pub const EVERY: &[QpType] = &[QpType::RC, QpType::XRC_SEND];
+pub const CONNECTED: &[QpType] = &[QpType::RC, QpType::XRC_SEND, QpType::UC];
+pub const EVERY: &[QpType] = &[QpType::RC, QpType::XRC_SEND, QpType::UC, QpType::UD];
 /// The transports whose responder has a receive queue of its own.
-pub const OWN_QUEUE: &[QpType] = &[QpType::RC];
+pub const OWN_QUEUE: &[QpType] = &[QpType::RC, QpType::UC, QpType::UD];
 
 /// What a peer may do to the tests' ordinary regions and queue pairs.
 pub const REMOTE: Access = Access::REMOTE_WRITE
     .union(Access::REMOTE_READ)
     .union(Access::REMOTE_ATOMIC);
 pub const FULL: Access = REMOTE.union(Access::LOCAL_WRITE);
+
+/// Events that a subnet manager may cause at any time.
+const FROM_THE_MANAGER: [EventType; 5] = [
+    EventType::LID_CHANGE,
+    EventType::PKEY_CHANGE,
+    EventType::GID_CHANGE,
+    EventType::SM_CHANGE,
+    EventType::CLIENT_REREGISTER,
+];
 
 /// An open device, and the transport that the test is to use.
 #[derive(Clone)]
@@ -66,6 +77,14 @@ impl Rig {
         require(self.is_ferro(), "only Ferro offers this")
     }
 
+    /// Skips a test of a limit that a small machine cannot reach. Ferro may advertise none such.
+    pub fn require_affordable(&self, objects: usize) -> Result {
+        require(
+            objects <= 1 << 17 || self.is_ferro(),
+            &format!("{objects} objects are more than this test can hold"),
+        )
+    }
+
     pub fn require_cap(&self, cap: DeviceCaps) -> Result {
         let names: Vec<_> = cap.iter_names().map(|(name, _)| name).collect();
         require(
@@ -91,6 +110,49 @@ impl Rig {
         memory.write(0, &pattern::bytes(len, memory.address()));
         Ok(self.pd.register(&memory, access)?)
     }
+
+    /// Expects exactly these events, in any order.
+    #[track_caller]
+    pub fn expect_events(&self, expected: &[(EventType, Element)]) {
+        self.expect_events_allowing(expected, &[]);
+    }
+
+    /// Expects these events, and lets pass those that a device may or may not send.
+    #[track_caller]
+    pub fn expect_events_allowing(
+        &self,
+        expected: &[(EventType, Element)],
+        allowed: &[(EventType, Element)],
+    ) {
+        let mut missing = expected.to_vec();
+        loop {
+            let timeout = if missing.is_empty() {
+                QUIET
+            } else {
+                deadline()
+            };
+            let Some(event) = self.context.next_event(timeout).unwrap() else {
+                return assert!(missing.is_empty(), "these events did not come: {missing:?}");
+            };
+            let event = (event.kind(), event.element());
+            match missing.iter().position(|&wanted| wanted == event) {
+                Some(index) => drop(missing.remove(index)),
+                None if allowed.contains(&event) || FROM_THE_MANAGER.contains(&event.0) => {}
+                // A target uses SRQs without being attached to one, so it may or may not say this.
+                None if self.kind == QpType::XRC_SEND
+                    && event.0 == EventType::QP_LAST_WQE_REACHED => {}
+                None => panic!("unexpected event {event:?}, while waiting for {missing:?}"),
+            }
+        }
+    }
+}
+
+/// The seconds of [`deadline`].
+pub static DEADLINE_SECONDS: AtomicU64 = AtomicU64::new(30);
+
+/// How long something that must happen may take.
+pub fn deadline() -> Duration {
+    Duration::from_secs(DEADLINE_SECONDS.load(Ordering::Relaxed))
 }
 
 /// Skips the test unless the device has what it needs.
@@ -126,8 +188,9 @@ pub fn eventually<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
             return answer;
         }
         assert!(
-            start.get_or_insert_with(Instant::now).elapsed() < DEADLINE,
-            "waited {DEADLINE:?} for {what}"
+            start.get_or_insert_with(Instant::now).elapsed() < deadline(),
+            "waited {:?} for {what}",
+            deadline()
         );
         thread::yield_now();
     }

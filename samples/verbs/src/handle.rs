@@ -3,7 +3,7 @@
 //! Shared ownership of one libibverbs object.
 
 use crate::{Error, Result};
-use std::{any::Any, cell::RefCell, ffi::c_int, mem, rc::Rc, thread};
+use std::{any::Any, cell::RefCell, ffi::c_int, mem, ptr, rc::Rc, thread};
 
 pub(crate) type Destroy<T> = unsafe extern "C" fn(*mut T) -> c_int;
 
@@ -50,6 +50,19 @@ impl<T> Handle<T> {
         self
     }
 
+    /// Destroys the object now, unless it is shared or the device refuses.
+    pub(crate) fn destroy(mut self) -> std::result::Result<(), Self> {
+        let Some(owner) = Rc::get_mut(&mut self.0) else {
+            return Err(self);
+        };
+        // SAFETY: By `adopt`'s contract; this is the last reference.
+        if unsafe { (owner.destroy)(owner.object) } != 0 {
+            return Err(self);
+        }
+        owner.object = ptr::null_mut();
+        Ok(())
+    }
+
     pub(crate) fn raw(&self) -> *mut T {
         self.0.object
     }
@@ -63,6 +76,9 @@ impl<T> Clone for Handle<T> {
 
 impl<T> Drop for Owner<T> {
     fn drop(&mut self) {
+        if self.object.is_null() {
+            return;
+        }
         // SAFETY: By `adopt`'s contract; this was the last reference.
         let code = unsafe { (self.destroy)(self.object) };
         if code != 0 {
@@ -89,5 +105,5 @@ pub(crate) use field;
 
 /// A pointer for an optional argument.
 pub(crate) fn raw_or_null<T>(handle: Option<&Handle<T>>) -> *mut T {
-    handle.map_or(std::ptr::null_mut(), Handle::raw)
+    handle.map_or(ptr::null_mut(), Handle::raw)
 }

@@ -112,6 +112,13 @@ impl Mr {
         }
     }
 
+    /// Deregisters the region, or gives it back if that is refused.
+    pub fn deregister(self) -> std::result::Result<(), Self> {
+        self.handle
+            .destroy()
+            .map_err(|handle| Self { handle, ..self })
+    }
+
     /// Changes whichever of the region's domain, memory and rights are given.
     pub fn reregister(
         &mut self,
@@ -158,7 +165,13 @@ impl Deref for Mr {
 }
 
 impl Mw {
-    /// The key from allocation, or from the last `ibv_bind_mw`.
+    /// Notes the key that a type 2 bind has given the window, as some providers need.
+    pub fn set_rkey(&self, rkey: u32) {
+        // SAFETY: The window is live, and no other thread uses it.
+        unsafe { (*self.0.raw()).rkey = rkey };
+    }
+
+    /// The key from allocation, from `ibv_bind_mw`, or from [`Self::set_rkey`].
     pub fn rkey(&self) -> u32 {
         field!(self.0, rkey)
     }

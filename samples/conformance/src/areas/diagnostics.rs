@@ -48,9 +48,9 @@ fn shown(rig: &Rig, qp: &Qp) -> Result<(Mask, Mask, bool)> {
         )?))
     };
     Ok((
-        mask("user_mask")?,
-        mask("core_mask")?,
-        words.iter().any(|word| word == "refused"),
+        mask("drv_user_mask")?,
+        mask("drv_core_mask")?,
+        words.iter().any(|word| word == "drv_refused"),
     ))
 }
 
@@ -106,7 +106,7 @@ fn printed(rig: &Rig, explain: bool, calls: impl FnOnce(&Link) -> Result) -> Res
         }
         calls(&Rig::open(&rig.context.name(), rig.kind)?.unconnected(Setup::default())?)
     })?;
-    finish(child, DEADLINE)
+    finish(child, deadline())
 }
 
 /// Expects `text` to name both states, and exactly the attributes in `culprits`.

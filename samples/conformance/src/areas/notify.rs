@@ -8,6 +8,9 @@ tests! {
     once_per_arming: EVERY,
     send_side: RELIABLE,
     no_lost_wakeup: RELIABLE,
+    solicited_only: EVERY,
+    solicited_only_wakes_on_error,
+    any_overrides_solicited,
     every_vector,
 }
 
@@ -32,7 +35,7 @@ fn notifying(rig: &Rig, vector: u32) -> Result<(Link, Channel)> {
 /// Expects a notification, with the completion of `id` already there to be polled.
 #[track_caller]
 fn expect_wakeup(channel: &Channel, cq: &Cq, id: u64) {
-    assert_eq!(channel.wait(DEADLINE).unwrap(), Some(cq.element()));
+    assert_eq!(channel.wait(deadline()).unwrap(), Some(cq.element()));
     assert_eq!(cq.poll().unwrap().map(|wc| wc.id), Some(id));
 }
 
@@ -85,13 +88,61 @@ fn no_lost_wakeup(rig: &Rig) -> Result {
             match link.recv_cq.poll()? {
                 Some(wc) => break wc,
                 None => assert!(
-                    channel.wait(DEADLINE)?.is_some(),
+                    channel.wait(deadline())?.is_some(),
                     "message {id} woke nobody"
                 ),
             }
         };
         assert_eq!((wc.id, wc.status), (id, Status::SUCCESS));
         succeed(&link.send_cq, id);
+    }
+    Ok(())
+}
+
+fn solicited_only(rig: &Rig) -> Result {
+    let (link, channel) = notifying(rig, 0)?;
+    let mut ops = vec![(Op::Send, 8)];
+    if rig.kind != QpType::UD {
+        ops.extend([
+            (Op::SendImm(1), 3000),
+            (Op::WriteImm(link.remote.at(0), 1), 3000),
+        ]);
+    }
+    for (op, len) in ops {
+        link.recv_cq.arm(true)?;
+        link.settle();
+        assert_eq!(
+            channel.wait(QUIET)?,
+            None,
+            "notified of an unsolicited message"
+        );
+        link.receive(1)?;
+        link.post(&[link
+            .wr(op, link.local.sge(0, len))
+            .with(SendFlags::SOLICITED)])?;
+        expect_wakeup(&channel, &link.recv_cq, 1);
+        succeed(&link.send_cq, 0);
+    }
+    Ok(())
+}
+
+fn solicited_only_wakes_on_error(rig: &Rig) -> Result {
+    let (link, channel) = notifying(rig, 0)?;
+    link.receive(1)?;
+    link.recv_cq.arm(true)?;
+    link.responder.set_state(State::ERR)?;
+    expect_wakeup(&channel, &link.recv_cq, 1);
+    Ok(())
+}
+
+fn any_overrides_solicited(rig: &Rig) -> Result {
+    let (link, channel) = notifying(rig, 0)?;
+    for first in [true, false] {
+        link.recv_cq.arm(first)?;
+        link.recv_cq.arm(!first)?;
+        link.receive(1)?;
+        link.send(8);
+        expect_wakeup(&channel, &link.recv_cq, 1);
     }
     Ok(())
 }

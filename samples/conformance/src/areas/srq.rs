@@ -10,6 +10,10 @@ tests! {
     qp_takes_no_receives,
     receives_outlive_a_failed_qp: RELIABLE,
     uses_its_own_pd,
+    limit: RELIABLE,
+    limit_out_of_range,
+    resize_keeps_receives: RELIABLE,
+    resize_out_of_range,
 }
 
 pub fn with_srq(rig: &Rig) -> Result<(Link, Srq)> {
@@ -101,5 +105,71 @@ fn uses_its_own_pd(rig: &Rig) -> Result {
     let mut link = joining(rig, &pd.create_srq(4, 1)?)?;
     link.remote = pd.register(&link.remote, FULL)?;
     link.check(Verb::Send, 3000);
+    Ok(())
+}
+
+/// The event comes once, when fewer receives than the limit are left, and disarms the limit.
+fn limit(rig: &Rig) -> Result {
+    let (link, srq) = with_srq(rig)?;
+    (0..8).try_for_each(|id| link.receive(id))?;
+    for (limit, sends_down_to_it) in [(6, 2), (3, 1)] {
+        srq.arm(limit)?;
+        (0..sends_down_to_it).for_each(|_| link.send(8));
+        rig.expect_events(&[]);
+        assert_eq!(srq.query()?.srq_limit, limit);
+        link.send(8);
+        rig.expect_events(&[(EventType::SRQ_LIMIT_REACHED, srq.element())]);
+        assert_eq!(srq.query()?.srq_limit, 0);
+        link.send(8);
+    }
+    rig.expect_events(&[]);
+    Ok(())
+}
+
+fn limit_out_of_range(rig: &Rig) -> Result {
+    let srq = rig.pd.create_srq(16, 1)?;
+    refused(srq.arm(srq.query()?.max_wr + 1), EINVAL);
+    assert_eq!(srq.query()?.srq_limit, 0);
+    Ok(())
+}
+
+/// The queue grows and shrinks while its receives lie across the end of the ring.
+fn resize_keeps_receives(rig: &Rig) -> Result {
+    rig.require_cap(DeviceCaps::SRQ_RESIZE)?;
+    let (link, srq) = with_srq(rig)?;
+    (0..11).for_each(|_| link.settle());
+    let post = |id: u64| link.receive_into(id, &[link.remote.sge(id as usize * 8, 8)]);
+    let consume = |id| {
+        link.local.write(0, &pattern::bytes(8, id));
+        link.send(8);
+        succeed(&link.recv_cq, id);
+        same_bytes(
+            &link.remote.read(id as usize * 8, 8),
+            &pattern::bytes(8, id),
+        );
+    };
+    (0..14).try_for_each(post)?;
+    srq.resize(100)?;
+    assert!(srq.query()?.max_wr >= 100);
+    (14..100).try_for_each(post)?;
+    (0..95).for_each(consume);
+    srq.resize(8)?;
+    (95..100).for_each(consume);
+    link.check_alive();
+    Ok(())
+}
+
+fn resize_out_of_range(rig: &Rig) -> Result {
+    rig.require_cap(DeviceCaps::SRQ_RESIZE)?;
+    let (link, srq) = with_srq(rig)?;
+    let before = srq.query()?.max_wr;
+    (0..10).try_for_each(|id| link.receive(id))?;
+    refused(srq.resize(rig.limits.max_srq_wr as u32 + 1), EINVAL);
+    refused(srq.resize(2), EINVAL);
+    assert_eq!(srq.query()?.max_wr, before);
+    for id in 0..10 {
+        link.send(8);
+        succeed(&link.recv_cq, id);
+    }
     Ok(())
 }
