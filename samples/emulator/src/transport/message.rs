@@ -130,9 +130,8 @@ fn write(
     if !length_fits {
         return Err(Refusal::invalid(Cause::PacketLength));
     }
-    // A write that cannot finish changes nothing. A burst fails as its first packet would,
-    // before the immediate data has claimed a receive request.
-    if !header.last || header.packets > 1 {
+    // A write that could not finish changes nothing.
+    if !header.last {
         host.check(rest, Access::REMOTE_WRITE)
             .map_err(Refusal::denied)?;
     }

@@ -46,6 +46,17 @@ impl Request {
         }
     }
 
+    /// How many bytes to send from `offset` on, given a limit of `burst` or one packet.
+    pub(super) fn next_burst(&self, offset: u32, mtu: u32, burst: u32) -> u32 {
+        let mut bytes = self.bytes - offset;
+        // The packet with a write's immediate data goes alone: the responder may take the others
+        // and refuse that one.
+        if self.opcode == SendOpcode::WriteWithImmediate && bytes > mtu {
+            bytes = (bytes - 1) / mtu * mtu;
+        }
+        bytes.min(burst.max(mtu))
+    }
+
     /// The packet or burst that has `bytes` of the message from `offset` on, and its way.
     pub(super) fn packet(
         &self,

@@ -106,7 +106,7 @@ impl Requester {
     ) -> Result<Step, Stop> {
         // The last packet borrowed its payload, so its request could not complete before now.
         if !settings.service.is_reliable() {
-            self.acknowledge(self.frontier, settings, host);
+            self.acknowledge(self.frontier, host);
         }
         match self.timer {
             Timer::NotReady(at) if host.now() < at => return Ok(Step::Idle),
@@ -115,7 +115,7 @@ impl Requester {
                 host.count(Counter::Timeouts);
                 self.retry(settings, Cause::NoResponse)?;
             }
-            _ => {}
+            _ => self.start_timer(settings, host.now()),
         }
         if self.cursor == self.started.len() && !(may_fetch && self.start(settings, host)?) {
             return Ok(Step::Idle);
@@ -195,7 +195,7 @@ impl Requester {
         let offset = (self.next - first) as u32 * settings.mtu();
         let mut bytes = 0;
         if request.opcode.carries_data() {
-            bytes = (request.bytes - offset).min(burst.max(settings.mtu()));
+            bytes = request.next_burst(offset, settings.mtu(), burst);
             match host.gather(request, offset, bytes) {
                 Ok(()) => {}
                 // It fails again, in its turn, once the earlier requests have completed.
@@ -214,18 +214,16 @@ impl Requester {
             self.next += u64::from(header.packets);
         }
         self.frontier = self.frontier.max(self.next);
-        if self.timer == Timer::Off {
-            self.restart_timer(settings, host.now());
-        }
+        self.start_timer(settings, host.now());
         Ok(Step::Sent(header, path))
     }
 
     /// Takes every PSN before `until` as received. False if that passes over a missing answer.
-    fn acknowledge(&mut self, until: u64, settings: &Settings, host: &mut impl Host) -> bool {
+    fn acknowledge(&mut self, until: u64, host: &mut impl Host) -> bool {
         while self.unacknowledged < until {
             match self.started.front() {
                 Some(oldest) if !oldest.request.needs_answer() => {
-                    self.advance(until.min(oldest.end), settings, host);
+                    self.advance(until.min(oldest.end), host);
                 }
                 _ => return false,
             }
@@ -234,11 +232,12 @@ impl Requester {
     }
 
     /// Records progress within the oldest request, up to its end at most.
-    fn advance(&mut self, until: u64, settings: &Settings, host: &mut impl Host) {
+    fn advance(&mut self, until: u64, host: &mut impl Host) {
         self.unacknowledged = until;
         self.next = self.next.max(until);
         (self.retries, self.rnr_retries, self.recovering) = (0, 0, false);
-        self.restart_timer(settings, host.now());
+        // The next step starts it again. A wait for its own turn must not count against the peer.
+        self.timer = Timer::Off;
         if self.started.front().is_some_and(|s| s.end == until) {
             self.complete_oldest(host);
         }
@@ -251,11 +250,12 @@ impl Requester {
         }
     }
 
-    fn restart_timer(&mut self, settings: &Settings, now: Nanos) {
-        self.timer = match settings.timeout() {
-            Some(timeout) if self.unacknowledged < self.next => Timer::Response(now + timeout),
-            _ => Timer::Off,
-        };
+    /// Starts waiting for a response if one is due, unless the wait has begun.
+    fn start_timer(&mut self, settings: &Settings, now: Nanos) {
+        if self.timer == Timer::Off && self.unacknowledged < self.next {
+            let deadline = settings.timeout().map(|timeout| now + timeout);
+            self.timer = deadline.map_or(Timer::Off, Timer::Response);
+        }
     }
 
     fn retry(&mut self, settings: &Settings, cause: Cause) -> Result<(), Failure> {

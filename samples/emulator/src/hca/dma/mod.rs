@@ -18,6 +18,8 @@ use std::{
 };
 use zerocopy::{FromBytes, IntoBytes};
 
+/// Behind an IOMMU the guest decides how many there are. These cover 16 GiB page by page.
+const MAX_WINDOWS: usize = 4 << 20;
 const CACHE_SLOTS: usize = 256;
 const PAGE_SHIFT: u32 = 12;
 
@@ -92,6 +94,9 @@ impl Memory {
         let reach = window.bytes.checked_sub(1).ok_or(BusError)?;
         window.address.checked_add(reach).ok_or(BusError)?;
         (window.file.span(window.offset, window.bytes)).ok_or(BusError)?;
+        if self.windows.borrow().len() >= MAX_WINDOWS {
+            return Err(BusError);
+        }
         self.unmap(window.address, window.bytes);
         self.windows.borrow_mut().insert(window.address, window);
         Ok(())

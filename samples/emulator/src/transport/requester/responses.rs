@@ -29,7 +29,7 @@ impl Requester {
         }
         // Any response acknowledges the PSNs before its own.
         let until = psn + u64::from(header.body == Body::Acknowledge(Syndrome::Ack));
-        if !self.acknowledge(until, settings, host) {
+        if !self.acknowledge(until, host) {
             host.count(Counter::MissedResponses);
             return self.recover(settings);
         }
@@ -113,7 +113,7 @@ impl Requester {
             host.scatter(request, offset, data)
                 .map_err(Failure::with(LocalProtection))?;
         }
-        self.advance(until, settings, host);
+        self.advance(until, host);
         Ok(())
     }
 }
