@@ -30,7 +30,7 @@ const _: () = assert!(
 ///
 /// # Safety
 ///
-/// As for [`array`].
+/// As for [`array()`].
 #[inline(always)]
 pub unsafe fn sges<'a>(list: *const sys::ibv_sge, count: impl TryInto<u32>) -> Result<&'a [Sge]> {
     let count = count.try_into().map_err(|_| EINVAL)?;

@@ -121,15 +121,19 @@ unsafe fn begin(
 ) {
     // SAFETY: The caller's promise; the lock covers the two fields.
     unsafe {
-        in_batch(qp, |sender| {
-            sender.begin(opcode, (*qp).wr_id, (*qp).wr_flags);
-            sender.edit(|_, draft| {
-                draft.header.immediate_or_key = immediate_or_key;
-                operands?
-                    .write_to(draft.header.operands.as_mut_bytes())
-                    .map_err(|_| EINVAL)
-            });
-        });
+        in_batch(
+            qp,
+            #[inline(always)]
+            |sender| {
+                sender.begin(opcode, (*qp).wr_id, (*qp).wr_flags);
+                sender.edit(|_, draft| {
+                    draft.header.immediate_or_key = immediate_or_key;
+                    operands?
+                        .write_to(draft.header.operands.as_mut_bytes())
+                        .map_err(|_| EINVAL)
+                });
+            },
+        );
     }
 }
 
