@@ -2,9 +2,9 @@
 
 //! Ferro's libibverbs provider.
 //!
-//! * [`raw`] wraps memory that is shared with C, the device or other threads.
-//! * [`queue`] is the data path, in safe code: no system call and no allocation.
-//! * [`verbs`] holds the C entry points.
+//! * `raw` wraps memory that is shared with C, the device or other threads.
+//! * `queue` is the data path, in safe code: no system call and no allocation.
+//! * `verbs` holds the C entry points.
 //!
 //! A panic would abort the program at its `extern "C"` entry point, so nothing here may panic.
 
