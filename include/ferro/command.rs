@@ -15,7 +15,7 @@
 use crate::{
     counters::Counters,
     memory::Access,
-    port::PortInfo,
+    port::{PortInfo, DESCRIPTION_BYTES, MAD_BYTES},
     qp::{QpAttributes, QpFlags, QpMask, QpShapes, Tables},
     ring::RingShape,
     Layout,
@@ -73,6 +73,8 @@ commands! {
     QueryCounters = 0x13 -> Counters,
     ModifyPort = 0x14 -> Done,
     SetLink = 0x15 -> Done,
+    ProcessMad = 0x16 -> MadReply,
+    SetDescription = 0x17 -> Done,
     CreateRegion = 0x20 -> Created,
     ModifyRegion = 0x21 -> Done,
     CreateCq = 0x30 -> Created,
@@ -260,6 +262,24 @@ layout! {
         1 => up: u8,
     }
 
+    /// Puts a Get or Set to the device's own subnet management or performance agent.
+    struct ProcessMad[264] {
+        0 => mad: [u8; MAD_BYTES],
+        256 => port: u8,
+        257 => ignore_m_key: u8,
+    }
+
+    /// An agent's response. There is none to a request with the wrong M_Key.
+    struct MadReply[264] {
+        0 => mad: [u8; MAD_BYTES],
+        256 => answered: u8,
+    }
+
+    /// Sets the text by which the node introduces itself to the subnet.
+    struct SetDescription[64] {
+        0 => text: [u8; DESCRIPTION_BYTES],
+    }
+
     /// Creates a region or a window, and returns its key.
     struct CreateRegion[32] {
         0 => iova: u64,
@@ -330,7 +350,9 @@ layout! {
 
     /// Creates a QP, in the reset state, in the pending extents.
     ///
-    /// An XRC target has an XRCD and nothing else. An XRC initiator has no receive CQ.
+    /// An XRC target has an XRCD and nothing else. An XRC initiator has no receive CQ. An SMI or
+    /// GSI QP is 0 or 1 on the wire; in commands, doorbells and completions it has the number that
+    /// this returns.
     struct CreateQp[64] {
         0 => cookie: u64,
         8 => rings: QpShapes,

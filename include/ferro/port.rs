@@ -2,6 +2,44 @@
 
 //! Ports. They are numbered from 1, and their attributes are coded as in InfiniBand's PortInfo.
 
+/// The size of a management datagram.
+pub const MAD_BYTES: usize = 256;
+/// The size of a node's description.
+pub const DESCRIPTION_BYTES: usize = 64;
+
+/// How a node describes itself after a reset.
+pub const DEFAULT_DESCRIPTION: [u8; DESCRIPTION_BYTES] = description("Ferro HCA");
+
+/// A description of at most [`DESCRIPTION_BYTES`], padded with zeros.
+pub const fn description(text: &str) -> [u8; DESCRIPTION_BYTES] {
+    let mut padded = [0; DESCRIPTION_BYTES];
+    let mut place = 0;
+    while place < text.len() && place < DESCRIPTION_BYTES {
+        padded[place] = text.as_bytes()[place];
+        place += 1;
+    }
+    padded
+}
+
+/// Whether the device's agents take a management datagram. Others are for software.
+pub fn is_for_agents(mad: &[u8; MAD_BYTES]) -> bool {
+    const LID_ROUTED: u8 = 0x01;
+    const PERFORMANCE: u8 = 0x04;
+    const DIRECTED: u8 = 0x81;
+    const GET: u8 = 0x01;
+    const SET: u8 = 0x02;
+    const TRAP_REPRESS: u8 = 0x07;
+    /// The one attribute that a subnet manager answers for.
+    const SM_INFO: u16 = 0x20;
+
+    let (class, method, attribute) = (mad[1], mad[3], u16::from_be_bytes([mad[16], mad[17]]));
+    match (class, method) {
+        (LID_ROUTED | DIRECTED, GET | SET) => attribute != SM_INFO,
+        (LID_ROUTED | DIRECTED, TRAP_REPRESS) | (PERFORMANCE, GET | SET) => true,
+        _ => false,
+    }
+}
+
 layout! {
     /// The attributes of a port.
     struct PortInfo[64] {

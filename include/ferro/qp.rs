@@ -54,6 +54,12 @@ impl QpType {
         !matches!(self, Self::XrcInitiator | Self::XrcTarget)
     }
 
+    /// Whether such a QP is its port's QP 0 or QP 1.
+    #[inline]
+    pub fn is_management(self) -> bool {
+        matches!(self, Self::Smi | Self::Gsi)
+    }
+
     /// Whether each send on such a QP names its destination.
     #[inline]
     pub fn is_datagram(self) -> bool {

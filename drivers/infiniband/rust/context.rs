@@ -10,6 +10,7 @@ use crate::{
     udata::Udata,
     Driver,
 };
+use core::cell::Cell;
 use kernel::prelude::*;
 
 /// A driver's context. It is dropped after every object that was created in it.
@@ -22,7 +23,8 @@ pub trait Operations<T: Driver>: Send + Sync + Sized {
     ) -> Result<impl PinInit<Self, Error>>;
 }
 
-pub(crate) type ContextObject<T> = Object<bindings::ib_ucontext, <T as Driver>::Context, Offers>;
+pub(crate) type ContextObject<T> =
+    Object<bindings::ib_ucontext, <T as Driver>::Context, Cell<Offers>>;
 
 pub(crate) fn install<T: Driver>(ops: &mut bindings::ib_device_ops) {
     ops.size_ib_ucontext = ContextObject::<T>::SIZE;
@@ -56,7 +58,11 @@ unsafe extern "C" fn create<T: Driver>(
         let udata = udata.ok_or(EINVAL)?;
         let data = T::Context::create(driver, &mappings, &udata)?;
         // SAFETY: The core allocated `size_ib_ucontext` bytes, and frees them after `destroy`.
-        unsafe { ContextObject::<T>::init(context, mappings.take(), data) }?;
+        // The initializer may make offers too, so they are moved in after it has run.
+        unsafe {
+            ContextObject::<T>::init(context, Cell::default(), data)?;
+            ContextObject::<T>::state(context).set(mappings.take());
+        }
         Ok(())
     })
 }

@@ -3,7 +3,7 @@
 //! The device: what a driver implements, and what it says of its hardware.
 
 use crate::{
-    ah, bindings, context, cq, mr, mw,
+    ah, bindings, context, cq, mad, mr, mw,
     object::errno,
     pd,
     port::{Gid, PortAttributes},
@@ -15,6 +15,9 @@ use crate::{
 };
 use core::fmt::Write as _;
 use kernel::{prelude::*, str::NullTerminatedFormatter};
+
+/// A node's description, padded with zeros.
+pub type Description = [u8; bindings::IB_DEVICE_NODE_DESC_MAX as usize];
 
 /// A verbs driver's device, and the types of its objects.
 ///
@@ -45,7 +48,11 @@ pub trait Driver: Send + Sync + Sized {
     /// The names of each port's counters, as in `hw_counters` and `rdma statistic`.
     const COUNTERS: &'static [&'static CStr] = &[];
 
-    /// Describes the device.
+    /// Whether each port has QP 0 and QP 1, and agents behind [`Self::process_mad`]. The core
+    /// creates those QPs during registration, and offers connection management and IPoIB on them.
+    const MANAGED: bool = false;
+
+    /// Describes the device. Registration fails if `max_sge_rd` is zero.
     fn query_device(&self) -> DeviceAttributes;
 
     /// Describes a port as it is now.
@@ -59,6 +66,21 @@ pub trait Driver: Send + Sync + Sized {
 
     /// Sets and clears bits of a port's capability mask.
     fn modify_port_capabilities(&self, _port: u32, _set: u32, _clear: u32) -> Result {
+        Err(EOPNOTSUPP)
+    }
+
+    /// Offers a management datagram to the device's agents: one that came to QP 0 or QP 1, one that
+    /// is sent to the port itself, or the core's own query of the counters.
+    fn process_mad(
+        &self,
+        _request: &mad::Request<'_>,
+        _response: &mut mad::Mad,
+    ) -> Result<mad::Outcome> {
+        Ok(mad::Outcome::Ignored)
+    }
+
+    /// Changes the text by which the node introduces itself to the subnet.
+    fn set_description(&self, _text: &Description) -> Result {
         Err(EOPNOTSUPP)
     }
 
@@ -153,6 +175,7 @@ pub struct DeviceAttributes {
 
 pub(crate) fn install<T: Driver>(ops: &mut bindings::ib_device_ops) {
     ops.query_device = Some(query_device::<T>);
+    ops.modify_device = Some(modify_device::<T>);
     ops.get_dev_fw_str = Some(firmware_string::<T>);
 }
 
@@ -173,6 +196,15 @@ unsafe extern "C" fn query_device<T: Driver>(
         )
     };
     let attributes = shared.driver.query_device();
+    let registers_fast = attributes
+        .capabilities
+        .contains(Capabilities::MEMORY_MANAGEMENT_EXTENSIONS);
+    // The core divides by these.
+    if attributes.properties.max_sge_rd == 0
+        || (registers_fast && attributes.properties.max_fast_reg_page_list_len == 0)
+    {
+        return EINVAL.to_errno();
+    }
     attributes.properties.store(raw);
     raw.device_cap_flags = attributes.capabilities.0;
     raw.atomic_cap = attributes.atomicity as u32;
@@ -182,6 +214,29 @@ unsafe extern "C" fn query_device<T: Driver>(
         raw.kernel_cap_flags = bindings::IBK_BLOCK_MULTICAST_LOOPBACK.into();
     }
     errno(|| udata.map_or(Ok(()), |udata| udata.exchange_nothing()))
+}
+
+/// # Safety
+///
+/// Only the core calls this, as `modify_device` of a device registered for `T`.
+unsafe extern "C" fn modify_device<T: Driver>(
+    device: *mut bindings::ib_device,
+    mask: c_int,
+    change: *mut bindings::ib_device_modify,
+) -> c_int {
+    if mask as u32 != bindings::IB_DEVICE_MODIFY_NODE_DESC {
+        return EOPNOTSUPP.to_errno();
+    }
+    // SAFETY: The core passes our device, and a change in which the description is set.
+    let (shared, text) = unsafe { (shared_of::<T>(device), (*change).node_desc) };
+    errno(|| {
+        let _changing = shared.description_lock.lock();
+        shared.driver.set_description(&text)?;
+        // SAFETY: The field is the driver's to set, and the lock keeps other writers off. The core
+        // reads it only as text of bounded length, and puts up with a change under way.
+        unsafe { (&raw mut (*device).node_desc).write_volatile(text) };
+        Ok(())
+    })
 }
 
 /// # Safety

@@ -68,9 +68,8 @@ const CLOSED: u32 = 2;
 pub(crate) struct Gate<C, X = ()> {
     target: *mut C,
     state: Atomic<u32>,
-    /// Whether an event came before the gate opened.
     #[pin]
-    delivery: SpinLockIrq<bool>,
+    delivery: SpinLockIrq<()>,
     pub(crate) extra: X,
 }
 
@@ -87,10 +86,9 @@ impl<C, X> Gate<C, X> {
     }
 
     fn deliver(&self, handler: impl FnOnce(*mut C)) {
-        let mut missed = self.delivery.lock();
-        match self.target() {
-            Some(target) => handler(target),
-            None => *missed = true,
+        let _delivery = self.delivery.lock();
+        if let Some(target) = self.target() {
+            handler(target);
         }
     }
 }
@@ -103,7 +101,7 @@ impl<C, X> Keeper<C, X> {
         let gate = pin_init!(Gate {
             target,
             state: Atomic::new(WAITING),
-            delivery <- new_spinlock_irq!(false),
+            delivery <- new_spinlock_irq!(()),
             extra,
         });
         Arc::pin_init(gate, GFP_KERNEL).map(Self)
@@ -120,11 +118,6 @@ impl<C, X> Keeper<C, X> {
             // INVARIANT: The caller vouches for the target. Losing a race to `close` is fine.
             let _ = self.0.state.cmpxchg(WAITING, OPEN, Release);
         }
-    }
-
-    /// Whether an event has been dropped because the gate was shut.
-    pub(crate) fn missed_events(&self) -> bool {
-        *self.0.delivery.lock()
     }
 
     /// Stops events for good, after waiting for a handler that is running.
@@ -161,35 +154,72 @@ macro_rules! call_event_handler {
     };
 }
 
-/// Reports events of a device and of its ports.
+/// The events of a device that is not yet registered: for the device and then for each port, a bit
+/// for each kind. Only the holder of the gate's lock touches them.
+pub(crate) struct Backlog(KVec<Atomic<u32>>);
+
+impl Backlog {
+    pub(crate) fn new(ports: u8) -> Result<Self> {
+        let mut kinds = KVec::new();
+        for _ in 0..=ports {
+            kinds.push(Atomic::new(0), GFP_KERNEL)?;
+        }
+        Ok(Self(kinds))
+    }
+}
+
+/// Reports events of a device and of its ports. Those during registration are held until its end.
 #[derive(Clone)]
-pub struct DeviceEvents(pub(crate) Arc<Gate<bindings::ib_device, u32>>);
+pub struct DeviceEvents(pub(crate) Arc<Gate<bindings::ib_device, Backlog>>);
 
 impl DeviceEvents {
     /// Reports that the device has failed for good.
     pub fn fatal(&self) {
-        self.dispatch(bindings::IB_EVENT_DEVICE_FATAL, 0);
+        self.dispatch(0, 1 << bindings::IB_EVENT_DEVICE_FATAL);
     }
 
     /// Reports an event of a port. One for a port that the device lacks is ignored.
     pub fn port(&self, port: u32, event: PortEvent) {
-        if (1..=self.0.extra).contains(&port) {
-            self.dispatch(event as u32, port);
+        if port != 0 {
+            self.dispatch(port, 1 << event as u32);
         }
     }
 
-    fn dispatch(&self, event: bindings::ib_event_type, port_num: u32) {
-        self.0.deliver(|device| {
+    /// Reports what was held, once the gate is open.
+    pub(crate) fn catch_up(&self) {
+        (0..self.0.extra.0.len() as u32).for_each(|port| self.dispatch(port, 0));
+    }
+
+    /// Reports the kinds in `new` and those that were held, or holds them all.
+    fn dispatch(&self, port_num: u32, new: u32) {
+        const ACTIVE: u32 = 1 << bindings::IB_EVENT_PORT_ACTIVE;
+        const ERROR: u32 = 1 << bindings::IB_EVENT_PORT_ERR;
+
+        let Some(held) = self.0.extra.0.get(port_num as usize) else {
+            return;
+        };
+        let _delivery = self.0.delivery.lock();
+        // Of a port's ups and downs, the last one counts.
+        let superseded = if new & (ACTIVE | ERROR) != 0 {
+            ACTIVE | ERROR
+        } else {
+            0
+        };
+        let kinds = (held.xchg(0, Relaxed) & !superseded) | new;
+        let Some(device) = self.0.target() else {
+            return held.store(kinds, Relaxed);
+        };
+        for event in (0..u32::BITS).filter(|kind| kinds & (1 << kind) != 0) {
             let mut event = bindings::ib_event {
                 device,
                 event,
                 ..Default::default()
             };
             event.element.port_num = port_num;
-            // SAFETY: By the gate's invariant the device is registered, and the port is valid.
-            // The function copies the event and does not sleep.
+            // SAFETY: By the gate's invariant the device is registered while we hold the lock, and
+            // the port is valid. The function copies the event and does not sleep.
             unsafe { bindings::ib_dispatch_event(&event) };
-        });
+        }
     }
 }
 
@@ -201,9 +231,17 @@ impl CqEvents {
     /// Reports that the armed CQ has a new completion.
     pub fn completion(&self) {
         self.0.deliver(|cq| {
-            // SAFETY: By the gate's invariant the CQ is valid and its handler may be called.
+            // SAFETY: By the gate's invariant the CQ is valid and its handler may be called, but
+            // for one gap: `ib_alloc_cq` arms a CQ before it stores the workqueue that its handler
+            // uses. Such a CQ has no QP yet, so there is nothing to report.
             unsafe {
-                if let Some(handler) = (*cq).comp_handler {
+                let queues_work = matches!(
+                    (*cq).poll_ctx,
+                    bindings::IB_POLL_WORKQUEUE | bindings::IB_POLL_UNBOUND_WORKQUEUE
+                );
+                let is_ready =
+                    !queues_work || !(&raw const (*cq).comp_wq).read_volatile().is_null();
+                if let Some(handler) = (*cq).comp_handler.filter(|_| is_ready) {
                     handler(cq, (*cq).cq_context);
                 }
             }

@@ -3,8 +3,9 @@
 //! Device memory that a context's process may map.
 
 use crate::bindings;
-use core::{cell::Cell, marker::PhantomData, ptr::NonNull};
+use core::{cell::Cell, ptr::NonNull};
 use kernel::{
+    device::{Bound, Device},
     error::to_result,
     page::{PAGE_SHIFT, PAGE_SIZE},
     prelude::*,
@@ -16,14 +17,14 @@ use kernel::{
 pub struct IoPages<'a> {
     first_frame: usize,
     bytes: usize,
-    _device: PhantomData<&'a ()>,
+    device: &'a Device<Bound>,
 }
 
 impl<'a> IoPages<'a> {
     /// Part of a PCI BAR. Fails with `EINVAL` unless it is whole pages within the BAR.
     #[cfg(CONFIG_PCI)]
     pub fn of_bar(
-        device: &'a kernel::pci::Device<kernel::device::Bound>,
+        device: &'a kernel::pci::Device<Bound>,
         bar: u32,
         offset: usize,
         bytes: usize,
@@ -39,7 +40,7 @@ impl<'a> IoPages<'a> {
         Ok(Self {
             first_frame: start >> PAGE_SHIFT,
             bytes,
-            _device: PhantomData,
+            device: device.as_ref(),
         })
     }
 }
@@ -88,8 +89,12 @@ impl Mappings {
     }
 
     /// Lets the process map `pages`, uncached, at `offset`, which is aligned to a page.
+    ///
+    /// The pages must be those of the registration's parent, which outlasts every mapping.
     pub fn offer_io(&self, offset: u64, pages: IoPages<'_>) -> Result {
-        if offset % PAGE_SIZE as u64 != 0 {
+        // SAFETY: The context is alive, and its device's parent does not change.
+        let parent = unsafe { (*(*self.context).device).dma_device };
+        if offset % PAGE_SIZE as u64 != 0 || parent != crate::support::raw_device(pages.device) {
             return Err(EINVAL);
         }
         let page = u32::try_from(offset >> PAGE_SHIFT)?;

@@ -99,7 +99,7 @@ pub trait Operations<T: Driver>: Send + Sync + Sized {
         Err(EINVAL)
     }
 
-    /// Runs before the region is dropped, and may refuse that while a window is bound to it.
+    /// Runs before a region is dropped whose PD has windows, and may refuse if one is bound to it.
     fn deregister(&self) -> Result {
         Ok(())
     }
@@ -271,8 +271,12 @@ unsafe extern "C" fn deregister<T: Driver>(
     _: *mut bindings::ib_udata,
 ) -> c_int {
     errno(|| {
-        // SAFETY: The core passes a live region.
-        unsafe { MrObject::<T>::data(mr) }.deregister()?;
+        // SAFETY: The core passes a live region, in a live domain.
+        let (data, windows) = unsafe { (MrObject::<T>::data(mr), PdObject::<T>::state((*mr).pd)) };
+        // A refusal must end when the windows do, or the core would abandon the region and its PD.
+        if windows.load(Relaxed) != 0 {
+            data.deregister()?;
+        }
         // SAFETY: The region is a box that `boxed` leaked, and success makes this its last use.
         unsafe {
             MrObject::<T>::drop_in_place(mr);

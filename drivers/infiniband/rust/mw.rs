@@ -9,7 +9,7 @@ use crate::{
     udata::Udata,
     Driver, Unsupported,
 };
-use kernel::prelude::*;
+use kernel::{prelude::*, sync::atomic::Relaxed};
 
 c_enum! {
     /// How a window is bound and invalidated.
@@ -71,6 +71,8 @@ unsafe extern "C" fn create<T: Driver>(
         // SAFETY: The core allocated `size_ib_mw` bytes, and frees them after `destroy`. The key
         // is the driver's to set.
         unsafe { (*mw).rkey = MwObject::<T>::init(mw, (), data)?.key() };
+        // SAFETY: The domain is live.
+        unsafe { PdObject::<T>::state((*mw).pd) }.fetch_add(1, Relaxed);
         Ok(())
     })
 }
@@ -80,6 +82,10 @@ unsafe extern "C" fn create<T: Driver>(
 /// Only the core calls this, as `dealloc_mw` of a device registered for `T`.
 unsafe extern "C" fn destroy<T: Driver>(mw: *mut bindings::ib_mw) -> c_int {
     // SAFETY: The core destroys a window that `create` made once, after its last use.
-    unsafe { MwObject::<T>::drop_in_place(mw) };
+    // Its domain outlives it.
+    unsafe {
+        MwObject::<T>::drop_in_place(mw);
+        PdObject::<T>::state((*mw).pd).fetch_sub(1, Relaxed);
+    }
     0
 }

@@ -9,7 +9,7 @@ use crate::{
     udata::Udata,
     Driver,
 };
-use kernel::prelude::*;
+use kernel::{prelude::*, sync::atomic::Atomic};
 
 /// A driver's protection domain. It is dropped after every object that belongs to it.
 pub trait Operations<T: Driver>: Send + Sync + Sized {
@@ -17,7 +17,8 @@ pub trait Operations<T: Driver>: Send + Sync + Sized {
     fn create(driver: &T, udata: Option<&Udata<'_, T>>) -> Result<impl PinInit<Self, Error>>;
 }
 
-pub(crate) type PdObject<T> = Object<bindings::ib_pd, <T as Driver>::Pd>;
+/// The state is the number of memory windows in the domain.
+pub(crate) type PdObject<T> = Object<bindings::ib_pd, <T as Driver>::Pd, Atomic<u32>>;
 
 pub(crate) fn install<T: Driver>(ops: &mut bindings::ib_device_ops) {
     ops.size_ib_pd = PdObject::<T>::SIZE;
@@ -42,7 +43,7 @@ unsafe extern "C" fn create<T: Driver>(
     errno(|| {
         let data = T::Pd::create(driver, udata.as_ref())?;
         // SAFETY: The core allocated `size_ib_pd` bytes, and frees them after `destroy`.
-        unsafe { PdObject::<T>::init(pd, (), data) }.map(drop)
+        unsafe { PdObject::<T>::init(pd, Atomic::new(0), data) }.map(drop)
     })
 }
 

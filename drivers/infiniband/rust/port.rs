@@ -86,7 +86,10 @@ unsafe extern "C" fn immutable<T: Driver>(
     let (config, raw) = unsafe { (&shared_of::<T>(device).config, &mut *raw) };
     raw.pkey_tbl_len = config.pkeys.into();
     raw.gid_tbl_len = config.gids.into();
-    raw.core_cap_flags = bindings::RDMA_CORE_CAP_PROT_IB;
+    (raw.core_cap_flags, raw.max_mad_size) = match T::MANAGED {
+        true => (bindings::RDMA_CORE_PORT_IBA_IB, bindings::IB_MGMT_MAD_SIZE),
+        false => (bindings::RDMA_CORE_CAP_PROT_IB, 0),
+    };
     0
 }
 

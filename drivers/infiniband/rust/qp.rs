@@ -81,7 +81,7 @@ pub trait Operations<T: Driver>: Send + Sync + Sized {
         udata: Option<&Udata<'_, T>>,
     ) -> Result<impl PinInit<Self, Error>>;
 
-    /// The QP's number.
+    /// The QP's number. An SMI or GSI QP is 0 or 1, and is not asked.
     fn number(&self) -> u32;
 
     /// What the QP's queues hold.

@@ -37,6 +37,7 @@ pub mod context;
 pub mod cq;
 pub mod device;
 pub mod event;
+pub mod mad;
 pub mod mmap;
 pub mod mr;
 pub mod mw;

@@ -4,7 +4,7 @@
 
 use crate::{
     bindings,
-    event::{DeviceEvents, Keeper, PortEvent},
+    event::{Backlog, DeviceEvents, Keeper},
     object::Object,
     stats::Descriptions,
     Driver,
@@ -13,7 +13,9 @@ use core::{marker::PhantomData, num::NonZero, ptr::NonNull};
 use kernel::{
     device::{Bound, Device},
     error::to_result,
+    new_mutex,
     prelude::*,
+    sync::Mutex,
 };
 
 /// What never changes about a device.
@@ -25,6 +27,8 @@ pub struct Config {
     pub name: &'static CStr,
     /// The device's GUID.
     pub node_guid: u64,
+    /// The node's first description.
+    pub description: crate::device::Description,
     /// How many ports the device has.
     pub ports: NonZero<u8>,
     /// How many interrupt vectors a CQ may choose from.
@@ -41,10 +45,12 @@ pub(crate) struct Shared<T> {
     pub(crate) config: Config,
     pub(crate) counters: Descriptions,
     #[pin]
+    pub(crate) description_lock: Mutex<()>,
+    #[pin]
     pub(crate) driver: T,
 }
 
-type DeviceObject<T> = Object<bindings::ib_device, Shared<T>, Keeper<bindings::ib_device, u32>>;
+type DeviceObject<T> = Object<bindings::ib_device, Shared<T>, Keeper<bindings::ib_device, Backlog>>;
 
 /// # Safety
 ///
@@ -122,11 +128,13 @@ impl<'a, T: Driver + 'a> Registration<'a, T> {
         // SAFETY: The device is ours alone until it is registered.
         unsafe { describe::<T>(raw, parent, &config) };
 
-        let keeper = Keeper::new(raw, config.ports.get().into())?;
-        let driver = driver(DeviceEvents(keeper.0.clone()));
+        let keeper = Keeper::new(raw, Backlog::new(config.ports.get())?)?;
+        let events = DeviceEvents(keeper.0.clone());
+        let driver = driver(events.clone());
         let shared = try_pin_init!(Shared {
             config,
             counters: Descriptions::new::<T>()?,
+            description_lock <- new_mutex!(()),
             driver <- driver,
         });
         // SAFETY: The allocation has the object's size, and outlives it in both ways out.
@@ -139,6 +147,9 @@ impl<'a, T: Driver + 'a> Registration<'a, T> {
             unsafe { DeviceObject::<T>::drop_in_place(raw) };
             return Err(error);
         }
+        // SAFETY: The device is registered, and the gate is closed before it is unregistered.
+        unsafe { DeviceObject::<T>::state(raw).open() };
+        events.catch_up();
         // INVARIANT: Established just above.
         Ok(Self {
             device,
@@ -176,7 +187,6 @@ unsafe fn describe<T: Driver>(
         owner: config.module.as_ptr(),
         driver_id: bindings::RDMA_DRIVER_UNKNOWN,
         uverbs_abi_ver: T::USER_ABI_VERSION,
-        enable_driver: Some(enable::<T>),
         ..Default::default()
     };
     for install in [
@@ -184,6 +194,7 @@ unsafe fn describe<T: Driver>(
         crate::context::install::<T>,
         crate::cq::install::<T>,
         crate::device::install::<T>,
+        crate::mad::install::<T>,
         crate::mr::install::<T>,
         crate::mw::install::<T>,
         crate::pd::install::<T>,
@@ -201,27 +212,8 @@ unsafe fn describe<T: Driver>(
         (*bindings::rdma_helper_device_of(device)).parent = parent;
         (*device).node_type = bindings::RDMA_NODE_IB_CA as u8;
         (*device).node_guid = config.node_guid.to_be();
+        (*device).node_desc = config.description;
         (*device).phys_port_cnt = config.ports.get().into();
         (*device).num_comp_vectors = config.completion_vectors.get().into();
     }
-}
-
-/// # Safety
-///
-/// Only the core calls this, as `enable_driver` of a device registered for `T`.
-unsafe extern "C" fn enable<T: Driver>(device: *mut bindings::ib_device) -> c_int {
-    // SAFETY: The core passes our device.
-    let keeper = unsafe { DeviceObject::<T>::state(device) };
-    // SAFETY: The core has set up the caches that events update. The gate is closed before the
-    // device is unregistered or freed.
-    unsafe { keeper.open() };
-    if keeper.missed_events() {
-        // A port may have changed since the core cached it. These two make it look again.
-        let events = DeviceEvents(keeper.0.clone());
-        for port in 1..=keeper.0.extra {
-            events.port(port, PortEvent::GidChange);
-            events.port(port, PortEvent::PkeyChange);
-        }
-    }
-    0
 }

@@ -4,7 +4,12 @@
 
 use crate::{bindings, context::ContextObject, mr::Access, umem::Umem, Driver};
 use core::{marker::PhantomData, ptr::NonNull};
-use kernel::{error::to_result, prelude::*, uaccess::UserSlice};
+use kernel::{
+    device::{Bound, Device},
+    error::to_result,
+    prelude::*,
+    uaccess::UserSlice,
+};
 use zerocopy::Immutable;
 
 /// A system call in progress, with the provider's request and room for the driver's reply.
@@ -17,7 +22,8 @@ pub struct Udata<'a, T> {
     bundle: NonNull<bindings::uverbs_attr_bundle>,
     device: *mut bindings::ib_device,
     has_context: bool,
-    _driver: PhantomData<&'a T>,
+    /// Hands out `T`'s objects, which may be written through, so it must not be covariant in `T`.
+    _driver: PhantomData<&'a mut T>,
 }
 
 // The core's own conversion from udata to its bundle is `container_of`.
@@ -107,9 +113,25 @@ impl<'a, T: Driver> Udata<'a, T> {
     }
 
     /// Pins a range of the caller's memory, within its locked-memory limit, and maps it for DMA.
-    pub fn pin(&self, address: u64, bytes: u64, access: Access) -> Result<Umem> {
+    ///
+    /// `parent` is the device that the registration does DMA as; any other is `EINVAL`.
+    pub fn pin<'p>(
+        &self,
+        parent: &'p Device<Bound>,
+        address: u64,
+        bytes: u64,
+        access: Access,
+    ) -> Result<Umem<'p>> {
         // SAFETY: By the invariants the device is registered, and the current task is the caller.
-        unsafe { Umem::new(self.device, address.try_into()?, bytes.try_into()?, access) }
+        unsafe {
+            Umem::new(
+                self.device,
+                parent,
+                address.try_into()?,
+                bytes.try_into()?,
+                access,
+            )
+        }
     }
 
     /// Reads a word of the core's own part of the request from user memory, a second time.

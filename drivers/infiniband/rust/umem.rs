@@ -4,7 +4,12 @@
 
 use crate::{bindings, mr::Access};
 use core::ptr::NonNull;
-use kernel::{device::Device, error::from_err_ptr, prelude::*, sync::aref::ARef};
+use kernel::{
+    device::{Bound, Device},
+    error::from_err_ptr,
+    prelude::*,
+    sync::aref::ARef,
+};
 
 /// A pinned range of a process's memory, from [`Udata::pin`](crate::udata::Udata::pin).
 ///
@@ -13,17 +18,18 @@ use kernel::{device::Device, error::from_err_ptr, prelude::*, sync::aref::ARef};
 /// # Invariants
 ///
 /// `raw` is a live umem of plain pinned pages, which nothing changes until it is released.
-pub struct Umem {
+pub struct Umem<'a> {
     raw: NonNull<bindings::ib_umem>,
     writable: bool,
     /// Releasing the umem looks at the RDMA device, and unmaps through its parent.
-    _devices: [ARef<Device>; 2],
+    _device: ARef<Device>,
+    _parent: &'a Device<Bound>,
 }
 
 // SAFETY: A umem may be released by any task.
-unsafe impl Send for Umem {}
+unsafe impl Send for Umem<'_> {}
 // SAFETY: Shared references only read what never changes.
-unsafe impl Sync for Umem {}
+unsafe impl Sync for Umem<'_> {}
 
 /// A run of a [`Umem`]'s bytes that is contiguous on the bus.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,24 +40,27 @@ pub struct Segment {
     pub bytes: u64,
 }
 
-impl Umem {
+impl<'a> Umem<'a> {
     /// # Safety
     ///
     /// `device` is registered, and the current task is making a system call on it.
     pub(crate) unsafe fn new(
         device: *mut bindings::ib_device,
+        parent: &'a Device<Bound>,
         address: usize,
         bytes: usize,
         access: Access,
     ) -> Result<Self> {
-        // SAFETY: A registered device is alive, as is the device that it does DMA through.
-        let devices = unsafe {
-            [
-                bindings::rdma_helper_device_of(device),
+        // SAFETY: A registered device is alive, and its parent does not change.
+        let (own, dma_device) = unsafe {
+            (
+                Device::get_device(bindings::rdma_helper_device_of(device)),
                 (*device).dma_device,
-            ]
-            .map(|raw| Device::get_device(raw))
+            )
         };
+        if dma_device != crate::support::raw_device(parent) {
+            return Err(EINVAL);
+        }
         // SAFETY: The device is registered, and the current task has an address space.
         let raw = from_err_ptr(unsafe {
             bindings::rdma_helper_umem_get_va(device, address, bytes, access.0 as c_int)
@@ -60,7 +69,8 @@ impl Umem {
         Ok(Self {
             raw: NonNull::new(raw).ok_or(ENOMEM)?,
             writable: access.needs_writable_memory(),
-            _devices: devices,
+            _device: own,
+            _parent: parent,
         })
     }
 
@@ -97,7 +107,7 @@ impl Umem {
     }
 }
 
-impl Drop for Umem {
+impl Drop for Umem<'_> {
     fn drop(&mut self) {
         // SAFETY: By the invariant the umem is live, and we hold the devices that it points to.
         unsafe { bindings::ib_umem_release(self.raw.as_ptr()) };

@@ -13,7 +13,7 @@ use rdma::{
     udata::Udata,
 };
 
-/// Bounds the kernel memory that address handles take.
+/// Bounds the kernel memory that users' address handles take. The kernel's own do not count.
 pub(crate) const MAX_ADDRESS_HANDLES: u32 = 65_536;
 
 /// Cuts a number to a byte in such a way that one which is too large stays out of range.
@@ -58,8 +58,8 @@ pub(crate) fn from_path(path: &Path) -> AddressVector {
 
 pub(crate) struct AddressHandle<'a> {
     pub(crate) path: Path,
-    /// Never the last reference, since the PD has one, so dropping it does not sleep.
-    hca: Arc<Hca<'a>>,
+    /// The adapter whose count a user's handle is in.
+    counted_in: Option<Arc<Hca<'a>>>,
 }
 
 impl<'a> rdma::ah::Operations<Ferro<'a>> for AddressHandle<'a> {
@@ -74,11 +74,11 @@ impl<'a> rdma::ah::Operations<Ferro<'a>> for AddressHandle<'a> {
         if !path.is_in_range(hca.info.tables()) {
             return Err(EINVAL);
         }
-        let others = hca.address_handles.fetch_add(1, Relaxed);
-        let this = Self {
-            path,
-            hca: hca.clone(),
-        };
+        let counted_in = udata.map(|_| hca.clone());
+        let others = counted_in
+            .as_ref()
+            .map_or(0, |hca| hca.address_handles.fetch_add(1, Relaxed));
+        let this = Self { path, counted_in };
         Ok((others < MAX_ADDRESS_HANDLES).then_some(this).ok_or(ENOMEM))
     }
 
@@ -89,6 +89,8 @@ impl<'a> rdma::ah::Operations<Ferro<'a>> for AddressHandle<'a> {
 
 impl Drop for AddressHandle<'_> {
     fn drop(&mut self) {
-        self.hca.address_handles.fetch_sub(1, Relaxed);
+        if let Some(hca) = &self.counted_in {
+            hca.address_handles.fetch_sub(1, Relaxed);
+        }
     }
 }

@@ -271,7 +271,7 @@ impl<'a> Control<'a> {
     }
 
     /// Asks the device whether it is well.
-    pub(crate) fn is_running(&self) -> bool {
+    fn is_running(&self) -> bool {
         self.registers.state() == Some(DeviceState::Running)
     }
 

@@ -32,7 +32,7 @@ pub(crate) struct Cq<'a> {
     pub(crate) handle: Handle<'a>,
     _subscription: Subscription<'a>,
     #[pin]
-    user: Mutex<Option<UserRing>>,
+    user: Mutex<Option<UserRing<'a>>>,
     kernel: Option<Arc<KernelCq>>,
 }
 
@@ -71,7 +71,7 @@ impl<'a> rdma::cq::Operations<Ferro<'a>> for Cq<'a> {
         };
         let (handle, user, kernel) = match udata {
             Some(udata) => {
-                let ring = UserRing::from_request(udata, COMPLETION_RING, init.entries)?;
+                let ring = UserRing::from_request(hca, udata, COMPLETION_RING, init.entries)?;
                 udata.reply(&())?;
                 let handle = Handle::create(
                     hca,
@@ -102,7 +102,7 @@ impl<'a> rdma::cq::Operations<Ferro<'a>> for Cq<'a> {
     }
 
     fn resize(&self, entries: u32, udata: &Udata<'_, Ferro<'a>>) -> Result {
-        let ring = UserRing::from_request(udata, COMPLETION_RING, entries)?;
+        let ring = UserRing::from_request(&self.handle.hca, udata, COMPLETION_RING, entries)?;
         udata.reply(&())?;
         let mut current = self.user.lock();
         let command = ResizeCq {

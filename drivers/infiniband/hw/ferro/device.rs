@@ -4,14 +4,18 @@
 
 use crate::{ah, context, cq, domain, hca::Hca, mr, qp, srq};
 use ferro_abi::{
-    command::{ModifyPort, QueryCounters, QueryGid, QueryPkey, QueryPort},
+    command::{
+        ModifyPort, ProcessMad, QueryCounters, QueryGid, QueryPkey, QueryPort, SetDescription,
+    },
     counters,
     limits::*,
+    port::is_for_agents,
     registers::{DEVICE_ABI_VERSION, DEVICE_ID, VENDOR_ID},
 };
 use kernel::{prelude::*, sync::Arc};
 use rdma::{
-    device::{Atomicity, Capabilities, DeviceAttributes, Properties},
+    device::{Atomicity, Capabilities, Description, DeviceAttributes, Properties},
+    mad,
     port::{Gid, PortAttributes, PortProperties},
 };
 
@@ -35,6 +39,8 @@ impl<'a> rdma::Driver for Ferro<'a> {
 
     const USER_ABI_VERSION: u32 = ferro_abi::user::USER_ABI_VERSION;
     const COUNTERS: &'static [&'static CStr] = counters::NAMES;
+
+    const MANAGED: bool = true;
 
     fn query_device(&self) -> DeviceAttributes {
         let info = &self.0.info;
@@ -148,6 +154,38 @@ impl<'a> rdma::Driver for Ferro<'a> {
             ..Default::default()
         };
         self.0.control.run(command).map(drop)
+    }
+
+    fn process_mad(
+        &self,
+        request: &mad::Request<'_>,
+        response: &mut mad::Mad,
+    ) -> Result<mad::Outcome> {
+        // The device answers from the wire by itself, so only local requests get past this.
+        if !is_for_agents(request.mad) {
+            return Ok(mad::Outcome::Ignored);
+        }
+        let reply = self.0.control.run(ProcessMad {
+            mad: *request.mad,
+            port: request.port.try_into()?,
+            ignore_m_key: request.ignore_m_key.into(),
+            ..Default::default()
+        })?;
+        *response = reply.mad;
+        Ok(match reply.answered {
+            0 => mad::Outcome::Consumed,
+            _ => mad::Outcome::Answered,
+        })
+    }
+
+    fn set_description(&self, text: &Description) -> Result {
+        self.0
+            .control
+            .run(SetDescription {
+                text: *text,
+                reserved: [],
+            })
+            .map(drop)
     }
 
     fn read_counters(&self, port: u32, values: &mut [u64]) -> Result {

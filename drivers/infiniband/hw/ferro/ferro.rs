@@ -123,6 +123,7 @@ impl pci::Driver for FerroDriver {
             module: kernel::module::this_module::<LocalModule>(),
             name: c"ferro",
             node_guid: hca.info.node_guid,
+            description: ferro_abi::port::DEFAULT_DESCRIPTION,
             ports: NonZero::new(hca.info.ports).ok_or(ENODEV)?,
             completion_vectors: NonZero::new(hca.completion_vectors()).ok_or(ENODEV)?,
             pkeys: hca.info.pkeys,

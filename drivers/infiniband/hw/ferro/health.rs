@@ -3,8 +3,8 @@
 //! Noticing that the device has died, and standing in for its interrupts afterwards.
 
 use crate::{hca::Hca, listeners::Listener};
+use ferro_abi::command::QueryDevice;
 use kernel::{
-    prelude::*,
     sync::{
         atomic::{Atomic, Full, Relaxed},
         Arc,
@@ -51,11 +51,11 @@ impl<'a> Monitor<'a> {
 impl Task for Monitor<'_> {
     fn run(&self) -> Msecs {
         let control = &self.hca.control;
+        // Any command will do: a device that does not answer it is given up on, so a consumer that
+        // waits for a flush cannot wait for ever.
+        let _ = control.run(QueryDevice::default());
         if !control.is_dead() {
-            if control.is_running() {
-                return CHECK_INTERVAL;
-            }
-            control.give_up(fmt!("it stopped"));
+            return CHECK_INTERVAL;
         }
         let just_died = !self.death_reported.xchg(true, Relaxed);
         if let Some(events) = self.hca.device_events.as_ref().filter(|_| just_died) {

@@ -39,10 +39,10 @@ fn describe(pd: &Pd<'_>, kind: RegionKind, access: Access) -> CreateRegion {
 }
 
 /// What a user's region stands for.
-struct Pinned {
+struct Pinned<'a> {
     range: UserRange,
     access: Access,
-    memory: Umem,
+    memory: Umem<'a>,
 }
 
 /// The page list of a fast region, which the device reads when it executes a registration.
@@ -55,14 +55,14 @@ struct PageList {
 pub(crate) struct Region<'a> {
     handle: Handle<'a>,
     #[pin]
-    pinned: Mutex<Option<Pinned>>,
+    pinned: Mutex<Option<Pinned<'a>>>,
     page_list: Option<PageList>,
 }
 
 impl<'a> Region<'a> {
     fn new(
         handle: Handle<'a>,
-        pinned: Option<Pinned>,
+        pinned: Option<Pinned<'a>>,
         page_list: Option<PageList>,
     ) -> impl PinInit<Self, Error> {
         try_pin_init!(Self { handle, pinned <- new_mutex!(pinned), page_list })
@@ -85,7 +85,12 @@ impl<'a> rdma::mr::Operations<Ferro<'a>> for Region<'a> {
         if range.bytes > hca.info.max_region_bytes {
             return Err(EINVAL);
         }
-        let memory = udata.pin(range.address, range.bytes, access)?;
+        let memory = udata.pin(
+            hca.control.device.as_ref(),
+            range.address,
+            range.bytes,
+            access,
+        )?;
         let command = CreateRegion {
             iova: first_iova(range, access),
             bytes: range.bytes,
@@ -152,7 +157,14 @@ impl<'a> rdma::mr::Operations<Ferro<'a>> for Region<'a> {
         // Pages that were pinned for reading may be shared with other processes.
         let pin_anew = changes.range.is_some() || !old.memory.permits(access);
         let fresh = pin_anew
-            .then(|| udata.pin(range.address, range.bytes, access))
+            .then(|| {
+                udata.pin(
+                    hca.control.device.as_ref(),
+                    range.address,
+                    range.bytes,
+                    access,
+                )
+            })
             .transpose()?;
         let command = ModifyRegion {
             key: self.handle.number,

@@ -32,11 +32,11 @@ use rdma::{
 };
 
 /// Where a QP's rings are.
-enum Queues {
+enum Queues<'a> {
     /// An XRC target has none.
     None,
     User {
-        _memory: Umem,
+        _memory: Umem<'a>,
     },
     Kernel(Attachment),
 }
@@ -45,7 +45,7 @@ enum Queues {
 pub(crate) struct Qp<'a> {
     handle: Handle<'a>,
     _subscription: Subscription<'a>,
-    queues: Queues,
+    queues: Queues<'a>,
     qp_type: QpType,
     rings: QpRings,
     /// Held throughout a modification.

@@ -28,7 +28,7 @@ pub(crate) struct Srq<'a> {
     pub(crate) handle: Handle<'a>,
     _subscription: Subscription<'a>,
     #[pin]
-    user: Mutex<Option<UserRing>>,
+    user: Mutex<Option<UserRing<'a>>>,
     kernel: Option<Arc<SharedQueue>>,
 }
 
@@ -55,7 +55,7 @@ impl<'a> rdma::srq::Operations<Ferro<'a>> for Srq<'a> {
         };
         let (handle, user, kernel) = match udata {
             Some(udata) => {
-                let ring = UserRing::from_request(udata, RECEIVE_RING, init.requests)?;
+                let ring = UserRing::from_request(hca, udata, RECEIVE_RING, init.requests)?;
                 if ring.geometry.receive_sges() < init.sges {
                     return Err(EINVAL);
                 }
@@ -121,7 +121,12 @@ impl<'a> rdma::srq::Operations<Ferro<'a>> for Srq<'a> {
         // Moving a kernel ring would mean holding off posts, which cannot sleep, across a command.
         let ring = requests
             .map(|requests| {
-                UserRing::from_request(udata.ok_or(EOPNOTSUPP)?, RECEIVE_RING, requests)
+                UserRing::from_request(
+                    &self.handle.hca,
+                    udata.ok_or(EOPNOTSUPP)?,
+                    RECEIVE_RING,
+                    requests,
+                )
             })
             .transpose()?;
         udata.map(|udata| udata.reply(&())).transpose()?;

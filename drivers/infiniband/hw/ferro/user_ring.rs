@@ -2,7 +2,7 @@
 
 //! Rings that a provider allocates, and that the driver only pins.
 
-use crate::{context::read_request, device::Ferro};
+use crate::{context::read_request, device::Ferro, hca::Hca};
 use ferro_abi::{
     limits::PAGE_BYTES,
     memory::Extent,
@@ -13,15 +13,25 @@ use kernel::prelude::*;
 use rdma::{mr::Access, udata::Udata, umem::Umem};
 
 /// Pins memory for rings, which the device both reads and writes.
-pub(crate) fn pin_rings(udata: &Udata<'_, Ferro<'_>>, address: u64, bytes: usize) -> Result<Umem> {
+pub(crate) fn pin_rings<'a>(
+    hca: &Hca<'a>,
+    udata: &Udata<'_, Ferro<'a>>,
+    address: u64,
+    bytes: usize,
+) -> Result<Umem<'a>> {
     if address % PAGE_BYTES as u64 != 0 {
         return Err(EINVAL);
     }
-    udata.pin(address, bytes as u64, Access::LOCAL_WRITE)
+    udata.pin(
+        hca.control.device.as_ref(),
+        address,
+        bytes as u64,
+        Access::LOCAL_WRITE,
+    )
 }
 
 /// Describes pinned memory to the device.
-pub(crate) fn extents(memory: &Umem) -> impl Iterator<Item = Extent> + '_ {
+pub(crate) fn extents<'m>(memory: &'m Umem<'m>) -> impl Iterator<Item = Extent> + 'm {
     memory.segments().map(|segment| Extent {
         address: segment.address,
         bytes: segment.bytes,
@@ -30,15 +40,16 @@ pub(crate) fn extents(memory: &Umem) -> impl Iterator<Item = Extent> + '_ {
 }
 
 /// The ring of a user's CQ or SRQ.
-pub(crate) struct UserRing {
+pub(crate) struct UserRing<'a> {
     pub(crate) geometry: Ring,
-    pub(crate) memory: Umem,
+    pub(crate) memory: Umem<'a>,
 }
 
-impl UserRing {
+impl<'a> UserRing<'a> {
     /// Pins the ring that the provider's request describes, which must hold `entries`.
     pub(crate) fn from_request(
-        udata: &Udata<'_, Ferro<'_>>,
+        hca: &Hca<'a>,
+        udata: &Udata<'_, Ferro<'a>>,
         kind: RingKind,
         entries: u32,
     ) -> Result<Self> {
@@ -48,7 +59,7 @@ impl UserRing {
             .ok_or(EINVAL)?;
         Ok(Self {
             geometry,
-            memory: pin_rings(udata, request.address, geometry.bytes())?,
+            memory: pin_rings(hca, udata, request.address, geometry.bytes())?,
         })
     }
 }

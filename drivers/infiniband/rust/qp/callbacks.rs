@@ -122,9 +122,21 @@ unsafe extern "C" fn create<T: Driver>(
         };
         // SAFETY: The core allocated `size_ib_qp` bytes, and frees them after `destroy`.
         let data = unsafe { QpObject::<T>::init(qp, state, data) }?;
-        data.capacity().store(&mut raw.cap);
+        let capacity = data.capacity();
+        // For a consumer that uses its RDMA read and write helpers, the core divides by this.
+        if raw.cap.max_rdma_ctxs != 0 && capacity.max_send_sge == 0 {
+            // SAFETY: The object is initialized, and after our failure the core only frees it.
+            unsafe { QpObject::<T>::drop_in_place(qp) };
+            return Err(EINVAL);
+        }
+        capacity.store(&mut raw.cap);
+        let number = match qp_type {
+            QpType::Smi => 0,
+            QpType::Gsi => 1,
+            _ => data.number(),
+        };
         // SAFETY: The number is the driver's to set.
-        unsafe { (*qp).qp_num = data.number() };
+        unsafe { (*qp).qp_num = number };
         Ok(())
     })
 }

@@ -132,7 +132,8 @@ pub struct SendRequests<'a, T> {
     next: *const bindings::ib_send_wr,
     queue: QueueId,
     is_datagram: bool,
-    _list: PhantomData<&'a T>,
+    /// Hands out `T`'s objects, which may be written through, so it must not be covariant in `T`.
+    _list: PhantomData<&'a mut T>,
 }
 
 impl<'a, T: Driver> SendRequests<'a, T> {
@@ -186,7 +187,8 @@ impl<'a, T: Driver> SendRequests<'a, T> {
         // SAFETY: A well-formed request is the first field of the structure that its opcode and
         // the QP's type call for, and points to live objects of the same device.
         unsafe {
-            let extra = (*raw).ex.imm_data;
+            // Consumers leave unset what their opcode does not use.
+            let extra = || (*raw).ex.imm_data;
             let rdma = || {
                 let raw = &*raw.cast::<bindings::ib_rdma_wr>();
                 Remote {
@@ -222,12 +224,12 @@ impl<'a, T: Driver> SendRequests<'a, T> {
             };
             let operation = match (*raw).opcode {
                 bindings::IB_WR_SEND => send(Extra::None)?,
-                bindings::IB_WR_SEND_WITH_IMM => send(Extra::Immediate(extra))?,
+                bindings::IB_WR_SEND_WITH_IMM => send(Extra::Immediate(extra()))?,
                 bindings::IB_WR_SEND_WITH_INV if !self.is_datagram => {
-                    send(Extra::Invalidate(extra))?
+                    send(Extra::Invalidate(extra()))?
                 }
                 bindings::IB_WR_RDMA_WRITE => Operation::Write(rdma(), None),
-                bindings::IB_WR_RDMA_WRITE_WITH_IMM => Operation::Write(rdma(), Some(extra)),
+                bindings::IB_WR_RDMA_WRITE_WITH_IMM => Operation::Write(rdma(), Some(extra())),
                 bindings::IB_WR_RDMA_READ => Operation::Read(rdma()),
                 bindings::IB_WR_ATOMIC_CMP_AND_SWP => {
                     let (remote, compare, swap) = atomic();
@@ -241,7 +243,7 @@ impl<'a, T: Driver> SendRequests<'a, T> {
                     let (remote, addend, _) = atomic();
                     Operation::FetchAdd(remote, addend)
                 }
-                bindings::IB_WR_LOCAL_INV => Operation::LocalInvalidate(extra),
+                bindings::IB_WR_LOCAL_INV => Operation::LocalInvalidate(extra()),
                 bindings::IB_WR_REG_MR => {
                     let raw = &*raw.cast::<bindings::ib_reg_wr>();
                     Operation::Register(FastRegistration {

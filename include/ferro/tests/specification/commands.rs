@@ -42,6 +42,9 @@ fn ports() {
         ModifyPort[16] { set_capabilities: 4, clear_capabilities: 8, port: 2 }
             => "04000000 08000000 02";
         SetLink[8] { port: 2, up: 1 } => "02 01";
+        ProcessMad[264] { mad: [7; 256], port: 2, ignore_m_key: 1 } => "07".repeat(256) + "02 01";
+        MadReply[264] { mad: [7; 256], answered: 1 } => "07".repeat(256) + "01";
+        SetDescription[64] { text: ferro_abi::port::description("HCA") } => "48 43 41".to_owned() + &"00".repeat(61);
         PortInfo[64] {
             capabilities: 1, bad_pkeys: 2, qkey_violations: 3, lid: 4, sm_lid: 5, state: 6,
             physical_state: 7, lmc: 8, sm_service_level: 9, max_mtu: 10, active_mtu: 11,

@@ -4,7 +4,9 @@
 
 use std::{
     cell::UnsafeCell,
-    hint, mem,
+    hint,
+    marker::PhantomData,
+    mem,
     ops::{Deref, DerefMut},
     sync::atomic::{AtomicBool, Ordering},
     thread,
@@ -53,7 +55,7 @@ impl<T> Lock<T> {
         if self.threads.many && self.held.swap(true, Ordering::Acquire) {
             self.wait();
         }
-        Guard(self)
+        Guard(self, PhantomData)
     }
 
     #[cold]
@@ -76,7 +78,7 @@ impl<T> Lock<T> {
     /// This thread kept the lock, and has no other guard for it.
     #[inline(always)]
     pub unsafe fn resume(&self) -> Guard<'_, T> {
-        Guard(self)
+        Guard(self, PhantomData)
     }
 
     /// Uses the value under a kept lock, which stays held.
@@ -91,7 +93,8 @@ impl<T> Lock<T> {
     }
 }
 
-pub struct Guard<'a, T>(&'a Lock<T>);
+/// It lends out the value, so it may be shared between threads only if the value may.
+pub struct Guard<'a, T>(&'a Lock<T>, PhantomData<&'a mut T>);
 
 impl<T> Guard<'_, T> {
     /// Leaves the lock held, for a critical section that spans several verbs.

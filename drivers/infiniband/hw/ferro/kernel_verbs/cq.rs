@@ -17,8 +17,7 @@ use kernel::{
 };
 use rdma::{completion::Completions, cq::Arm};
 
-/// A QP's number, and whether its send side is meant. Each port has a QP 0 and a QP 1, but
-/// those of different ports never share a CQ.
+/// A QP's number, and whether its send side is meant.
 type Key = (u32, bool);
 
 struct State {

@@ -125,7 +125,7 @@ pub(super) fn create<'a>(
             rings = QpRings::from_shapes(request.rings, qp_type, has_srq)
                 .filter(|&offered| covers(offered, rings))
                 .ok_or(EINVAL)?;
-            let memory = pin_rings(udata, request.address, rings.bytes())?;
+            let memory = pin_rings(hca, udata, request.address, rings.bytes())?;
             command.rings = rings.shapes();
             command.context = udata.context().ok_or(EINVAL)?.0.number;
             let handle = Handle::create(hca, ObjectKind::Qp, command, extents(&memory))?;
