@@ -2,13 +2,15 @@
 
 //! An emulated InfiniBand subnet of Ferro adapters, served to QEMU over vfio-user.
 //!
-//! Each layer uses only those before it: [`wire`], [`transport`], [`hca`], [`fabric`], [`server`].
-//! Only the last one has sockets or a clock, so everything below it replays exactly.
+//! Each layer uses only those before it: [`wire`], [`transport`], [`management`], [`hca`],
+//! [`fabric`], [`server`]. Only the last one has sockets or a clock, so everything below it
+//! replays exactly.
 
 #![deny(unsafe_code)]
 
 pub mod fabric;
 pub mod hca;
+pub mod management;
 pub mod server;
 pub mod transport;
 pub mod wire;

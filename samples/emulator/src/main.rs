@@ -11,15 +11,17 @@ use lexopt::prelude::*;
 use std::{os::unix::net::UnixListener, path::PathBuf, process::ExitCode};
 
 const USAGE: &str = "\
-Usage: ferro-emulator --sm static [--ports 1|2] SOCKET...
+Usage: ferro-emulator --sm static|none [--ports 1|2] SOCKET...
 
 Serves one InfiniBand adapter on each SOCKET to QEMU's vfio-user-pci device, all on one switch.
 Prints \"ready\" once every socket listens.
 
   --sm static   no subnet manager: ports start active, and the Nth socket's port 1 has LID N
+  --sm none     ports start cold, and wait for a subnet manager in a guest
   --ports 1|2   ports of each adapter (1)";
 
 struct Options {
+    static_lids: bool,
     ports: u8,
     sockets: Vec<PathBuf>,
 }
@@ -41,14 +43,21 @@ fn parse_arguments() -> Result<Option<Options>> {
             _ => return Err(argument.unexpected().into()),
         }
     }
-    let manager = manager.context("--sm static is required; see --help")?;
-    ensure!(manager == "static", "--sm must be static, not {manager:?}");
+    let manager = manager.context("--sm static or --sm none is required; see --help")?;
+    ensure!(
+        manager == "static" || manager == "none",
+        "--sm must be static or none, not {manager:?}"
+    );
     ensure!(
         (1..=MAX_NODES).contains(&sockets.len()),
         "give 1 to {MAX_NODES} sockets, not {}",
         sockets.len()
     );
-    Ok(Some(Options { ports, sockets }))
+    Ok(Some(Options {
+        static_lids: manager == "static",
+        ports,
+        sockets,
+    }))
 }
 
 /// Listens on every path, or leaves none of them behind.
@@ -69,12 +78,20 @@ fn listen(paths: &[PathBuf]) -> Result<Vec<UnixListener>> {
 }
 
 fn run() -> Result<()> {
-    let Some(Options { ports, sockets }) = parse_arguments()? else {
+    let Some(Options {
+        static_lids,
+        ports,
+        sockets,
+    }) = parse_arguments()?
+    else {
         println!("{USAGE}");
         return Ok(());
     };
     let listeners = listen(&sockets)?;
-    let fabric = Fabric::with_static_lids(sockets.len(), ports);
+    let fabric = match static_lids {
+        true => Fabric::with_static_lids(sockets.len(), ports),
+        false => Fabric::with_cold_ports(sockets.len(), ports),
+    };
     println!("ready");
     server::serve(fabric, listeners).context("cannot wait for guests")
 }

@@ -5,10 +5,20 @@
 use super::Link;
 use crate::{wire::Packet, Nanos};
 
-/// One packet with a copy of its payload, and the port that sent it.
+/// Who sent a packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    Adapter(Link),
+    /// The switch itself, out of this port. Port 0 leaves the choice to its tables.
+    Switch {
+        port: u8,
+    },
+}
+
+/// One packet with a copy of its payload.
 #[derive(Clone, Debug)]
 pub struct Frame {
-    pub from: Link,
+    pub from: Source,
     pub packet: Packet,
     pub payload: Vec<u8>,
 }

@@ -6,18 +6,20 @@
 //! A QP looks at its timers only in its own turn, so by then any response that is owed has come:
 //! however long the process was kept from running, only a packet that was really lost times out.
 
+mod cables;
 mod medium;
 mod switch;
 
-pub use medium::{Frame, Medium};
+pub use medium::{Frame, Medium, Source};
 pub use switch::Link;
 
 use crate::{
-    hca::{Assignment, Hca, Identity, Payload, Role, Transmission},
-    wire::{is_multicast_lid, Body, Packet},
+    hca::{Hca, Identity, Payload, Role, Transmission},
+    management::{ManagedPort, Outgoing},
+    wire::{Body, Packet},
     Nanos,
 };
-use ferro_abi::{counters::Counter, memory::Extent};
+use ferro_abi::memory::Extent;
 use std::collections::VecDeque;
 use switch::Switch;
 
@@ -28,6 +30,8 @@ pub const MAX_NODES: usize = 16;
 const STATIC_PKEYS: [u16; 4] = [0xffff, 0x8001, 0x8002, 0x0001];
 /// A locally administered EUI-64.
 const GUID_BASE: u64 = 0x02fe_2200_0000_0000;
+const SWITCH_GUID: u64 = GUID_BASE + 0xff00;
+const STATIC_SWITCH_LID: u16 = 1024;
 
 // Work is measured in bytes copied, plus a charge for each step.
 const STEP_COST: u32 = 1 << 10;
@@ -41,6 +45,8 @@ const SETTLING: u32 = 20 << 20;
 pub struct Fabric {
     hcas: Vec<Hca>,
     switch: Switch,
+    /// What the switch has yet to send.
+    switch_outbox: VecDeque<Outgoing>,
     medium: Option<Box<dyn Medium>>,
     /// Nodes and QP numbers, in the order of their turns.
     run_queue: VecDeque<(usize, u32)>,
@@ -52,28 +58,44 @@ pub struct Fabric {
 impl Fabric {
     /// A subnet without a manager. Port 1 of node `n` has LID `n + 1`, and port 2 has 256 more.
     pub fn with_static_lids(nodes: usize, ports: u8) -> Self {
-        let mut switch = Switch::default();
-        let mut hca = |node: usize| {
+        let lid = |link: Link| (u16::from(link.port - 1) << 8) + link.node as u16 + 1;
+        let mut fabric = Self::new(nodes, ports, |link, port| {
+            port.preassigned(lid(link), &STATIC_PKEYS)
+        });
+        fabric.switch.preassign(0, STATIC_SWITCH_LID);
+        for port in 1..=nodes as u8 * ports {
+            fabric
+                .switch
+                .preassign(port, lid(fabric.switch.link_at(port)));
+        }
+        fabric
+    }
+
+    /// A subnet that waits for a manager: no port has a LID, and the switch forwards nothing.
+    pub fn with_cold_ports(nodes: usize, ports: u8) -> Self {
+        Self::new(nodes, ports, |_, port| port)
+    }
+
+    fn new(nodes: usize, ports: u8, prepare: impl Fn(Link, ManagedPort) -> ManagedPort) -> Self {
+        let hca = |node: usize| {
             let ordinal = node as u16 + 1;
-            let assign = |port: u8| {
-                let mut assignment = Assignment {
-                    lid: (u16::from(port - 1) << 8) + ordinal,
-                    ..Assignment::default()
-                };
-                assignment.pkeys[..STATIC_PKEYS.len()].copy_from_slice(&STATIC_PKEYS);
-                switch.connect(Link { node, port }, assignment.lid);
-                assignment
-            };
             // Equal QP numbers on both ends would hide a program that mixes them up.
             let identity = Identity {
                 node_guid: GUID_BASE + (u64::from(ordinal) << 8),
                 first_qpn: u32::from(ordinal) << 8,
             };
-            Hca::new(identity, &(1..=ports).map(assign).collect::<Vec<_>>())
+            let port = |port: u8| {
+                prepare(
+                    Link { node, port },
+                    ManagedPort::addressed(identity.node_guid + u64::from(port)),
+                )
+            };
+            Hca::new(identity, (1..=ports).map(port))
         };
         Self {
-            hcas: (0..nodes).map(&mut hca).collect(),
-            switch,
+            hcas: (0..nodes).map(hca).collect(),
+            switch: Switch::new(SWITCH_GUID, nodes, ports),
+            switch_outbox: VecDeque::new(),
             medium: None,
             run_queue: VecDeque::new(),
             extents: Vec::new(),
@@ -99,6 +121,7 @@ impl Fabric {
     /// Works for one quantum, and says when there is more to do if no register is written.
     pub fn run(&mut self) -> Option<Nanos> {
         self.release_frames();
+        self.manage();
         for node in 0..self.hcas.len() {
             self.hcas[node].ring_alarms();
             self.enqueue_woken(node);
@@ -107,15 +130,23 @@ impl Fabric {
             if self.hcas[node].has_command() {
                 self.give_turns(SETTLING);
                 self.hcas[node].execute_command();
+                self.manage();
                 self.enqueue_woken(node);
             }
         }
         self.give_turns(QUANTUM);
+        self.manage();
         if !self.run_queue.is_empty() || self.hcas.iter().any(Hca::has_command) {
             return Some(self.now);
         }
         let release = self.medium.as_ref().and_then(|m| m.next_release());
-        (self.hcas.iter().filter_map(Hca::next_alarm).chain(release)).min()
+        (self
+            .hcas
+            .iter()
+            .filter_map(Hca::next_alarm)
+            .chain(release)
+            .chain(self.next_trap()))
+        .min()
     }
 
     fn enqueue_woken(&mut self, node: usize) {
@@ -160,7 +191,7 @@ impl Fabric {
 
     fn send(&mut self, from: Link, packet: &Packet) {
         let memory = self.hcas[from.node].memory().clone();
-        let extents = std::mem::take(&mut self.extents);
+        let (from, extents) = (Source::Adapter(from), std::mem::take(&mut self.extents));
         let payload = Payload::Borrowed {
             memory: &memory,
             extents: &extents,
@@ -189,27 +220,6 @@ impl Fabric {
     fn release_frames(&mut self) {
         while let Some(frame) = self.medium.as_mut().and_then(|m| m.release(self.now)) {
             self.carry(frame.from, &frame.packet, Payload::Bytes(&frame.payload));
-        }
-    }
-
-    /// Takes a packet from its port to wherever it is going.
-    fn carry(&mut self, from: Link, packet: &Packet, payload: Payload<'_>) {
-        let lid = packet.route.destination_lid;
-        let loops_back = is_multicast_lid(lid) || self.hcas[from.node].port_has_lid(from.port, lid);
-        let next = match loops_back {
-            true => Some(from),
-            false => self.switch.forward(lid),
-        };
-        let Some(next) = next.filter(|to| self.hcas[to.node].link_is_up(to.port)) else {
-            return self.hcas[from.node].count(from.port, Counter::DroppedNoRoute);
-        };
-        let mut deliver = |to: Link| {
-            self.hcas[to.node].receive(to.port, packet, payload);
-            enqueue(&mut self.run_queue, to.node, &mut self.hcas[to.node]);
-        };
-        deliver(next);
-        if is_multicast_lid(lid) {
-            self.switch.replicate(from).for_each(deliver);
         }
     }
 }

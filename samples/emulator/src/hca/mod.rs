@@ -12,6 +12,7 @@ mod commands;
 mod cq;
 mod events;
 mod keys;
+mod management;
 mod multicast;
 mod payload;
 mod port;
@@ -25,10 +26,12 @@ mod traffic;
 mod work;
 
 pub use payload::Payload;
-pub use port::Assignment;
 pub use traffic::{Role, Transmission};
 
-use crate::Nanos;
+use crate::{
+    management::{Description, ManagedPort, Outgoing},
+    Nanos,
+};
 use dma::{Memory, Quota};
 use ferro_abi::{
     cause::Cause, completion::Completion, counters::Counter, limits::MAX_24_BITS, qp::Tables,
@@ -36,13 +39,15 @@ use ferro_abi::{
 };
 use limits::{DOORBELL_PAGES, OBJECTS};
 use port::Port;
-use std::{collections::BTreeSet, rc::Rc};
+use std::{
+    collections::{BTreeSet, VecDeque},
+    rc::Rc,
+};
 use table::Table;
 
 /// What tells one adapter from another.
 #[derive(Clone, Copy, Debug)]
 pub struct Identity {
-    /// Port `n` has this GUID plus `n`.
     pub node_guid: u64,
     pub first_qpn: u32,
 }
@@ -50,6 +55,9 @@ pub struct Identity {
 #[derive(Debug)]
 pub struct Hca {
     identity: Identity,
+    description: Description,
+    /// The agents' responses that have yet to be sent.
+    outbox: VecDeque<Outgoing>,
     state: DeviceState,
     commands: commands::CommandQueue,
     contexts: Table<()>,
@@ -87,16 +95,16 @@ enum Casualty {
 }
 
 impl Hca {
-    /// An adapter without a guest, and with a port for each assignment.
-    pub fn new(identity: Identity, assignments: &[Assignment]) -> Self {
-        let ports = (identity.node_guid + 1..).zip(assignments);
-        let ports = ports.map(|(guid, assignment)| Port::new(guid, *assignment));
-        Self::with(identity, Rc::default(), ports.collect())
+    /// An adapter without a guest.
+    pub fn new(identity: Identity, ports: impl Iterator<Item = ManagedPort>) -> Self {
+        Self::with(identity, Rc::default(), ports.map(Port::new).collect())
     }
 
     fn with(identity: Identity, memory: Rc<Memory>, ports: Vec<Port>) -> Self {
         Self {
             identity,
+            description: ferro_abi::port::DEFAULT_DESCRIPTION,
+            outbox: VecDeque::new(),
             state: DeviceState::Reset,
             commands: commands::CommandQueue::default(),
             contexts: Table::new(DOORBELL_PAGES, 0..DOORBELL_PAGES),
@@ -136,14 +144,12 @@ impl Hca {
         self.set_time(now);
     }
 
-    /// Resets the adapter, and brings its links up for a new guest or down after the last.
-    pub fn set_power(&mut self, on: bool) {
+    /// Forgets everything, as when a guest comes or goes.
+    pub fn power_cycle(&mut self) {
         self.reset();
         self.memory().set_bus_master(false);
         self.memory().unmap(0, u64::MAX);
-        for port in &mut self.shared.ports {
-            port.powered = on;
-        }
+        self.shared.ports.iter_mut().for_each(Port::lose_power);
     }
 
     /// Stops for good, until the next reset.

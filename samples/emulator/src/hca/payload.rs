@@ -3,6 +3,10 @@
 //! The bytes of a packet, wherever they are.
 
 use super::dma::{extent, BusError, Memory, Order};
+use crate::wire::{
+    mad::{Mad, MAD_BYTES},
+    Packet, Service,
+};
 use ferro_abi::memory::Extent;
 
 /// A packet's payload, read from front to back.
@@ -50,6 +54,13 @@ impl Payload<'_> {
                 Ok(())
             }
         }
+    }
+
+    /// A copy, if this is the payload of a datagram that has the size of a MAD.
+    pub fn to_mad(&self, packet: &Packet) -> Option<Mad> {
+        let fits =
+            packet.header.service == Service::Ud && packet.header.bytes as usize == MAD_BYTES;
+        fits.then(|| self.to_vec().ok()?.try_into().ok().map(Mad))?
     }
 
     /// A copy, for a packet that is not delivered at once.

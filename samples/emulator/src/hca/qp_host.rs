@@ -22,8 +22,8 @@ use ferro_abi::{
     counters::Counter,
     event::EventKind,
     memory::{Access, Extent},
-    qp::QpFlags,
-    work::{SendFlags, SendOpcode, Sge},
+    qp::{QpFlags, QpType},
+    work::{Datagram, SendFlags, SendOpcode, Sge},
 };
 use std::sync::atomic::Ordering::SeqCst;
 use zerocopy::transmute;
@@ -125,7 +125,7 @@ impl QpHost<'_> {
         entry.source_lid = route.source_lid;
         entry.service_level = route.service_level;
         if let Some(port) = self.shared.port(self.port) {
-            entry.path_bits = port.path_bits(route.destination_lid);
+            entry.path_bits = port.managed.path_bits(route.destination_lid);
         }
         match header.body {
             Body::Write(..) => entry.opcode = CompletionOpcode::ReceiveWriteWithImmediate as u8,
@@ -161,6 +161,10 @@ impl Host for QpHost<'_> {
 
     fn gather(&mut self, request: &Request, offset: u32, bytes: u32) -> Result<(), Cause> {
         let user = self.local_user(self.queues.created.pd);
+        if self.rules.qp_type == QpType::Gsi {
+            let datagram: Datagram = transmute!(request.entry.operands);
+            self.pkey_index = datagram.pkey_index;
+        }
         let ring = self.queues.send.as_ref().ok_or(Cause::BadRing)?;
         let outgoing = self.outgoing.as_mut().ok_or(Cause::BusError)?;
         if request.entry.flags.contains(SendFlags::INLINE) {

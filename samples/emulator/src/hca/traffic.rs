@@ -10,14 +10,19 @@ use super::{
     Casualty, Hca, Payload,
 };
 use crate::{
+    management::{Tally, Violation},
     transport::{Arrival, Endpoint, Step},
-    wire::{is_multicast_lid, Body, Packet, MULTICAST_QPN},
+    wire::{
+        is_multicast_lid,
+        mad::{GSI_QPN, SMI_QPN},
+        Body, Packet, Service, MULTICAST_QPN,
+    },
     Nanos,
 };
 use ferro_abi::{
     counters::Counter,
     memory::Extent,
-    qp::{Path, QpFlags},
+    qp::{Path, QpFlags, QpType},
     registers::KERNEL_CONTEXT,
 };
 
@@ -115,32 +120,48 @@ impl Hca {
             Role::Responder => endpoint.respond(&mut host, burst),
             Role::Requester => endpoint.request(&mut host, burst),
         };
-        let attributes = &endpoint.settings().attributes;
-        let (number, pkey_index) = (attributes.port, attributes.pkey_index);
+        let (number, pkey_index) = (endpoint.settings().attributes.port, host.pkey_index);
+        let is_smi = endpoint.settings().qp_type == QpType::Smi;
         self.bury_casualties();
-        match (step, self.shared.port_mut(number)) {
-            (Step::Idle, _) => Transmission::Idle,
-            (Step::Sent(header, path), Some(port)) if port.is_active() => {
-                port.add(Counter::TxPackets, header.packets);
-                port.add(Counter::TxBytes, header.bytes);
-                let route = port.route(&path, pkey_index);
-                Transmission::Packet(number, Packet { route, header })
-            }
-            (Step::Sent(header, _), Some(port)) => {
-                port.add(Counter::DroppedLinkDown, header.packets);
-                Transmission::Worked
-            }
-            _ => Transmission::Worked,
+        let (header, path, port) = match (step, self.shared.port_mut(number)) {
+            (Step::Idle, _) => return Transmission::Idle,
+            (Step::Sent(header, path), Some(port)) => (header, path, port),
+            _ => return Transmission::Worked,
+        };
+        let route = if is_smi {
+            port.smp_route(&path)
+        } else {
+            port.route(&path, pkey_index)
+        };
+        let packet = Packet { route, header };
+        // QP 0 talks only to QP 0, so no program's QP can pose as the manager.
+        if packet.is_subnet_management() != is_smi {
+            port.add(Counter::DroppedRefused, header.packets);
+            return Transmission::Worked;
+        }
+        match self.count_departure(number, &packet) {
+            true => Transmission::Packet(number, packet),
+            false => Transmission::Worked,
         }
     }
 
-    /// Whether a packet to this LID turns back inside the port.
-    pub fn port_has_lid(&self, port: u8, lid: u16) -> bool {
-        self.shared.port(port).is_some_and(|port| port.has_lid(lid))
-    }
-
-    pub fn link_is_up(&self, port: u8) -> bool {
-        self.shared.port(port).is_some_and(Port::is_active)
+    /// Counts a packet as sent, or as dropped if the port's state holds it back.
+    #[inline]
+    pub(super) fn count_departure(&mut self, number: u8, packet: &Packet) -> bool {
+        let Some(port) = self.shared.port_mut(number) else {
+            return false;
+        };
+        let leaves = port.managed.can_send(packet);
+        if leaves {
+            port.add(Counter::TxPackets, packet.header.packets);
+            port.add(Counter::TxBytes, packet.header.bytes);
+        } else {
+            port.add(Counter::DroppedLinkDown, packet.header.packets);
+            port.managed
+                .traffic
+                .add(Tally::Discards, packet.header.packets.into());
+        }
+        leaves
     }
 
     /// Counts something that became of a port's packet in the fabric.
@@ -151,23 +172,34 @@ impl Hca {
     /// Takes a packet that has arrived at a port.
     pub fn receive(&mut self, number: u8, packet: &Packet, payload: Payload<'_>) {
         let Packet { route, header } = packet;
-        let Some(port) = self.shared.port_mut(number).filter(|p| p.is_active()) else {
+        let Some(port) = self
+            .shared
+            .port_mut(number)
+            .filter(|p| p.managed.can_receive(packet))
+        else {
             return;
         };
         port.add(Counter::RxPackets, header.packets);
         port.add(Counter::RxBytes, header.bytes);
-        if !port.is_destination(route) {
+        if !port.is_destination(packet) {
             return port.add(Counter::DroppedWrongAddress, header.packets);
         }
         if !is_multicast_lid(route.destination_lid) {
-            return self.deliver(number, header.destination_qpn, packet, payload);
+            return match header.destination_qpn {
+                SMI_QPN | GSI_QPN if header.service == Service::Ud => {
+                    if let Err(counter) = self.receive_mad(number, packet, payload) {
+                        self.shared.count(number, counter);
+                    }
+                }
+                qpn => self.deliver(number, qpn, packet, payload),
+            };
         }
         let (Some(grh), MULTICAST_QPN, Body::Datagram { source_qpn, .. }) =
             (route.grh, header.destination_qpn, header.body)
         else {
             return port.add(Counter::DroppedWrongAddress, header.packets);
         };
-        let sender = port.has_lid(route.source_lid).then_some(source_qpn);
+        let sender = port.managed.has_lid(route.source_lid).then_some(source_qpn);
         let mut qpn = 0;
         while let Some(member) = self.groups.member_after(&grh.destination, qpn) {
             qpn = member;
@@ -187,16 +219,32 @@ impl Hca {
             (Some(qp), Some(port)) => admit(&qp.endpoint, number, port, packet),
             _ => Err(Counter::DroppedUnknownQp),
         };
-        match (admitted, self.open(qpn)) {
-            (Ok(arrival), Some((endpoint, mut host))) => {
-                host.port = number;
-                host.incoming = Some((packet, payload));
-                endpoint.receive(&mut host, &packet.header, arrival);
-                self.wake(qpn);
-                self.bury_casualties();
-            }
-            (Err(counter), _) => self.shared.count(number, counter),
-            (Ok(_), None) => {}
+        let counter = match admitted {
+            Ok(arrival) => return self.hand_over(number, qpn, packet, payload, arrival, None),
+            Err(Counter::DroppedPkey) => self.refuse(number, Violation::PKey, packet),
+            Err(Counter::DroppedQkey) => self.refuse(number, Violation::QKey, packet),
+            Err(counter) => counter,
+        };
+        self.shared.count(number, counter);
+    }
+
+    /// Gives a QP a packet that it may have. `pkey_index` is the one that matched, if not its own.
+    pub(super) fn hand_over(
+        &mut self,
+        number: u8,
+        qpn: u32,
+        packet: &Packet,
+        payload: Payload<'_>,
+        arrival: Arrival,
+        pkey_index: Option<u16>,
+    ) {
+        if let Some((endpoint, mut host)) = self.open(qpn) {
+            host.port = number;
+            host.pkey_index = pkey_index.unwrap_or(host.pkey_index);
+            host.incoming = Some((packet, payload));
+            endpoint.receive(&mut host, &packet.header, arrival);
+            self.wake(qpn);
+            self.bury_casualties();
         }
     }
 
@@ -251,11 +299,15 @@ fn admit(
     port: &Port,
     packet: &Packet,
 ) -> Result<Arrival, Counter> {
+    // The wire knows a management QP only as 0 or 1.
+    if endpoint.settings().qp_type.is_management() {
+        return Err(Counter::DroppedUnknownQp);
+    }
     if !endpoint.is_receiving() {
         return Err(Counter::DroppedQpState);
     }
     let (own, route) = (&endpoint.settings().attributes, &packet.route);
-    let in_partition = |index| port.shares_partition(index, route.pkey);
+    let in_partition = |index| port.managed.shares_partition(index, route.pkey);
     let comes_by = |path: &Path| path.port == number && path.destination_lid == route.source_lid;
     let arrival = Arrival {
         by_primary: comes_by(&own.path) && in_partition(own.pkey_index),

@@ -57,7 +57,7 @@ impl Slot {
                 socket: Socket::new(self.listener.accept()?.0)?,
                 function: Function::new(),
             });
-            hca.set_power(true);
+            hca.power_cycle();
             return Ok(true);
         };
         let open = socket.has_output()
@@ -88,7 +88,7 @@ pub fn serve(mut fabric: Fabric, listeners: Vec<UnixListener>) -> io::Result<()>
                 Err(error) => eprintln!("ferro-emulator: dropping node {node}: {error}"),
             }
             slot.guest = None;
-            fabric.hca(node).set_power(false);
+            fabric.hca(node).power_cycle();
         }
         deadline = fabric.run();
         for (node, slot) in slots.iter_mut().enumerate() {

@@ -3,6 +3,7 @@
 //! InfiniBand packets, as parsed values. Addressing is kept apart from the transport's headers.
 
 mod header;
+pub mod mad;
 mod psn;
 mod route;
 
@@ -20,4 +21,31 @@ pub const MULTICAST_QPN: u32 = 0xff_ffff;
 pub struct Packet {
     pub route: Route,
     pub header: Header,
+}
+
+impl Packet {
+    /// The bytes of the packet, or of all in a burst, from the LRH to the invariant CRC.
+    #[inline]
+    pub fn link_bytes(&self) -> u64 {
+        const LRH_BYTES: u32 = 8;
+        let Self { route, header } = self;
+        let routing = LRH_BYTES + route.grh.map_or(0, |_| GRH_BYTES);
+        // A burst's later packets have the headers of a middle one, but for a last response's AETH.
+        let middle = Header {
+            body: if header.body.is_response() {
+                Body::ReadResponse
+            } else {
+                Body::Send(Notice::None)
+            },
+            bytes: 0,
+            first: false,
+            last: false,
+            ..*header
+        };
+        let second_aeth =
+            header.body == Body::ReadResponse && header.first && header.last && header.packets > 1;
+        u64::from(routing + header.transport_bytes() + 4 * u32::from(second_aeth))
+            + u64::from(header.packets.saturating_sub(1))
+                * u64::from(routing + middle.transport_bytes())
+    }
 }

@@ -140,7 +140,7 @@ fn a_bad_command_is_refused_and_empties_the_extent_list() {
         node.run(with!(CreateQp {
             qp_type: QpType::Gsi as u8
         })),
-        Err(Status::Unsupported)
+        Err(Status::Invalid)
     );
     assert_eq!(
         node.run_with(region, &[extent(RAM_BYTES - 4, 8)]),
@@ -202,7 +202,7 @@ fn a_stopped_device_leaves_memory_alone() {
             DeviceState::Fatal,
         ),
         (
-            |node| node.subnet.fabric.borrow_mut().hca(1).set_power(false),
+            |node| node.subnet.fabric.borrow_mut().hca(1).power_cycle(),
             DeviceState::Reset,
         ),
         // It cannot even write the event about the refused access.

@@ -56,8 +56,12 @@ pub struct Subnet {
 impl Subnet {
     /// Two nodes with two ports each.
     pub fn boot() -> [Rc<Node>; 2] {
+        Self::boot_on(Fabric::with_static_lids(2, 2))
+    }
+
+    pub fn boot_on(fabric: Fabric) -> [Rc<Node>; 2] {
         let subnet = Rc::new(Self {
-            fabric: Fabric::with_static_lids(2, 2).into(),
+            fabric: fabric.into(),
             now: Cell::new(1),
         });
         [0, 1].map(|index| Node::boot(&subnet, index))
@@ -178,7 +182,7 @@ impl Node {
             free: Cell::new(HEAP),
             submitted: Cell::new(0),
         });
-        subnet.fabric.borrow_mut().hca(index).set_power(true);
+        subnet.fabric.borrow_mut().hca(index).power_cycle();
         for memory in [&node.ram, &node.bus()] {
             memory.map(node.whole_ram.clone()).unwrap();
             memory.set_bus_master(true);

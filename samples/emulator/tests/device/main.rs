@@ -8,6 +8,7 @@ mod driver;
 mod garbage;
 mod keys;
 mod lossy;
+mod management;
 mod pair;
 mod queues;
 mod reliable;

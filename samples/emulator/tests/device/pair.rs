@@ -69,6 +69,7 @@ impl End {
             cookie: sends.address,
             qp_type: qp_type as u8,
             flags: options.flags,
+            port: qp_type.is_management().into(),
         });
         let mut srq = NO_OBJECT;
         if options.user_context {

@@ -148,7 +148,7 @@ fn a_client_that_breaks_the_protocol_loses_only_its_own_connection() {
 fn bad_arguments_are_named_and_leave_no_socket() {
     let directory = TempDir::new().unwrap();
     for (arguments, complaint) in [
-        ("a", "--sm static is required"),
+        ("a", "--sm static or --sm none is required"),
         ("--sm static", "give 1 to 16 sockets, not 0"),
         ("--sm static --ports 3 a", "--ports is 1 or 2"),
         ("--sm static a missing/b", "cannot listen on \"missing/b\""),

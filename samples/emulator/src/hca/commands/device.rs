@@ -4,9 +4,7 @@
 
 use super::{created, done, existing, require};
 use crate::hca::{limits, port::Port, Hca};
-use ferro_abi::{
-    command::*, counters::Counters, event::EventKind, port::PortInfo, registers::KERNEL_CONTEXT,
-};
+use ferro_abi::{command::*, counters::Counters, port::PortInfo, registers::KERNEL_CONTEXT};
 
 const FIRMWARE_VERSION: u64 = 1 << 32;
 
@@ -67,11 +65,11 @@ impl Hca {
     }
 
     pub(super) fn query_port(&mut self, request: &QueryPort) -> Result<PortInfo, Status> {
-        Ok(self.named_port(request.port)?.info())
+        Ok(self.named_port(request.port)?.managed.summary())
     }
 
     pub(super) fn query_gid(&mut self, request: &QueryGid) -> Result<Gid, Status> {
-        let gid = self.named_port(request.port)?.gid(request.index);
+        let gid = self.named_port(request.port)?.managed.gid(request.index);
         Ok(Gid {
             bytes: gid.ok_or(Status::Invalid)?,
             reserved: [],
@@ -79,7 +77,7 @@ impl Hca {
     }
 
     pub(super) fn query_pkey(&mut self, request: &QueryPkey) -> Result<Pkey, Status> {
-        let pkey = self.named_port(request.port)?.pkey(request.index);
+        let pkey = self.named_port(request.port)?.managed.pkey(request.index);
         Ok(Pkey {
             value: pkey.ok_or(Status::Invalid)?,
             ..Pkey::default()
@@ -91,23 +89,18 @@ impl Hca {
     }
 
     pub(super) fn modify_port(&mut self, request: &ModifyPort) -> Result<Done, Status> {
-        let port = self.named_port(request.port)?;
-        port.capabilities |= request.set_capabilities;
-        port.capabilities &= !request.clear_capabilities;
+        let port = &mut self.named_port(request.port)?.managed;
+        port.set_capabilities(
+            (port.capabilities() | request.set_capabilities) & !request.clear_capabilities,
+        );
         Ok(Done::default())
     }
 
     pub(super) fn set_link(&mut self, request: &SetLink) -> Result<Done, Status> {
         require(request.up <= 1)?;
-        let port = self.named_port(request.port)?;
-        let was_active = port.is_active();
-        port.enabled = request.up != 0;
-        let event = match (was_active, port.is_active()) {
-            (false, true) => EventKind::PortActive,
-            (true, false) => EventKind::PortError,
-            _ => return Ok(Done::default()),
-        };
-        self.shared.events.raise_for_port(request.port, event);
+        self.named_port(request.port)?
+            .managed
+            .set_enabled(request.up != 0);
         Ok(Done::default())
     }
 }

@@ -120,6 +120,8 @@ impl Hca {
                 QueryCounters => query_counters,
                 ModifyPort => modify_port,
                 SetLink => set_link,
+                ProcessMad => process_mad,
+                SetDescription => set_description,
                 QuerySrq => query_srq,
                 ModifyQp => modify_qp,
                 QueryQp => query_qp,

@@ -11,11 +11,15 @@ use crate::{
         Hca,
     },
     transport::{Endpoint, Settings},
-    wire::is_multicast_lid,
+    wire::{
+        is_multicast_lid,
+        mad::{GSI_QPN, SMI_QPN},
+    },
 };
 use ferro_abi::{
     command::*,
     qp::{QpAttributes, QpFlags, QpMask, QpRings, QpState, QpType},
+    registers::KERNEL_CONTEXT,
     ring::Ring,
     transition,
 };
@@ -27,9 +31,7 @@ impl Hca {
         pages: Buffer,
     ) -> Result<Created, Status> {
         let qp_type = QpType::from_raw(request.qp_type).ok_or(Status::Invalid)?;
-        if matches!(qp_type, QpType::Smi | QpType::Gsi) {
-            return Err(Status::Unsupported);
-        }
+        let special = self.check_special(request, qp_type)?;
         require(QpFlags::KNOWN.contains(request.flags))?;
         self.check_ties(request, qp_type)?;
         let has_srq = request.srq != NO_OBJECT;
@@ -43,12 +45,35 @@ impl Hca {
             held: None,
         };
         queues.rewind()?;
-        created(self.qps.insert(|qpn| Qp {
-            endpoint: Endpoint::new(Settings::new(qpn, qp_type, has_srq)),
+        let qpn = self.qps.insert(|qpn| Qp {
+            endpoint: Endpoint::new(Settings::new(special.unwrap_or(qpn), qp_type, has_srq)),
             queues,
             turn: Turn::Idle,
             alarm: None,
-        }))
+        });
+        if let Some((number, port)) = special.zip(self.shared.port_mut(request.port)) {
+            port.management_qps[number as usize] = qpn;
+        }
+        created(qpn)
+    }
+
+    /// The number that a management QP has on the wire. Only the kernel has them, one of each a port.
+    fn check_special(&self, request: &CreateQp, qp_type: QpType) -> Result<Option<u32>, Status> {
+        let number = match qp_type {
+            QpType::Smi => SMI_QPN,
+            QpType::Gsi => GSI_QPN,
+            _ => return Ok(None),
+        };
+        require(request.context == KERNEL_CONTEXT && request.srq == NO_OBJECT)?;
+        match self
+            .shared
+            .port(request.port)
+            .ok_or(Status::Invalid)?
+            .management_qps[number as usize]
+        {
+            Some(_) => Err(Status::Busy),
+            None => Ok(Some(number)),
+        }
     }
 
     /// Checks that a new QP names the objects that its type needs, and no others.
@@ -80,6 +105,9 @@ impl Hca {
         if qp.endpoint.settings().qp_type == QpType::Ud {
             self.groups.detach_everywhere(qpn);
         }
+        if let Some(port) = self.shared.port_mut(qp.queues.created.port) {
+            port.management_qps = port.management_qps.map(|own| own.filter(|&own| own != qpn));
+        }
         Ok(qp.queues.created.cookie)
     }
 
@@ -89,7 +117,12 @@ impl Hca {
         if to == QpState::Reset {
             host.queues.rewind()?;
         }
-        endpoint.modify(&mut host, to, &request.attributes, request.mask);
+        let (mut attributes, mut mask) = (request.attributes, request.mask);
+        // A management QP is tied to its port, and so is never told it.
+        if endpoint.settings().qp_type.is_management() && to == QpState::Init {
+            (attributes.port, mask) = (host.queues.created.port, mask | QpMask::PORT);
+        }
+        endpoint.modify(&mut host, to, &attributes, mask);
         self.wake(request.qp);
         Ok(Done::default())
     }

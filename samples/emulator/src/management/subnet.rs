@@ -1,0 +1,90 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! The subnet management agent's attributes that every node has.
+
+use super::{port::Clearance, Node, NodeKind, Origin, Query, Refusal, PKEYS};
+use crate::wire::mad::Field;
+use ferro_abi::registers::{DEVICE_ABI_VERSION, DEVICE_ID};
+
+const NODE_DESCRIPTION: u16 = 0x10;
+const NODE_INFO: u16 = 0x11;
+const GUID_INFO: u16 = 0x14;
+const PORT_INFO: u16 = 0x15;
+const P_KEY_TABLE: u16 = 0x16;
+
+/// Leaves the attribute as it is afterwards in `data`.
+pub(super) fn answer(
+    node: &mut impl Node,
+    origin: Origin,
+    clearance: Clearance,
+    query: Query,
+    data: &mut [u8],
+) -> Result<(), Refusal> {
+    let (info, home) = (node.info(), origin.home_port(node));
+    match query.attribute {
+        NODE_DESCRIPTION if !query.is_set => data.copy_from_slice(&info.description),
+        NODE_INFO if !query.is_set => {
+            let port_guid = node.port(home).ok_or(Refusal::BadValue)?.guids[0];
+            let values = [
+                (Field(0, 8), 1),
+                (Field(8, 8), 1),
+                (Field(16, 8), info.kind as u64),
+                (Field(24, 8), info.ports.into()),
+                (Field(32, 64), info.guid),
+                (Field(96, 64), info.guid),
+                (Field(160, 64), port_guid),
+                (Field(224, 16), PKEYS.into()),
+                (
+                    Field(240, 16),
+                    u64::from(DEVICE_ID) + u64::from(info.kind == NodeKind::Switch),
+                ),
+                (Field(256, 32), DEVICE_ABI_VERSION.into()),
+                (Field(288, 8), origin.port.into()),
+                // The vendor is the GUID's OUI.
+                (Field(296, 24), info.guid >> 40),
+            ];
+            values
+                .into_iter()
+                .for_each(|(field, value)| field.set(data, value));
+        }
+        PORT_INFO => {
+            // The top bit only says that the manager knows of extended speeds.
+            let number =
+                match u8::try_from(query.modifier & !(1 << 31)).or(Err(Refusal::BadValue))? {
+                    0 => home,
+                    number => number,
+                };
+            let port = node.port(number).ok_or(Refusal::BadValue)?;
+            let outcome = query.is_set.then(|| port.set_port_info(data, number != 0));
+            data.copy_from_slice(&port.port_info(origin.port, clearance));
+            return outcome.unwrap_or(Ok(()));
+        }
+        // Both tables fit in their first block, and a switch has them at port 0 alone.
+        P_KEY_TABLE | GUID_INFO if query.modifier != 0 => return Err(Refusal::BadValue),
+        P_KEY_TABLE => {
+            let port = node.port(home).ok_or(Refusal::BadValue)?;
+            if query.is_set {
+                port.set_pkeys(std::array::from_fn(|index| {
+                    Field(16 * index, 16).get(data) as u16
+                }));
+            }
+            write_table(data, 16, port.pkeys.map(u64::from));
+        }
+        GUID_INFO => {
+            let port = node.port(home).ok_or(Refusal::BadValue)?;
+            if query.is_set {
+                port.set_guids(std::array::from_fn(|index| Field(64 * index, 64).get(data)));
+            }
+            write_table(data, 64, port.guids);
+        }
+        _ => return node.own_attribute(query, data),
+    }
+    Ok(())
+}
+
+fn write_table(data: &mut [u8], width: usize, entries: impl IntoIterator<Item = u64>) {
+    data.fill(0);
+    for (index, entry) in entries.into_iter().enumerate() {
+        Field(width * index, width).set(data, entry);
+    }
+}

@@ -1,0 +1,324 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! The agents and the switch, under a manager that speaks in bytes at the specification's offsets.
+
+use crate::pair::*;
+use ferro_emulator::fabric::Fabric;
+
+type Mad = [u8; 256];
+
+const GET: u8 = 1;
+const SET: u8 = 2;
+const NODE_INFO: u16 = 0x11;
+const SWITCH_INFO: u16 = 0x12;
+const PORT_INFO: u16 = 0x15;
+const LINEAR_TABLE: u16 = 0x19;
+const BAD_VALUE: u8 = 0x1c;
+const SWITCH: &[u8] = &[1];
+const PEER: &[u8] = &[1, 2];
+const SWITCH_LID: u8 = 9;
+
+fn mad(class: u8, method: u8, attribute: u16, modifier: u32, data: &[u8]) -> Mad {
+    let mut mad = [0; 256];
+    mad[..4].copy_from_slice(&[1, class, 1, method]);
+    mad[16..18].copy_from_slice(&attribute.to_be_bytes());
+    mad[20..24].copy_from_slice(&modifier.to_be_bytes());
+    mad[64..64 + data.len()].copy_from_slice(data);
+    mad
+}
+
+/// QP 0 of node 0, in a subnet of two nodes whose ports are cold.
+struct Manager {
+    smi: End,
+    peer: Rc<Node>,
+}
+
+impl Manager {
+    fn new() -> Self {
+        let [own, peer] = Subnet::boot_on(Fabric::with_cold_ports(2, 1));
+        let smi = End::new(&own, QpType::Smi, Options::default());
+        smi.bring_up(QpAttributes::default());
+        (0..128).for_each(|slot| smi.receive(slot.into(), &[smi.sge(512 * (slot + 1), 296)]));
+        Self { smi, peer }
+    }
+
+    fn arrivals(&self) -> Vec<Mad> {
+        self.smi.node.subnet.run_for(SECOND / 1000);
+        let received = self
+            .smi
+            .cq
+            .poll()
+            .into_iter()
+            .filter(|entry| entry.queue != 0);
+        let read = |entry: Completion| {
+            let offset = 512 * (entry.id as u32 + 1);
+            let mad = self.smi.read(offset + 40, 256).try_into().unwrap();
+            self.smi.receive(entry.id, &[self.smi.sge(offset, 296)]);
+            mad
+        };
+        received.map(read).collect()
+    }
+
+    /// Sends an SMP, and returns the response to it. Traps that come meanwhile are ignored.
+    fn send(&self, destination_lid: u16, mad: Mad) -> Option<Mad> {
+        self.smi.write(0, &mad);
+        let path = with!(Path {
+            destination_lid,
+            port: 1
+        });
+        self.smi.post(
+            request(Op::Send, with!(Datagram { path })),
+            &[self.smi.sge(0, 256)],
+        );
+        self.arrivals().into_iter().find(|mad| mad[3] == 0x81)
+    }
+
+    fn ask(&self, route: &[u8], method: u8, attribute: u16, modifier: u32, data: &[u8]) -> Mad {
+        let mut mad = mad(0x81, method, attribute, modifier, data);
+        if route.is_empty() {
+            return self
+                .smi
+                .node
+                .run(with!(ProcessMad { mad, port: 1 }))
+                .unwrap()
+                .mad;
+        }
+        (mad[6], mad[7]) = (1, route.len() as u8);
+        mad[32..36].fill(0xff);
+        mad[129..129 + route.len()].copy_from_slice(route);
+        self.send(0xffff, mad).unwrap()
+    }
+
+    /// Changes a port's PortInfo, and returns the status.
+    fn change(&self, route: &[u8], port: u32, edit: impl Fn(&mut [u8])) -> u8 {
+        let mut info = self.ask(route, GET, PORT_INFO, port, &[])[64..128].to_vec();
+        // No change of state unless the edit asks for one.
+        (info[32], info[33]) = (info[32] & 0xf0, info[33] & 0x0f);
+        edit(&mut info);
+        self.ask(route, SET, PORT_INFO, port, &info)[5]
+    }
+
+    /// Gives the nodes LIDs 1 and 2, and makes every port active.
+    fn bring_up() -> Self {
+        let this = Self::new();
+        for (route, lid) in [(&[][..], 1), (PEER, 2), (SWITCH, SWITCH_LID)] {
+            assert_eq!(
+                this.change(route, 0, |info| (info[17], info[19]) = (lid, 1)),
+                0
+            );
+        }
+        this.ask(
+            SWITCH,
+            SET,
+            SWITCH_INFO,
+            0,
+            &[0, 0, 0, 0, 0, 0, 0, SWITCH_LID],
+        );
+        this.ask(
+            SWITCH,
+            SET,
+            LINEAR_TABLE,
+            0,
+            &[0xff, 1, 2, 0xff, 0xff, 0xff, 0xff, 0xff, 0xff, 0],
+        );
+        for state in [3, 4] {
+            for (route, port) in [(&[][..], 1), (PEER, 1), (SWITCH, 1), (SWITCH, 2)] {
+                assert_eq!(this.change(route, port, |info| info[32] |= state), 0);
+            }
+        }
+        this
+    }
+
+    fn connected(&self, qp_type: QpType) -> (End, End) {
+        let end = |node| End::new(node, qp_type, Options::default());
+        connect((end(&self.smi.node), end(&self.peer)), |_| {})
+    }
+
+    fn peer_state(&self) -> u8 {
+        self.peer.run(with!(QueryPort { port: 1 })).unwrap().state
+    }
+
+    /// The numbers of the traps that come within `time`, each repressed if `repress`.
+    fn traps(&self, time: u64, repress: bool) -> Vec<u16> {
+        self.smi.node.subnet.run_for(time);
+        let traps = self.arrivals().into_iter().filter(|mad| mad[3] == 5);
+        let number = |mut mad: Mad| {
+            mad[3] = 7;
+            if repress {
+                assert_eq!(self.send(mad[71].into(), mad), None);
+            }
+            u16::from_be_bytes([mad[68], mad[69]])
+        };
+        traps.map(number).collect()
+    }
+}
+
+#[test]
+fn directed_routes_reach_every_node_of_a_cold_subnet() {
+    let manager = Manager::new();
+    assert_eq!(manager.peer_state(), 2);
+    let describe = |route| {
+        let response = manager.ask(route, GET, NODE_INFO, 0, &[]);
+        assert_eq!(response[3..6], [0x81, 0x80, 0]);
+        // The type, the count of ports, the low bytes of the GUID, and the port of arrival.
+        (
+            response[66],
+            response[67],
+            [response[82], response[83]],
+            response[100],
+        )
+    };
+    assert_eq!(describe(&[]), (1, 1, [1, 0], 1));
+    assert_eq!(describe(SWITCH), (2, 2, [0xff, 0], 1));
+    assert_eq!(describe(PEER), (1, 1, [2, 0], 1));
+    assert_eq!(manager.send(2, mad(1, GET, NODE_INFO, 0, &[])), None);
+}
+
+#[test]
+fn data_flows_only_by_the_managers_tables_and_is_counted_in_words() {
+    let manager = Manager::bring_up();
+    assert_eq!(manager.peer.events(), [LidChange, SmChange, PortActive]);
+    let (a, b) = manager.connected(QpType::Rc);
+    let mtu = 128 << a.query().path_mtu;
+    assert_eq!(
+        a.perform(request(Op::Write, b.at(0)), &[a.sge(0, 2 * mtu + 1)]),
+        Ended::Success
+    );
+    let counters = b
+        .node
+        .run(with!(ProcessMad {
+            mad: mad(4, GET, 0x12, 0, &[0, 1]),
+            port: 1
+        }))
+        .unwrap()
+        .mad;
+    let counter = |at: usize| u32::from_be_bytes(counters[64 + at..68 + at].try_into().unwrap());
+    // Three packets of LRH, BTH and ICRC, one RETH and padded data; and one acknowledgement back.
+    assert_eq!([28, 36].map(counter), [(3 * 24 + 16 + 2 * mtu + 4) / 4, 3]);
+    assert_eq!([24, 32].map(counter), [28 / 4, 1]);
+
+    manager.ask(SWITCH, SET, LINEAR_TABLE, 0, &[0xff, 1, 0xff]);
+    a.post(request(Op::Write, b.at(0)), &[]);
+    a.node.subnet.run_for(600 * SECOND);
+    assert_eq!(a.statuses(), [Ended::RetryExceeded]);
+}
+
+#[test]
+fn a_refused_set_changes_nothing() {
+    let manager = Manager::new();
+    assert_eq!(
+        manager.change(PEER, 1, |info| (info[17], info[32]) = (5, 4)),
+        BAD_VALUE
+    );
+    assert_eq!(manager.change(PEER, 1, |info| info[16] = 0xc0), BAD_VALUE);
+    assert_eq!(
+        manager.peer.run(with!(QueryPort { port: 1 })).unwrap().lid,
+        0
+    );
+    assert_eq!((manager.peer_state(), manager.peer.events()), (2, vec![]));
+}
+
+#[test]
+fn a_link_change_is_trapped_until_the_manager_represses_it() {
+    let manager = Manager::bring_up();
+    manager.peer.events();
+    assert_eq!(manager.change(SWITCH, 2, |info| info[33] |= 0x30), 0);
+    assert_eq!(
+        (manager.peer_state(), manager.peer.events()),
+        (1, vec![PortError])
+    );
+    assert_eq!(manager.traps(2 * SECOND, false), [128, 128]);
+    assert_eq!(manager.traps(SECOND, true), [128]);
+    assert_eq!(manager.traps(20 * SECOND, false), []);
+    assert_eq!(manager.ask(SWITCH, GET, SWITCH_INFO, 0, &[])[75] & 4, 4);
+    assert_eq!(manager.change(SWITCH, 2, |info| info[33] |= 0x20), 0);
+    assert_eq!(manager.peer_state(), 2);
+}
+
+#[test]
+fn an_m_key_hides_a_port_until_its_lease_runs_out() {
+    let manager = Manager::bring_up();
+    // The key, a lease of 30 s, and protection against reads.
+    assert_eq!(
+        manager.change(PEER, 1, |info| (info[7], info[27], info[34]) =
+            (0x5a, 30, 0x80)),
+        0
+    );
+    let with_key = |method, key| {
+        let mut mad = mad(1, method, PORT_INFO, 0, &[]);
+        mad[31] = key;
+        manager.send(2, mad)
+    };
+    assert_eq!(with_key(GET, 1), None);
+    assert_eq!(
+        with_key(GET, 0x5a).map(|response| response[64 + 45]),
+        Some(1)
+    );
+    assert_eq!(manager.traps(SECOND, true), [256]);
+    assert_eq!(with_key(GET, 1), None);
+    manager.traps(31 * SECOND, true);
+    assert_eq!(
+        with_key(GET, 1).map(|response| response[64 + 7]),
+        Some(0x5a)
+    );
+    assert_eq!(with_key(SET, 1), None);
+}
+
+#[test]
+fn only_qp_0_can_send_an_smp() {
+    let manager = Manager::bring_up();
+    let (a, _) = manager.connected(QpType::Ud);
+    a.write(0, &mad(1, SET, PORT_INFO, 0, &[]));
+    let datagram = with!(Datagram { path: a.path_to(1) });
+    let path = Path {
+        destination_lid: 2,
+        ..datagram.path
+    };
+    assert_eq!(
+        a.perform(
+            request(Op::Send, Datagram { path, ..datagram }),
+            &[a.sge(0, 256)]
+        ),
+        Ended::Success
+    );
+    assert_eq!(a.node.counter(Counter::DroppedRefused), 1);
+    assert_eq!(
+        manager.peer.run(with!(QueryPort { port: 1 })).unwrap().lid,
+        2
+    );
+}
+
+#[test]
+fn nonsense_from_a_manager_is_answered_or_dropped() {
+    let mut answered = 0;
+    for seed in 0..40 {
+        let (manager, mut rng) = (Manager::bring_up(), fastrand::Rng::with_seed(seed));
+        for _ in 0..200 {
+            let mut data = noise(192, rng.u64(..));
+            // Small values reach further: into ports, blocks and hops that exist.
+            data.iter_mut().for_each(|byte| *byte >>= rng.u8(0..8));
+            let modifier = rng.u32(..) >> rng.u8(0..32) << rng.u8(0..32);
+            let mut mad = mad(
+                [1, 0x81, 4][rng.usize(..3)],
+                rng.u8(1..=2),
+                rng.u16(0x10..0x1e),
+                modifier,
+                &data,
+            );
+            (mad[4], mad[6], mad[7]) = (
+                rng.u8(..) & rng.u8(..) & 0x80,
+                rng.u8(0..4),
+                [1, 2, 3, 255][rng.usize(..4)],
+            );
+            mad[32..36].fill([0xff, 0xff, 0][rng.usize(..3)]);
+            let lid = [0xffff, 1, 2, SWITCH_LID.into()][rng.usize(..4)];
+            answered += u32::from(manager.send(lid, mad).is_some());
+            _ = manager.peer.run(with!(ProcessMad {
+                mad,
+                port: rng.u8(0..3)
+            }));
+        }
+        manager.traps(20 * SECOND, false);
+    }
+    assert!(answered > 500, "only {answered} requests were answered");
+}
