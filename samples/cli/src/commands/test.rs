@@ -6,7 +6,7 @@ use crate::build;
 use crate::cluster::Cluster;
 use crate::options::{Kernel, Options};
 use crate::suites::SUITES;
-use anyhow::{anyhow, ensure, Result};
+use anyhow::{anyhow, bail, ensure, Result};
 use std::time::Instant;
 
 /// A group of cases. To add one, write a file in `suites/` and name it in [`SUITES`].
@@ -37,7 +37,7 @@ pub struct Harness {
     failed: Vec<String>,
     built: Vec<(Kernel, Result<()>)>,
     /// Kept for the next case that wants the same; so is a failure to boot, which may be slow.
-    cluster: Option<(Options, Result<Cluster>)>,
+    cluster: Option<(Options, Option<Cluster>)>,
 }
 
 impl Harness {
@@ -87,10 +87,13 @@ impl Harness {
         {
             self.cluster = None;
             self.build(shape.kernel)?;
-            self.cluster = Some((shape.clone(), Cluster::start(shape, Vec::new())));
+            self.cluster = Some((shape.clone(), None));
+            let cluster = Cluster::start(shape, Vec::new())?;
+            self.cluster = Some((shape.clone(), Some(cluster)));
         }
-        let (_, cluster) = self.cluster.as_ref().expect("it has just been started");
-        let cluster = cluster.as_ref().map_err(|error| anyhow!("{error:#}"))?;
+        let Some((_, Some(cluster))) = &self.cluster else {
+            bail!("its guests did not boot for an earlier case");
+        };
         let result = work(cluster).and_then(|value| cluster.check().map(|()| value));
         if result.is_err() {
             // What one failure left behind must not fail the next case.
