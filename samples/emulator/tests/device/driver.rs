@@ -18,7 +18,7 @@ use ferro_emulator::{
     hca::dma::{extent, Mapping, Memory, Order, Window},
     Nanos,
 };
-use rustix::fs::{memfd_create, MemfdFlags};
+use rustix::fs::{fcntl_add_seals, memfd_create, MemfdFlags, SealFlags};
 use std::{
     cell::{Cell, RefCell},
     fs::File,
@@ -43,8 +43,10 @@ macro_rules! with {
 }
 
 pub fn ram_file() -> File {
-    let file = File::from(memfd_create("ram", MemfdFlags::CLOEXEC).unwrap());
+    let file =
+        File::from(memfd_create("ram", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING).unwrap());
     file.set_len(RAM_BYTES).unwrap();
+    fcntl_add_seals(&file, SealFlags::SHRINK).unwrap();
     file
 }
 

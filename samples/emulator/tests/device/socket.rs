@@ -137,6 +137,10 @@ fn a_client_that_breaks_the_protocol_loses_only_its_own_connection() {
     assert_eq!(bad.call(9, &access(CONFIG, 4094, 4), &[]), Err(22));
     assert_eq!(bad.call(10, &access(CONTROL_BAR, 0, 4), &[]), Err(22));
     assert_eq!(bad.call(99, &[], &[]), Err(95));
+    let unsealed = tempfile::tempfile().unwrap();
+    unsealed.set_len(4096).unwrap();
+    let map = [(3u64 << 32) | 32, 0, 0, 4096];
+    assert_eq!(bad.call(2, map.as_bytes(), &[unsealed.as_fd()]), Err(22));
     bad.0.write_all(&[0xff; 16]).unwrap();
     assert_eq!(bad.0.read(&mut [0]).unwrap(), 0);
     for client in [&mut good, &mut emulator.connect("a")] {

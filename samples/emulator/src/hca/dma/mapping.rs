@@ -7,7 +7,10 @@
 
 #![allow(unsafe_code)]
 
-use rustix::mm::{mmap, munmap, MapFlags, ProtFlags};
+use rustix::{
+    fs::{fcntl_get_seals, SealFlags},
+    mm::{mmap, munmap, MapFlags, ProtFlags},
+};
 use std::{
     fs::File,
     io,
@@ -30,8 +33,13 @@ pub struct Mapping {
 }
 
 impl Mapping {
-    /// The file must not shrink afterwards; QEMU seals its memory against that.
+    /// Refuses a file that could shrink, since an access past its end would kill the process.
     pub fn new(file: &File) -> io::Result<Self> {
+        if !fcntl_get_seals(file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK)) {
+            return Err(io::Error::other(
+                "it is not sealed against shrinking; use QEMU's memory-backend-memfd",
+            ));
+        }
         let bytes = usize::try_from(file.metadata()?.len()).map_err(io::Error::other)?;
         let protection = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: The kernel chooses the address, so no existing memory is replaced.
@@ -107,8 +115,23 @@ impl<'a> Span<'a> {
     /// Copies as many bytes as both have, as do the next two.
     #[inline]
     pub fn read(self, to: &mut [u8]) {
-        // SAFETY: Both sides have this many bytes, and no slice is ever made of guest memory.
-        unsafe { ptr::copy_nonoverlapping(self.start, to.as_mut_ptr(), self.bytes.min(to.len())) }
+        // Volatile, so that the compiler cannot fetch a field again after it has been checked.
+        let bytes = self.bytes.min(to.len());
+        let whole = if self.starts_with_word(8) {
+            bytes / 8 * 8
+        } else {
+            0
+        };
+        let (words, rest) = to[..bytes].split_at_mut(whole);
+        for (index, word) in words.chunks_exact_mut(8).enumerate() {
+            // SAFETY: The span starts aligned, and has at least as many words as `words`.
+            let value = unsafe { self.start.cast::<u64>().add(index).read_volatile() };
+            word.copy_from_slice(&value.to_ne_bytes());
+        }
+        for (offset, byte) in (whole..).zip(rest) {
+            // SAFETY: The offset is below `bytes`, and so within the span.
+            *byte = unsafe { self.start.add(offset).read_volatile() };
+        }
     }
 
     #[inline]
