@@ -9,12 +9,13 @@ mod node;
 mod process;
 mod qemu;
 mod running;
+mod subnet;
 
 pub use link::Job;
 pub use node::Node;
 pub use running::Output;
 
-use crate::options::{Hca, Options};
+use crate::options::{Hca, Options, SubnetManager};
 use crate::paths::{self, Share};
 use anyhow::{ensure, Context, Result};
 use process::Process;
@@ -79,11 +80,16 @@ impl Cluster {
         let nodes = side_by_side(0..options.nodes, boot);
         // Guests fail too when the emulator does, but it has the reason.
         emulator.as_ref().map(Process::alive).transpose()?;
-        Ok(Self {
+        let cluster = Self {
             nodes: nodes?,
             emulator,
             _directory: directory,
-        })
+        };
+        if options.hca == Hca::Active {
+            let started = cluster.start_subnet(options.subnet_manager);
+            cluster.alive().and(started)?;
+        }
+        Ok(cluster)
     }
 
     /// Fails, with the reason, if the emulator or a guest has stopped.
@@ -123,7 +129,11 @@ fn side_by_side<I: Send, T: Send>(
 fn start_emulator(options: &Options, directory: &Directory) -> Result<Process> {
     let mut command =
         Command::new(paths::from_bootstrap("FERRO_OUT")?.join("built/ferro-emulator"));
-    command.args(["--sm", options.subnet_manager]);
+    let addresses = match options.subnet_manager {
+        SubnetManager::Static => "static",
+        SubnetManager::OpenSm | SubnetManager::None => "none",
+    };
+    command.args(["--sm", addresses]);
     command.args(["--ports", &options.ports.to_string()]);
     command.args((0..options.nodes).map(|node| directory.file(node, "hca")));
     let log = directory.0.join("emulator.log");

@@ -47,6 +47,32 @@ impl Kernel {
     }
 }
 
+/// What gives the ports their addresses.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum SubnetManager {
+    /// Stock OpenSM on node0, with IPoIB on every node.
+    OpenSm,
+    /// The emulator, in advance.
+    Static,
+    /// Nothing, until the command starts a manager.
+    None,
+}
+
+impl SubnetManager {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::OpenSm => "opensm",
+            Self::Static => "static",
+            Self::None => "none",
+        }
+    }
+
+    fn parse(parser: &mut Parser) -> Result<Self> {
+        let choices = [Self::OpenSm, Self::Static, Self::None].map(|mode| (mode.name(), mode));
+        choice(parser, "--sm", &choices)
+    }
+}
+
 /// How far the HCA is brought up before the command starts.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Hca {
@@ -64,7 +90,7 @@ pub struct Options {
     pub memory_mib: Option<u64>,
     pub kernel: Kernel,
     pub kernel_args: Vec<String>,
-    pub subnet_manager: &'static str,
+    pub subnet_manager: SubnetManager,
     pub shares: Vec<PathBuf>,
     pub timeout: Option<Duration>,
     pub accelerator: &'static str,
@@ -75,6 +101,7 @@ pub struct Options {
     pub verbose: bool,
 }
 
+/// The cluster that is ready soonest. The command line differs in one thing: it starts OpenSM.
 impl Default for Options {
     fn default() -> Self {
         Self {
@@ -84,7 +111,7 @@ impl Default for Options {
             memory_mib: None,
             kernel: Kernel::Stock,
             kernel_args: Vec::new(),
-            subnet_manager: "static",
+            subnet_manager: SubnetManager::Static,
             shares: Vec::new(),
             timeout: None,
             accelerator: "tcg",
@@ -170,7 +197,10 @@ impl Request {
 impl Options {
     /// Reads options up to the first other word, and returns them with the rest of the line.
     fn parse(mut parser: Parser) -> Result<(Self, Vec<OsString>)> {
-        let mut options = Self::default();
+        let mut options = Self {
+            subnet_manager: SubnetManager::OpenSm,
+            ..Self::default()
+        };
         let mut argv = Vec::new();
         while let Some(argument) = parser.next()? {
             match argument {
@@ -180,9 +210,7 @@ impl Options {
                 Long("memory") => options.memory_mib = Some(mebibytes(&parser.value()?.string()?)?),
                 Long("kernel") => options.kernel = Kernel::parse(&mut parser)?,
                 Long("kernel-arg") => options.kernel_args.push(parser.value()?.string()?),
-                Long("sm") => {
-                    options.subnet_manager = choice(&mut parser, "--sm", &[("static", "static")])?;
-                }
+                Long("sm") => options.subnet_manager = SubnetManager::parse(&mut parser)?,
                 Long("share") => options.shares.push(parser.value()?.into()),
                 Long("timeout") => options.timeout = Some(seconds(&parser.value()?.string()?)?),
                 Long("accel") => {
@@ -288,6 +316,7 @@ mod tests {
     fn the_command_keeps_its_own_options() {
         let options = Options {
             nodes: 2,
+            subnet_manager: SubnetManager::OpenSm,
             ..Options::default()
         };
         let argv = ["ls", "--nodes", "--", "-l"].map(OsString::from).to_vec();
@@ -327,7 +356,7 @@ mod tests {
             ("run --timeout -1 true", "positive"),
             ("run --timeout nan true", "positive"),
             ("run --kernel fast true", "stock or debug"),
-            ("run --sm opensm true", "--sm takes static"),
+            ("run --sm open true", "opensm or static or none"),
             ("run --node 2 true", "'--node'"),
             ("shell ls", "use run"),
         ] {

@@ -68,16 +68,20 @@ impl Node {
             node.run(words.chain([share.guest.as_os_str()]))?;
         }
         if options.hca == Hca::Active {
-            node.load_driver()?;
+            node.run_or_show_console(["ferro-up", "driver"])?;
         }
         Ok(node)
     }
 
-    /// Loads the driver and waits for the port.
+    /// Loads the driver as a user would, and waits for the ports.
     pub fn load_driver(&self) -> Result<()> {
-        self.run(["modprobe", "ferro"])
-            .map_err(|error| anyhow!("{error}{}", self.console.tail()))?;
+        self.run_or_show_console(["modprobe", "ferro"])?;
         self.run(["ferro-await", "port"]).map(drop)
+    }
+
+    fn run_or_show_console(&self, argv: [&str; 2]) -> Result<()> {
+        let output = self.run(argv).map(drop);
+        output.map_err(|error| anyhow!("{error}{}", self.console.tail()))
     }
 
     /// Starts a job whose messages go to `listener`.

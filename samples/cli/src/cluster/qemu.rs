@@ -144,7 +144,11 @@ fn kernel_command_line(node: usize, options: &Options) -> String {
             .iter()
             .any(|given| name(given) == name(default))
     };
-    let mut line = format!("FERRO_NODE={node} FERRO_NODES={}", options.nodes);
+    let mut line = format!(
+        "FERRO_NODE={node} FERRO_NODES={} FERRO_SM={}",
+        options.nodes,
+        options.subnet_manager.name()
+    );
     let iommu = options
         .iommu_nodes
         .contains(&node)
