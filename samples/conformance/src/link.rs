@@ -237,7 +237,7 @@ impl Link {
         }
     }
 
-    /// Posts one request, and expects it to end with `status`.
+    /// Posts one request, and expects it to end with `status`. A remote error must fail both ends.
     #[track_caller]
     pub fn perform<'a>(&self, op: Op<'a>, data: impl Into<Data<'a>>, status: Status) -> Completion {
         const ID: u64 = 0xfedc_ba98_7654_3210;
@@ -246,6 +246,14 @@ impl Link {
         assert_eq!(wc.qp_num, self.requester.number());
         if status == Status::SUCCESS {
             assert_eq!(wc.opcode, op.completes_as());
+        } else if [
+            Status::REM_ACCESS_ERR,
+            Status::REM_INV_REQ_ERR,
+            Status::REM_OP_ERR,
+        ]
+        .contains(&status)
+        {
+            self.expect_states(State::ERR, State::ERR);
         }
         wc
     }

@@ -10,6 +10,7 @@ mod runner;
 
 use ferro_verbs::Context;
 use lexopt::prelude::*;
+use runner::SLOW_AREA;
 use std::{
     num::NonZeroU16,
     process::{self, ExitCode},
@@ -26,8 +27,6 @@ Tests an RDMA device through libibverbs, and reports in TAP.
   -a, --all           also run the slow capacity:: tests, which otherwise need a FILTER
   -l, --list          print the tests' names instead of running them
   FILTER              run only the tests whose names contain one of these";
-
-const SLOW_AREA: &str = "capacity::";
 
 #[derive(Default)]
 struct Args {
@@ -83,7 +82,7 @@ fn main() -> ExitCode {
     }
 
     if args.filters.is_empty() && !args.all {
-        tests.retain(|test| !test.name.starts_with(SLOW_AREA));
+        tests.retain(|test| !test.is_slow());
         println!("# the {SLOW_AREA} tests take minutes, and run only with --all or a filter");
     }
 

@@ -2,7 +2,7 @@
 
 //! Runs each test in a process of its own, and prints TAP.
 
-use crate::rig::Rig;
+use crate::rig::{deadline, Rig};
 use ferro_verbs::{process::Child, QpType};
 use std::{
     fmt::Display,
@@ -10,8 +10,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// Far more than any test needs on an overloaded emulator.
-const TEST_TIME: Duration = Duration::from_secs(240);
+/// The area whose tests take minutes.
+pub const SLOW_AREA: &str = "capacity::";
 /// A test that takes longer than this gets its time printed.
 const SLOW: Duration = Duration::from_secs(2);
 const SKIPPED: u8 = 77;
@@ -39,6 +39,15 @@ pub struct Test {
 }
 
 impl Test {
+    pub fn is_slow(&self) -> bool {
+        self.name.starts_with(SLOW_AREA)
+    }
+
+    /// Far more than the test needs on an overloaded emulator.
+    fn time_limit(&self) -> Duration {
+        4 * deadline() + Duration::from_secs(if self.is_slow() { 900 } else { 120 })
+    }
+
     /// One test for each of `kinds`, named after it; without any, one test on RC.
     pub fn on(kinds: &[QpType], module: &str, name: &str, body: fn(&Rig) -> Result) -> Vec<Self> {
         let area = module.rsplit("::").next().unwrap_or(module);
@@ -125,7 +134,7 @@ pub fn run(device: &str, tests: &[Test]) -> bool {
         let name = &test.name;
         match child
             .map_err(Stop::from)
-            .and_then(|child| finish(child, TEST_TIME))
+            .and_then(|child| finish(child, test.time_limit()))
         {
             Ok(output) => {
                 println!("ok {number} - {name}");

@@ -171,6 +171,18 @@ impl Context {
         check("ibv_query_device_ex", code).map(|()| attr)
     }
 
+    /// The device's clock, in the ticks of completion timestamps.
+    pub fn clock(&self) -> Result<u64> {
+        let mut values = sys::ibv_values_ex {
+            comp_mask: sys::IBV_VALUES_MASK_RAW_CLOCK,
+            ..Default::default()
+        };
+        // SAFETY: The context is live and `values` is writable.
+        let code = unsafe { sys::ibv_query_rt_values_ex(self.0.raw(), &mut values) };
+        check("ibv_query_rt_values_ex", code)?;
+        Ok(values.raw_clock.tv_sec as u64 * 1_000_000_000 + values.raw_clock.tv_nsec as u64)
+    }
+
     pub fn capabilities(&self) -> Result<DeviceCaps> {
         Ok(DeviceCaps::from_bits_retain(
             self.query()?.orig_attr.device_cap_flags,

@@ -53,7 +53,7 @@ impl From<sys::ibv_wc> for Completion {
 
 /// A completion channel.
 #[derive(Clone)]
-pub struct Channel(Handle<sys::ibv_comp_channel>);
+pub struct Channel(pub(crate) Handle<sys::ibv_comp_channel>);
 
 impl Channel {
     /// Fetches and acknowledges a notification, and tells which queue it is for.
@@ -81,6 +81,7 @@ pub struct CqInit<'a> {
     /// Use `ibv_create_cq_ex`, which the remaining fields need.
     pub extended: bool,
     pub timestamps: bool,
+    pub single_threaded: bool,
     pub parent: Option<&'a Pd>,
 }
 
@@ -130,6 +131,10 @@ impl Context {
                 parent_domain: raw_or_null(init.parent.map(|pd| &pd.0)),
                 ..Default::default()
             };
+            if init.single_threaded {
+                attr.comp_mask |= sys::IBV_CQ_INIT_ATTR_MASK_FLAGS;
+                attr.flags = sys::IBV_CREATE_CQ_ATTR_SINGLE_THREADED;
+            }
             // SAFETY: The context and all that `attr` points to are live.
             unsafe { sys::ibv_create_cq_ex(self.0.raw(), &mut attr) }.cast()
         } else {

@@ -4,6 +4,7 @@
 
 use crate::{error::check_errno, process::memory_file, Error, Result};
 use std::{
+    fs::File,
     os::fd::AsRawFd,
     ptr,
     rc::Rc,
@@ -67,8 +68,18 @@ impl Memory {
 
     /// Maps the pieces of one file in `order`. A piece may appear more than once.
     pub fn from_pieces(piece_len: usize, order: &[usize]) -> Result<Self> {
-        let memory = Self::anonymous(piece_len * order.len(), libc::MAP_NORESERVE)?;
-        let file = memory_file()?;
+        Self::map_pieces(&memory_file(0)?, piece_len, order)
+    }
+
+    /// As [`Self::from_pieces`], with each piece a huge page from the system's reserve.
+    pub fn from_huge_pieces(order: &[usize]) -> Result<Self> {
+        Self::map_pieces(&memory_file(libc::MFD_HUGETLB)?, HUGE_PAGE, order)
+    }
+
+    fn map_pieces(file: &File, piece_len: usize, order: &[usize]) -> Result<Self> {
+        let len = piece_len * order.len();
+        let room = Self::anonymous(len + HUGE_PAGE, libc::MAP_NORESERVE)?;
+        let memory = room.slice(room.pointer(0, 0).align_offset(HUGE_PAGE), len);
         let file_len = piece_len * order.iter().max().map_or(0, |last| last + 1);
         // SAFETY: Allocating a file's pages touches no memory of ours.
         check_errno("fallocate", unsafe {

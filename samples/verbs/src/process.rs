@@ -18,10 +18,10 @@ use std::{
 /// How long a killed process may take to release its resources.
 const EXIT_TIME: Duration = Duration::from_secs(30);
 
-pub(crate) fn memory_file() -> Result<File> {
+pub(crate) fn memory_file(flags: u32) -> Result<File> {
     // SAFETY: The name is terminated.
     let fd = check_errno("memfd_create", unsafe {
-        libc::memfd_create(c"ferro-verbs".as_ptr(), libc::MFD_CLOEXEC)
+        libc::memfd_create(c"ferro-verbs".as_ptr(), libc::MFD_CLOEXEC | flags)
     })?;
     // SAFETY: The descriptor is new.
     Ok(unsafe { File::from_raw_fd(fd) })
@@ -57,7 +57,7 @@ impl Child {
     pub fn fork(body: impl FnOnce() -> u8) -> Result<Self> {
         let threads = fs::read_dir("/proc/self/task").map(Iterator::count);
         assert_eq!(threads.ok(), Some(1), "only a single thread may fork");
-        let output = memory_file()?;
+        let output = memory_file(0)?;
         let _ = io::stdout().flush();
 
         // SAFETY: There is no other thread, so the child inherits no held lock.

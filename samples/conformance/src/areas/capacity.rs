@@ -2,7 +2,7 @@
 
 //! Limits that are slow to reach: the most objects of each kind, and the longest message.
 
-use super::{multicast::max_total_mcast_qp_attach, prelude::*};
+use super::{multicast::max_total_mcast_qp_attach, pages::Reserve, prelude::*};
 use std::process::Command;
 
 tests! {
@@ -15,6 +15,7 @@ tests! {
     max_ah,
     max_total_mcast_qp_attach: UD,
     max_msg_sz,
+    max_mr_size,
 }
 
 /// How many objects of a kind `rdma res` counts on the device, the kernel's included.
@@ -141,5 +142,37 @@ fn max_msg_sz(rig: &Rig) -> Result {
         }
     }
     assert_eq!(succeed(&link.recv_cq, 1).byte_len, port.max_msg_sz);
+    Ok(())
+}
+
+fn max_mr_size(rig: &Rig) -> Result {
+    let len = usize::try_from(rig.limits.max_mr_size)?;
+    rig.require_affordable(len / HUGE_PAGE)?;
+    let _reserve = Reserve::add(2)?;
+    // The page before the last is the only one that is not an alias of the first.
+    let mut order = vec![0; len.div_ceil(HUGE_PAGE) - 1];
+    order.extend([1, 0]);
+    let memory = Memory::from_huge_pieces(&order)?;
+    refused(
+        rig.pd
+            .register(&memory.slice(0, len + 1), Access::REMOTE_READ),
+        EINVAL,
+    );
+
+    let end = pattern::bytes(9000, 1);
+    memory.write(len - end.len(), &end);
+    let (link, mr) = (
+        rig.link()?,
+        rig.pd
+            .register(&memory.slice(0, len), Access::REMOTE_READ)?,
+    );
+    let sge = link.local.sge(0, end.len());
+    link.perform(Op::Read(mr.at(len - end.len())), sge, Status::SUCCESS);
+    same_bytes(&link.local.read(0, end.len()), &end);
+    link.perform(
+        Op::Read(mr.at(len - end.len() + 1)),
+        sge,
+        Status::REM_ACCESS_ERR,
+    );
     Ok(())
 }

@@ -12,6 +12,7 @@ tests! {
     extended_fields: EVERY,
     extended_batches_skip_nothing,
     extended_errors,
+    single_threaded,
     timestamps,
     overrun: RELIABLE,
 }
@@ -161,6 +162,21 @@ fn extended_errors(rig: &Rig) -> Result {
     Ok(())
 }
 
+fn single_threaded(rig: &Rig) -> Result {
+    let link = receiving_on(
+        rig,
+        CqInit {
+            single_threaded: true,
+            ..extended()
+        },
+    )?;
+    link.check_alive();
+    fill(&link, 0..2)?;
+    assert_eq!(next_batch(&link.recv_cq, 1)[0].id, 0);
+    drain(&link.recv_cq, 1..2);
+    Ok(())
+}
+
 /// The device's clock agrees with the program's, within what the program can know.
 fn timestamps(rig: &Rig) -> Result {
     let device = rig.context.query()?;
@@ -177,10 +193,16 @@ fn timestamps(rig: &Rig) -> Result {
     )?;
     let stamp = || -> Result<_> {
         let before = std::time::Instant::now();
+        let earliest = rig.optional(rig.context.clock())?;
         fill(&link, 0..1)?;
         let ticks = next_batch(&link.recv_cq, 1)[0]
             .timestamp
             .ok_or("no timestamp")?;
+        let latest = rig.context.clock()?;
+        assert!(
+            (earliest..=latest).contains(&ticks),
+            "{ticks} is not in {earliest}..={latest}"
+        );
         Ok((before, ticks, std::time::Instant::now()))
     };
     let first = stamp()?;

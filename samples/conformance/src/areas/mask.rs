@@ -15,6 +15,7 @@ tests! {
     skipped_states: EVERY,
     refusal_keeps_valid_values: RELIABLE,
     rate_limit: RELIABLE,
+    current_state: RELIABLE,
 }
 
 const WAY_UP: [State; 3] = [State::INIT, State::RTR, State::RTS];
@@ -272,4 +273,30 @@ fn rate_limit(rig: &Rig) -> Result {
             EOPNOTSUPP,
         );
     })
+}
+
+fn current_state(rig: &Rig) -> Result {
+    rig.require_cap(DeviceCaps::CURR_QP_STATE_MOD)?;
+    let link = rig.unconnected(Setup::default())?;
+    link.connect_up_to(State::RTR, State::RTS)?;
+    let attr = link.requester_attr().to(State::RTS);
+    let mask = Mask::required(rig.kind, State::RTS) | Mask::CUR_STATE;
+    expect_refusal(
+        &link.requester,
+        QpAttr {
+            cur_state: State::INIT,
+            ..attr
+        },
+        mask,
+        EINVAL,
+    );
+    link.requester.modify(
+        QpAttr {
+            cur_state: State::RTR,
+            ..attr
+        },
+        mask,
+    )?;
+    link.check_alive();
+    Ok(())
 }

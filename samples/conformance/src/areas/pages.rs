@@ -34,14 +34,14 @@ fn scattered(rig: &Rig) -> Result {
 }
 
 /// Huge pages added to the system's reserve for as long as this lives.
-struct Reserve {
+pub struct Reserve {
     before: usize,
 }
 
 impl Reserve {
     const FILE: &str = "/proc/sys/vm/nr_hugepages";
 
-    fn add(pages: usize) -> Result<Self> {
+    pub fn add(pages: usize) -> Result<Self> {
         let before = fs::read_to_string(Self::FILE)?.trim().parse()?;
         fs::write(Self::FILE, format!("{}", before + pages))
             .map_err(|error| format!("{}: {error}", Self::FILE))?;

@@ -7,6 +7,8 @@ use crate::control::Control;
 
 tests! {
     between_ports: EVERY,
+    change_of_port: RELIABLE,
+    identity,
     down_and_up,
     traffic_survives_a_short_outage: RELIABLE,
     outage_exhausts_retries,
@@ -27,6 +29,44 @@ fn between_ports(rig: &Rig) -> Result {
         Verb::Send,
         if rig.kind == QpType::UD { 1024 } else { 30_000 },
     );
+    Ok(())
+}
+
+/// Both ends move to the second port in SQD and carry on.
+fn change_of_port(rig: &Rig) -> Result {
+    rig.require_cap(DeviceCaps::CHANGE_PHY_PORT)?;
+    let (attr, link) = (
+        QpAttr::towards(second_port(rig)?.loopback(), 0),
+        rig.link()?,
+    );
+    link.check_alive();
+    for qp in [&link.requester, &link.responder] {
+        qp.set_state(State::SQD)?;
+        qp.modify(attr.to(State::SQD), Mask::STATE | Mask::PORT | Mask::AV)?;
+        qp.set_state(State::RTS)?;
+        assert_eq!(qp.query()?.port_num, 2);
+    }
+    link.check_alive();
+    Ok(())
+}
+
+fn identity(rig: &Rig) -> Result {
+    assert_ne!(rig.limits.node_guid, 0);
+    if rig
+        .context
+        .capabilities()?
+        .contains(DeviceCaps::SYS_IMAGE_GUID)
+    {
+        assert_ne!(rig.limits.sys_image_guid, 0);
+    }
+    for port in 1..=rig.limits.phys_port_cnt {
+        let address = rig.context.address(port)?;
+        assert_ne!(address.gid[8..], [0; 8]);
+        assert!(
+            address.ethernet || (1..0xc000).contains(&address.lid),
+            "{address:?}"
+        );
+    }
     Ok(())
 }
 

@@ -117,7 +117,6 @@ fn read_destination(rig: &Rig) -> Result {
 fn check_remote_access(rig: &Rig, right: Access, op: fn(Remote) -> Op<'static>) -> Result {
     for_each_fault(rig, Some(right), |link, trap| {
         link.perform(op(trap.at), link.local.sge(0, LEN), Status::REM_ACCESS_ERR);
-        link.expect_states(State::ERR, State::ERR);
         Ok(())
     })
 }
@@ -135,7 +134,6 @@ fn receive_buffer(rig: &Rig) -> Result {
         link.receive_into(1, &[trap.sge])?;
         link.perform(Op::Send, link.local.sge(0, LEN), Status::REM_OP_ERR);
         expect(&link.recv_cq, 1, Status::LOC_PROT_ERR);
-        link.expect_states(State::ERR, State::ERR);
         Ok(())
     })
 }
@@ -152,7 +150,6 @@ fn receive_too_short(rig: &Rig) -> Result {
             Status::REM_INV_REQ_ERR,
         );
         expect(&link.recv_cq, 1, Status::LOC_LEN_ERR);
-        link.expect_states(State::ERR, State::ERR);
         same_bytes(&link.remote.read(room, 8), &[0; 8]);
         link.reconnect()?;
     }
@@ -188,7 +185,6 @@ fn qp_access_flags(rig: &Rig) -> Result {
         link.check(allowed, 100);
         let before = (source.to_vec(), link.remote.read(0, 8));
         link.perform(op, source.sge(0, 8), Status::REM_INV_REQ_ERR);
-        link.expect_states(State::ERR, State::ERR);
         assert_eq!((source.to_vec(), link.remote.read(0, 8)), before);
     }
     Ok(())

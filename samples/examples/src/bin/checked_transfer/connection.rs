@@ -18,7 +18,7 @@ use std::{
 const DEPTH: u32 = 4;
 const PATIENCE: Duration = Duration::from_secs(120);
 /// Empty polls between looks at the socket: so many that only a stall costs a system call.
-const STALLED: u32 = 1 << 26;
+const STALLED: u32 = 1 << 23;
 
 /// Accepts one client, or connects to `server` as soon as that listens.
 pub fn meet(server: Option<&str>, port: u16) -> Result<TcpStream> {
