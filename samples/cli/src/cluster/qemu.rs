@@ -3,7 +3,7 @@
 //! One guest's QEMU and kernel command lines.
 
 use super::{ethernet, Directory};
-use crate::options::{Hca, Options};
+use crate::options::{Hca, Kernel, Options};
 use crate::paths::{self, Share};
 use anyhow::Result;
 use std::ffi::OsString;
@@ -31,6 +31,9 @@ const KERNEL_DEFAULTS: [&str; 12] = [
     "kunit.enable=0",
 ];
 
+/// The checkers make each allocation slow, and these spare the debug kernel's boot most of its own.
+const DEBUG_KERNEL_DEFAULTS: [&str; 3] = ["pci=noacpi", "pnpacpi=off", "pty.legacy_count=0"];
+
 /// The 9p tag of the share with this index.
 pub fn share_tag(index: usize) -> String {
     format!("share{index}")
@@ -56,7 +59,8 @@ pub fn command(
         &format!("q35,memory-backend=ram,sata=off,smbus=off,i8042=off{irqchip}"),
     );
     add("-accel", options.accelerator);
-    add("-cpu", "max");
+    // A fifth level of page tables would only slow each emulated TLB miss.
+    add("-cpu", "max,la57=off");
     // With room for one CPU only, TCG drops the atomics and fences that the HCA relies on.
     add("-smp", &format!("{cpus},maxcpus={}", cpus.max(2)));
     add("-m", &format!("{memory}M"));
@@ -153,8 +157,10 @@ fn kernel_command_line(node: usize, options: &Options) -> String {
         .iommu_nodes
         .contains(&node)
         .then_some(["intel_iommu=on", "iommu.strict=1"]);
+    let debug = (options.kernel == Kernel::Debug).then_some(DEBUG_KERNEL_DEFAULTS);
     let defaults = KERNEL_DEFAULTS
         .into_iter()
+        .chain(debug.into_iter().flatten())
         .chain(iommu.into_iter().flatten());
     let given = options.kernel_args.iter().map(String::as_str);
     for parameter in defaults.filter(|default| !replaced(default)).chain(given) {
