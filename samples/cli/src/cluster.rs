@@ -13,7 +13,7 @@ mod subnet;
 
 pub use link::Job;
 pub use node::Node;
-pub use running::Output;
+pub use running::{Output, Running};
 
 use crate::options::{Hca, Options, SubnetManager};
 use crate::paths::{self, Share};

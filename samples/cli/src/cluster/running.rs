@@ -82,11 +82,47 @@ impl<'a> Running<'a> {
         Ok(self.status.is_some())
     }
 
+    fn texts(&self) -> [String; 2] {
+        [&self.stdout, &self.stderr].map(|data| String::from_utf8_lossy(data).into_owned())
+    }
+
+    /// Fails, with its output, if the command has exited.
+    pub fn alive(&mut self) -> Result<()> {
+        self.ends_within(Duration::ZERO)?;
+        self.status.map_or(Ok(()), |status| {
+            let (title, output) = (&self.title, self.texts().concat());
+            bail!("{title} exited early, with {status}\n{output}")
+        })
+    }
+
+    /// Waits until the command's stdout holds `text`.
+    pub fn await_output(&mut self, text: &str, limit: Duration) -> Result<()> {
+        let deadline = Instant::now() + limit;
+        loop {
+            let ended = self.ends_within(TURN)?;
+            let [stdout, stderr] = self.texts();
+            if stdout.contains(text) {
+                return Ok(());
+            }
+            ensure!(
+                !ended && Instant::now() < deadline,
+                "{} did not print {text:?}\n{stdout}{stderr}",
+                self.title
+            );
+        }
+    }
+
+    /// Kills the command, and waits until it has gone.
+    pub fn kill(&mut self, limit: Duration) -> Result<()> {
+        self.job.send(Message::Kill);
+        ensure!(self.ends_within(limit)?, "{} would not die", self.title);
+        Ok(())
+    }
+
     /// Waits for the command to exit, with any status.
     pub fn wait(mut self, limit: Duration) -> Result<Output> {
         self.ends_within(limit)?;
-        let [stdout, stderr] =
-            [&self.stdout, &self.stderr].map(|data| String::from_utf8_lossy(data).into_owned());
+        let [stdout, stderr] = self.texts();
         let Some(status) = self.status else {
             bail!(
                 "{} did not end in time\n{stdout}{}",
