@@ -1,10 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Generates bindings for the installed libibverbs, with C stubs for its inline verbs.
+//! Generates bindings for the installed libibverbs and librdmacm, with C stubs for the inline verbs.
 
 use std::{env, path::PathBuf, process::Command};
 
-const HEADER: &str = "/usr/include/infiniband/verbs.h";
+/// It includes libibverbs' header.
+const HEADER: &str = "/usr/include/rdma/rdma_cma.h";
 
 fn main() {
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
@@ -19,7 +20,7 @@ fn main() {
         &[
             HEADER,
             "--output=verbs.rs",
-            "--allowlist-item=(ibv|IBV)_.*|___ibv_query_port",
+            "--allowlist-item=(ibv|IBV|rdma|RDMA)_.*|___ibv_query_port",
             "--no-prepend-enum-name",
             "--no-doc-comments",
             "--with-derive-default",
@@ -35,4 +36,5 @@ fn main() {
     println!("cargo::rustc-link-search={}", out.display());
     println!("cargo::rustc-link-lib=static=verbs_inline");
     println!("cargo::rustc-link-lib=ibverbs");
+    println!("cargo::rustc-link-lib=rdmacm");
 }

@@ -6,7 +6,9 @@ use std::{borrow::Cow, fmt, io};
 
 /// The error numbers that verbs return.
 pub mod errno {
-    pub use libc::{EAGAIN, EBUSY, EEXIST, EFAULT, EINVAL, EIO, ENODEV, ENOMEM, EOPNOTSUPP};
+    pub use libc::{
+        EAGAIN, EBUSY, EEXIST, EFAULT, EINVAL, EIO, EISCONN, ENODEV, ENOMEM, EOPNOTSUPP,
+    };
 }
 
 /// A refused call.

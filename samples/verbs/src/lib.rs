@@ -11,6 +11,7 @@
 //! Dropping an object panics if the device refuses to destroy it.
 
 mod attr;
+pub mod cm;
 mod context;
 mod cq;
 mod domain;
