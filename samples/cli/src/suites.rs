@@ -4,8 +4,10 @@
 
 mod bypass;
 mod clients;
+mod cm;
 mod conformance;
 mod host;
+mod hpc;
 mod kbuild;
 mod kunit;
 mod lint;
@@ -13,6 +15,9 @@ mod mask;
 mod pyverbs;
 mod reload;
 mod run;
+mod service;
+mod storage;
+mod subnet;
 mod tap;
 mod transports;
 
@@ -22,7 +27,7 @@ use std::process::{Command, Stdio};
 
 /// Neighbours that want the same cluster share one boot. The debug kernel is needed last, since
 /// from an empty cache it is still being built.
-pub const SUITES: [Suite; 12] = [
+pub const SUITES: [Suite; 16] = [
     Suite {
         name: "host",
         cases: host::cases,
@@ -60,8 +65,24 @@ pub const SUITES: [Suite; 12] = [
         cases: pyverbs::cases,
     },
     Suite {
+        name: "subnet",
+        cases: subnet::cases,
+    },
+    Suite {
         name: "lint",
         cases: lint::cases,
+    },
+    Suite {
+        name: "hpc",
+        cases: hpc::cases,
+    },
+    Suite {
+        name: "cm",
+        cases: cm::cases,
+    },
+    Suite {
+        name: "storage",
+        cases: storage::cases,
     },
     Suite {
         name: "kunit",

@@ -143,36 +143,17 @@ impl Pair {
         let port = NEXT_PORT.fetch_add(1, Ordering::Relaxed).to_string();
         let argv = || self.command.split(' ').chain(["--port", &port]);
         let nodes = &cluster.nodes;
-        let (first, last) = (&nodes[0], &nodes[nodes.len() - 1]);
         let before = nodes
             .iter()
             .map(Counters::read)
             .collect::<Result<Vec<_>>>()?;
 
-        let mut server = first.start(argv())?;
-        let mut listening = first.start(["ferro-await", "listener", &port])?;
-        if server.ends_before(&mut listening, LIMIT)? {
-            server.wait(LIMIT)?.success()?;
-            bail!("the server ended before it listened");
-        }
-        listening.wait(Duration::ZERO)?.success()?;
-        let mut client = last.start(argv().chain([first.name.as_str()]))?;
-        // When one end fails the other usually waits for ever, so it gets little time.
-        let server_first = server.ends_before(&mut client, LIMIT)?;
-        let (early, late) = if server_first {
-            (server, client)
-        } else {
-            (client, server)
-        };
-        let early = early.wait(Duration::ZERO).and_then(Output::success);
-        let late = late
-            .wait(if early.is_ok() { LIMIT } else { LAST_WORDS })
-            .and_then(Output::success);
-        let (server, client) = match (early, late) {
-            (Err(early), Err(late)) => bail!("{early}\n{late}"),
-            (early, late) if server_first => (early?, late?),
-            (early, late) => (late?, early?),
-        };
+        let (server, client) = meet(
+            cluster,
+            argv(),
+            ["ferro-await", "listener", &port],
+            argv().chain([nodes[0].name.as_str()]),
+        )?;
 
         let moved = |(node, before)| Ok(Counters::read(node)?.since(before));
         let counted = nodes
@@ -180,27 +161,60 @@ impl Pair {
             .zip(before)
             .map(moved)
             .collect::<Result<Vec<_>>>()?;
-        self.check(&counted)?;
+        check(&counted, self.to_server, self.to_client)?;
         Ok(Exchange {
             server,
             client,
             counted,
         })
     }
+}
 
-    fn check(&self, counted: &[Counters]) -> Result<()> {
-        let both = self.to_server.and(self.to_client);
-        let expected = match *counted {
-            [server, .., client] => {
-                vec![
-                    (server, self.to_client, self.to_server),
-                    (client, self.to_server, self.to_client),
-                ]
-            }
-            _ => vec![(counted[0], both, both)],
+/// Runs `server` on the first node and, once `ready` has returned there, `client` on the last.
+/// All must succeed.
+pub fn meet<'a>(
+    cluster: &Cluster,
+    server: impl IntoIterator<Item = &'a str>,
+    ready: impl IntoIterator<Item = &'a str>,
+    client: impl IntoIterator<Item = &'a str>,
+) -> Result<(Output, Output)> {
+    let (first, last) = (&cluster.nodes[0], &cluster.nodes[cluster.nodes.len() - 1]);
+    let mut server = first.start(server)?;
+    let mut listening = first.start(ready)?;
+    if server.ends_before(&mut listening, LIMIT)? {
+        server.wait(LIMIT)?.success()?;
+        bail!("the server ended before it listened");
+    }
+    listening.wait(Duration::ZERO)?.success()?;
+    let mut client = last.start(client)?;
+    // When one end fails the other usually waits for ever, so it gets little time.
+    let server_first = server.ends_before(&mut client, LIMIT)?;
+    let (early, late) = if server_first {
+        (server, client)
+    } else {
+        (client, server)
+    };
+    let early = early.wait(Duration::ZERO).and_then(Output::success);
+    let late = late
+        .wait(if early.is_ok() { LIMIT } else { LAST_WORDS })
+        .and_then(Output::success);
+    Ok(match (early, late) {
+        (Err(early), Err(late)) => bail!("{early}\n{late}"),
+        (early, late) if server_first => (early?, late?),
+        (early, late) => (late?, early?),
+    })
+}
+
+/// Fails unless each node has counted its flows. The first is the server, and the others clients.
+pub fn check(counted: &[Counters], to_server: Flow, to_client: Flow) -> Result<()> {
+    let both = to_server.and(to_client);
+    for (index, moved) in counted.iter().enumerate() {
+        let (sent, received) = match (index, counted.len()) {
+            (_, 1) => (both, both),
+            (0, _) => (to_client, to_server),
+            _ => (to_server, to_client),
         };
-        for (moved, sent, received) in expected {
-            ensure!(
+        ensure!(
                 moved.tx_packets >= sent.messages
                     && moved.tx_bytes >= sent.bytes
                     && moved.rx_packets >= received.messages
@@ -208,7 +222,6 @@ impl Pair {
                 "an HCA should have sent {} bytes in {} messages and received {} in {}, but counted {moved:?}",
                 sent.bytes, sent.messages, received.bytes, received.messages
             );
-        }
-        Ok(())
     }
+    Ok(())
 }

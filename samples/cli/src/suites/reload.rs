@@ -52,10 +52,15 @@ fn round(cluster: &Cluster, number: usize) -> Result<()> {
         .map(drop)
 }
 
-/// Also checks that each checker is still on, since some turn themselves off without a warning.
-fn nothing_is_left(node: &Node) -> Result<()> {
+/// Some checkers turn themselves off without a warning.
+pub fn lockdep_is_on(node: &Node) -> Result<()> {
     node.shell("grep 'debug_locks: *1' /proc/lockdep_stats")
-        .context("lockdep is off")?;
+        .context("lockdep is off")
+        .map(drop)
+}
+
+/// Also checks that the DMA checker is still on.
+pub fn no_mapping_is_left(node: &Node) -> Result<()> {
     let dma = node.shell(
         "cd /sys/kernel/debug/dma-api; cat disabled error_count; sed -n '/ 0000:01:00.0 /p' dump",
     )?;
@@ -64,6 +69,12 @@ fn nothing_is_left(node: &Node) -> Result<()> {
         "{}'s DMA checker (disabled, errors, live mappings):\n{dma}",
         node.name
     );
+    Ok(())
+}
+
+fn nothing_is_left(node: &Node) -> Result<()> {
+    lockdep_is_on(node)?;
+    no_mapping_is_left(node)?;
     // kmemleak reports an object that is 5 s old, and unchanged since the scan before.
     let leaks = node.shell(
         "cd /sys/kernel/debug; echo scan >kmemleak; sleep 5; echo scan >kmemleak; cat kmemleak",

@@ -1,0 +1,135 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! The kernel's own consumers: NVMe over Fabrics and NFS, and the debug kernel's view of them.
+
+use super::service::{by_rdma, managed, says, SERVER};
+use super::{cm, reload};
+use crate::cluster::Cluster;
+use crate::commands::test::Harness;
+use crate::options::{Kernel, Options};
+use crate::traffic::Flow;
+use anyhow::{ensure, Context, Result};
+use std::time::Duration;
+
+const MIB: u64 = 1 << 20;
+const DATA_MIB: u64 = 8;
+const LIMIT: Duration = Duration::from_secs(300);
+const SUBSYSTEM: &str = "nqn.2026-01.test:ferro";
+
+/// Offers a RAM disk on node0 and connects node1 to it, as `/dev/nvme0n1`.
+fn attach_disk(cluster: &Cluster) -> Result<()> {
+    cluster.nodes[0].shell(&format!(
+        "cd /sys/kernel/config/nvmet 2>/dev/null && exit
+         modprobe brd rd_nr=1 rd_size={kib}; modprobe nvmet-rdma
+         mount -t configfs configfs /sys/kernel/config; cd /sys/kernel/config/nvmet
+         disk=subsystems/{SUBSYSTEM}; mkdir $disk $disk/namespaces/1 ports/1
+         echo 1 >$disk/attr_allow_any_host
+         printf /dev/ram0 >$disk/namespaces/1/device_path; echo 1 >$disk/namespaces/1/enable
+         cd ports/1; echo rdma >addr_trtype; echo ipv4 >addr_adrfam
+         echo {SERVER} >addr_traddr; echo 4420 >addr_trsvcid
+         ln -s /sys/kernel/config/nvmet/$disk subsystems/",
+        kib = DATA_MIB << 10
+    ))?;
+    // Guests that share a busy host could miss the default keep-alive time of 5 s.
+    cluster.nodes[1].shell(&format!(
+        "modprobe nvme-rdma; nvme connect -t rdma -a {SERVER} -n {SUBSYSTEM} --keep-alive-tmo 60
+         until [ -b /dev/nvme0n1 ]; do sleep 0.05; done"
+    ))?;
+    Ok(())
+}
+
+fn detach_disk(cluster: &Cluster) -> Result<()> {
+    let output = cluster.nodes[1].run(["nvme", "disconnect", "-n", SUBSYSTEM])?;
+    says(&output, &["disconnected 1 controller"])
+}
+
+/// fio reads back what it wrote. Comparing the two ends shows that it went to the right place.
+fn nvme(cluster: &Cluster) -> Result<()> {
+    let [target, host] = [&cluster.nodes[0], &cluster.nodes[1]];
+    attach_disk(cluster)?;
+    by_rdma(cluster, [Flow::new(DATA_MIB, MIB); 2], || {
+        host.shell(
+            "fio --name=check --filename=/dev/nvme0n1 --direct=1 --ioengine=libaio --iodepth=16 \
+             --rw=randwrite --bsrange=4k-256k --verify=crc32c --verify_fatal=1 \
+             --verify_state_save=0",
+        )
+    })?;
+    let there = target.shell("md5sum </dev/ram0")?;
+    let here = host.shell("dd if=/dev/nvme0n1 bs=1M iflag=direct status=none | md5sum")?;
+    ensure!(
+        here == there,
+        "the host reads {here} and the target has {there}"
+    );
+    // A reconnection would hide a failure.
+    let log = host.shell("dmesg | grep -E 'nvme.*(error recovery|timeout|failed)' || true")?;
+    ensure!(log.is_empty(), "the host had trouble:\n{log}");
+    detach_disk(cluster)
+}
+
+/// The file is read back through a new mount, which has no cache.
+fn nfs(cluster: &Cluster) -> Result<()> {
+    let [server, client] = [&cluster.nodes[0], &cluster.nodes[1]];
+    server.shell(
+        "modprobe --all nfsd rpcrdma; mount -t nfsd nfsd /proc/fs/nfsd
+         mount --mkdir -t tmpfs export /srv/export
+         exportfs -i -o rw,fsid=0,insecure,no_root_squash,no_subtree_check '*:/srv/export'
+         rpc.mountd -N 3; rpc.nfsd -N 3 -G 10 --rdma=20049 2",
+    )?;
+    let sums = by_rdma(cluster, [Flow::new(DATA_MIB, MIB); 2], || {
+        client.shell(&format!(
+            "modprobe --all rpcrdma nfsv4
+             attach() {{ mount -t nfs -o vers=4.2,proto=rdma,port=20049 {SERVER}:/ /mnt; }}
+             head -c {bytes} /dev/urandom >file; md5sum <file
+             attach; cp file /mnt; umount /mnt; rm file
+             attach; md5sum </mnt/file; umount /mnt",
+            bytes = DATA_MIB * MIB + 1
+        ))
+    })?;
+    let stored = server.shell("md5sum </srv/export/file; rpc.nfsd 0")?;
+    ensure!(
+        sums == stored.repeat(2),
+        "the sums of what was written and read are\n{sums}but the server has\n{stored}"
+    );
+    Ok(())
+}
+
+/// Once the driver has given up on its device, everything above it must still come apart.
+fn reset_under_load(cluster: &Cluster) -> Result<()> {
+    let host = &cluster.nodes[1];
+    attach_disk(cluster)?;
+    let load = host.start([
+        "sh",
+        "-c",
+        "again() { while dd \"$@\" bs=256k count=16 status=none; do :; done; }
+         again if=/dev/zero of=/dev/nvme0n1 oflag=direct conv=nocreat &
+         again if=/dev/nvme0n1 of=/dev/null iflag=direct; wait",
+    ])?;
+    host.shell(
+        "cd /sys/class/infiniband/ferro0/ports/1/hw_counters; echo 0 >lifespan; read start <rx_bytes
+         until read now <rx_bytes; [ $((now - start)) -gt 2000000 ]; do sleep 0.05; done
+         cd /sys/kernel/debug/ferro-*; echo 1 >reset",
+    )?;
+
+    detach_disk(cluster)?;
+    load.wait(LIMIT).context("the I/O did not fail")?;
+    host.run(["rmmod", "ferro"])?;
+    reload::no_mapping_is_left(host)
+}
+
+pub fn cases(harness: &mut Harness) -> Result<()> {
+    harness.guest_case("nvme", &managed(2), nvme);
+    harness.guest_case("nfs", &managed(2), nfs);
+
+    let debug = Options {
+        kernel: Kernel::Debug,
+        ..managed(2)
+    };
+    let last: [(_, cm::Case); 2] = [("nvme", nvme), ("reset-under-load", reset_under_load)];
+    for (name, case) in cm::CORE.into_iter().chain(last) {
+        harness.guest_case(&format!("debug/{name}"), &debug, |cluster| {
+            case(cluster)?;
+            cluster.on_each(reload::lockdep_is_on).map(drop)
+        });
+    }
+    Ok(())
+}
