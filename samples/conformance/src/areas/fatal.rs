@@ -9,10 +9,14 @@ tests! {
     reset_and_recover,
 }
 
+/// `IBV_PORT_SM`.
+const IS_MANAGER: u32 = 1 << 1;
+
 fn reset_and_recover(rig: &Rig) -> Result {
     let control = Control::of(rig)?;
     let (link, _) = super::srq::with_srq(rig)?;
     link.post(&[link.send_wr(1, 8)])?;
+    let hosts_manager = rig.context.port(1)?.port_cap_flags & IS_MANAGER != 0;
     control.reset()?;
 
     // The objects must still go away, and the device must come back whatever else fails.
@@ -29,7 +33,16 @@ fn reset_and_recover(rig: &Rig) -> Result {
 
     // The old context is disassociated, and could no longer destroy its domain.
     std::mem::forget(rig.clone());
-    await_port(&Context::open(Some(&name))?, 1, PortState::ACTIVE);
-    Rig::open(&name, rig.kind)?.link()?.check_alive();
+    let context = Context::open(Some(&name))?;
+    if hosts_manager {
+        println!("the subnet manager lost its port with the device, and must be restarted");
+        await_port(&context, 1, PortState::INIT);
+        Rig::open(&name, rig.kind)?
+            .link()?
+            .expect_states(State::RTS, State::RTS);
+    } else {
+        await_port(&context, 1, PortState::ACTIVE);
+        Rig::open(&name, rig.kind)?.link()?.check_alive();
+    }
     Ok(())
 }
