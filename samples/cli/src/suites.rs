@@ -2,6 +2,7 @@
 
 //! The test suites, one a file.
 
+mod abi;
 mod bypass;
 mod clients;
 mod cm;
@@ -21,78 +22,22 @@ mod subnet;
 mod tap;
 mod transports;
 
-use crate::commands::test::Suite;
+use crate::commands::test::{Lane, Suite};
 use anyhow::{ensure, Context, Result};
 use std::process::{Command, Stdio};
 
+macro_rules! suites {
+    ($($lane:ident: $($name:ident)+;)+) => {
+        &[$($(Suite { name: stringify!($name), lane: Lane::$lane, cases: $name::cases },)+)+]
+    };
+}
+
 /// Neighbours that want the same cluster share one boot. The debug kernel is needed last, since
 /// from an empty cache it is still being built.
-pub const SUITES: [Suite; 16] = [
-    Suite {
-        name: "host",
-        cases: host::cases,
-    },
-    Suite {
-        name: "kbuild",
-        cases: kbuild::cases,
-    },
-    Suite {
-        name: "run",
-        cases: run::cases,
-    },
-    Suite {
-        name: "bypass",
-        cases: bypass::cases,
-    },
-    Suite {
-        name: "transports",
-        cases: transports::cases,
-    },
-    Suite {
-        name: "clients",
-        cases: clients::cases,
-    },
-    Suite {
-        name: "mask",
-        cases: mask::cases,
-    },
-    Suite {
-        name: "conformance",
-        cases: conformance::cases,
-    },
-    Suite {
-        name: "pyverbs",
-        cases: pyverbs::cases,
-    },
-    Suite {
-        name: "subnet",
-        cases: subnet::cases,
-    },
-    Suite {
-        name: "lint",
-        cases: lint::cases,
-    },
-    Suite {
-        name: "hpc",
-        cases: hpc::cases,
-    },
-    Suite {
-        name: "cm",
-        cases: cm::cases,
-    },
-    Suite {
-        name: "storage",
-        cases: storage::cases,
-    },
-    Suite {
-        name: "kunit",
-        cases: kunit::cases,
-    },
-    Suite {
-        name: "reload",
-        cases: reload::cases,
-    },
-];
+pub const SUITES: &[Suite] = suites! {
+    First: run bypass transports clients mask abi subnet hpc cm storage;
+    Second: host kbuild conformance pyverbs lint kunit reload;
+};
 
 /// Runs a command in the root that must succeed, and returns its stdout.
 fn output_of(command: &mut Command) -> Result<String> {

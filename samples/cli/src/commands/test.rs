@@ -12,7 +12,27 @@ use std::time::Instant;
 /// A group of cases. To add one, write a file in `suites/` and name it in [`SUITES`].
 pub struct Suite {
     pub name: &'static str,
+    pub lane: Lane,
     pub cases: fn(&mut Harness) -> Result<()>,
+}
+
+/// Suites run in two sequences side by side, since one by itself often leaves a core idle.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Lane {
+    First,
+    Second,
+}
+
+impl Lane {
+    const BOTH: [Self; 2] = [Self::First, Self::Second];
+}
+
+#[derive(Default)]
+struct Tally {
+    listed: usize,
+    passed: usize,
+    skipped: usize,
+    failed: Vec<String>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -31,10 +51,7 @@ pub struct Harness {
     /// Whether the filter, if there is one, names this suite.
     named: bool,
     list_only: bool,
-    listed: usize,
-    passed: usize,
-    skipped: usize,
-    failed: Vec<String>,
+    tally: Tally,
     built: Vec<(Kernel, Result<()>)>,
     /// Kept for the next case that wants the same; so is a failure to boot, which may be slow.
     cluster: Option<(Options, Option<Cluster>)>,
@@ -133,7 +150,7 @@ impl Harness {
     pub fn lists(&mut self, name: &str) -> bool {
         if self.list_only {
             println!("{}/{name}", self.suite);
-            self.listed += 1;
+            self.tally.listed += 1;
         }
         self.list_only
     }
@@ -148,16 +165,19 @@ impl Harness {
         match outcome {
             Outcome::Passed => {
                 println!("PASS {name}{time}");
-                self.passed += 1;
+                self.tally.passed += 1;
             }
             Outcome::Skipped(reason) => {
                 println!("SKIP {name}: {reason}");
-                self.skipped += 1;
+                self.tally.skipped += 1;
             }
             Outcome::Failed(details) => {
-                println!("FAIL {name}{time}");
-                details.lines().for_each(|line| println!("    {line}"));
-                self.failed.push(name);
+                // One write, so that the other lane does not cut in.
+                let details = details
+                    .lines()
+                    .fold(String::new(), |all, line| all + "\n    " + line);
+                println!("FAIL {name}{time}{details}");
+                self.tally.failed.push(name);
             }
         }
     }
@@ -178,34 +198,46 @@ pub fn test(filter: &str, list_only: bool) -> Result<u8> {
         build::debug_kernel_in_background()?;
     }
     let (only, text) = split(filter);
-    let mut harness = Harness {
-        text: text.into(),
-        list_only,
-        ..Harness::default()
+    let run_lane = |lane: Lane| {
+        let mut harness = Harness {
+            text: text.into(),
+            named: only.is_some() || filter.is_empty(),
+            list_only,
+            ..Harness::default()
+        };
+        let chosen =
+            |suite: &&Suite| suite.lane == lane && only.is_none_or(|name| name == suite.name);
+        for suite in SUITES.iter().filter(chosen) {
+            harness.suite = suite.name;
+            let started = Instant::now();
+            if let Err(error) = (suite.cases)(&mut harness) {
+                harness.record("*", Outcome::Failed(format!("{error:#}")));
+            }
+            if filter.is_empty() && !list_only {
+                println!("---- {} took {} s", suite.name, started.elapsed().as_secs());
+            }
+        }
+        harness.tally
     };
-    for suite in SUITES
-        .iter()
-        .filter(|suite| only.is_none_or(|name| name == suite.name))
-    {
-        harness.suite = suite.name;
-        harness.named = only.is_some() || filter.is_empty();
-        let started = Instant::now();
-        if let Err(error) = (suite.cases)(&mut harness) {
-            harness.record("*", Outcome::Failed(format!("{error:#}")));
-        }
-        if filter.is_empty() && !list_only {
-            println!("---- {} took {} s", suite.name, started.elapsed().as_secs());
-        }
-    }
+    let tallies = match list_only {
+        true => Lane::BOTH.map(run_lane),
+        false => std::thread::scope(|scope| {
+            let lanes = Lane::BOTH.map(|lane| scope.spawn(move || run_lane(lane)));
+            lanes.map(|lane| {
+                lane.join()
+                    .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            })
+        }),
+    };
 
-    let Harness {
-        listed,
-        passed,
-        skipped,
-        failed,
-        ..
-    } = harness;
-    let suites = SUITES.each_ref().map(|suite| suite.name).join(", ");
+    let total = |count: fn(&Tally) -> usize| tallies.iter().map(count).sum::<usize>();
+    let (listed, passed, skipped) = (
+        total(|t| t.listed),
+        total(|t| t.passed),
+        total(|t| t.skipped),
+    );
+    let failed: Vec<_> = tallies.iter().flat_map(|tally| &tally.failed).collect();
+    let suites = Vec::from_iter(SUITES.iter().map(|suite| suite.name)).join(", ");
     ensure!(
         listed + passed + skipped + failed.len() > 0,
         "no test matches {filter:?}; the suites are {suites}"
