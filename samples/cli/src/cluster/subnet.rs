@@ -2,6 +2,7 @@
 
 //! Brings the subnet as far up as `--sm` promises, once every node has its driver.
 
+use super::node::BOOT_LIMIT;
 use super::Cluster;
 use crate::options::SubnetManager;
 use anyhow::{anyhow, Result};
@@ -13,7 +14,10 @@ impl Cluster {
             SubnetManager::None => self.on_each(|node| node.run(["ferro-await", "link"])),
             SubnetManager::Static => self.on_each(|node| node.run(["ferro-await", "port"])),
             SubnetManager::OpenSm => self
-                .on_each(|node| node.shell("ferro-up subnet; ferro-await ipoib"))
+                .on_each(|node| {
+                    let script = ["sh", "-ec", "ferro-up subnet; ferro-await ipoib"];
+                    Ok(node.start(script)?.wait(BOOT_LIMIT)?.success()?.stdout)
+                })
                 .map_err(|error| {
                     let log = self.nodes[0].run(["tail", "/var/log/opensm.log"]);
                     let log = log.map(|log| format!("\nOpenSM's log ends with:\n{log}"));
