@@ -112,19 +112,32 @@ fn reset_under_load(cluster: &Cluster) -> Result<()> {
 
     detach_disk(cluster)?;
     load.wait(LIMIT).context("the I/O did not fail")?;
-    host.run(["rmmod", "ferro"])?;
-    reload::no_mapping_is_left(host)
+    host.run(["rmmod", "ferro"]).map(drop)
 }
 
 pub fn cases(harness: &mut Harness) -> Result<()> {
-    harness.guest_case("nvme", &managed(2), nvme);
-    harness.guest_case("nfs", &managed(2), nfs);
+    let stock = managed(2);
+    harness.guest_case("stock/nvme", &stock, nvme);
+    harness.guest_case("stock/nfs", &stock, nfs);
+    harness.guest_case("stock/reset-under-load", &stock, reset_under_load);
+    // node1 has no driver now.
+    harness.shut_down();
 
     let debug = Options {
         kernel: Kernel::Debug,
-        ..managed(2)
+        // Booting would otherwise map five thousand buffers, which the checkers make slow.
+        kernel_args: ["ib_core", "ib_ipoib"]
+            .map(|module| format!("{module}.recv_queue_size=64"))
+            .into(),
+        ..stock
     };
-    let last: [(_, cm::Case); 2] = [("nvme", nvme), ("reset-under-load", reset_under_load)];
+    let last: [(_, cm::Case); 2] = [
+        ("nvme", nvme),
+        ("reset-under-load", |cluster| {
+            reset_under_load(cluster)?;
+            reload::no_mapping_is_left(&cluster.nodes[1])
+        }),
+    ];
     for (name, case) in cm::CORE.into_iter().chain(last) {
         harness.guest_case(&format!("debug/{name}"), &debug, |cluster| {
             case(cluster)?;
