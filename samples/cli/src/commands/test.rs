@@ -146,6 +146,11 @@ impl Harness {
         name.contains(&self.text)
     }
 
+    /// Whether the filter picks cases by their names.
+    pub fn is_filtered(&self) -> bool {
+        !self.text.is_empty()
+    }
+
     /// With `--list`, prints the name and says that the case is not to be run.
     pub fn lists(&mut self, name: &str) -> bool {
         if self.list_only {

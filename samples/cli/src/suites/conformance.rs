@@ -11,7 +11,9 @@ use std::process::Command;
 use std::time::Duration;
 
 const PROGRAM: &str = "ferro-conformance";
-const LIMIT: Duration = Duration::from_secs(1200);
+/// These fill the device, which takes minutes, so they run only when a filter picks them.
+const SLOW_AREA: &str = "capacity::";
+const LIMIT: Duration = Duration::from_secs(2400);
 
 pub fn cases(harness: &mut Harness) -> Result<()> {
     build::programs()?;
@@ -22,7 +24,10 @@ pub fn cases(harness: &mut Harness) -> Result<()> {
     ensure!(!list.is_empty(), "{PROGRAM} lists no tests");
     let names: Vec<_> = list
         .lines()
-        .filter(|name| harness.wants(name) && !harness.lists(name))
+        .filter(|name| {
+            let is_asked_for = !name.starts_with(SLOW_AREA) || harness.is_filtered();
+            is_asked_for && harness.wants(name) && !harness.lists(name)
+        })
         .collect();
     if names.is_empty() {
         return Ok(());

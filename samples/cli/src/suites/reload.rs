@@ -15,7 +15,8 @@ pub fn cases(harness: &mut Harness) -> Result<()> {
         nodes: 2,
         iommu_nodes: 1..2,
         kernel: Kernel::Debug,
-        kernel_args: vec!["kmemleak=on".into()],
+        // Each load would otherwise map a thousand MAD buffers, which the checkers make slow.
+        kernel_args: vec!["kmemleak=on".into(), "ib_core.recv_queue_size=64".into()],
         hca: Hca::Unbound,
         ..Options::default()
     };
@@ -29,8 +30,11 @@ pub fn cases(harness: &mut Harness) -> Result<()> {
 }
 
 fn round(cluster: &Cluster, number: usize) -> Result<()> {
-    cluster.on_each(Node::load_driver)?;
-    if number == 0 {
+    if number != 0 {
+        cluster.on_each(|node| node.run(["insmod", "/opt/ferro/ferro.ko"]))?;
+    } else {
+        // This also loads the modules that the driver needs.
+        cluster.on_each(Node::load_driver)?;
         let domain = cluster.nodes[1].run([
             "cat",
             "/sys/class/infiniband/ferro0/device/iommu_group/type",

@@ -72,10 +72,12 @@ impl Caller {
         command
     }
 
+    /// One node boots without a manager, which is quicker. Several get the default subnet.
     pub fn start(&self, arguments: &[&str]) -> Result<Child> {
         Ok(self
             .command(&[], "run")
             .args(["--timeout", LIMIT])
+            .args((!arguments.contains(&"--nodes")).then_some("--sm=static"))
             .args(arguments)
             .spawn()?)
     }
@@ -95,7 +97,7 @@ impl Caller {
         let wrapper = ["SHELL=/bin/bash", "bash", "-c", on_terminal, "bash"];
         let mut shell = self
             .command(&wrapper, "shell")
-            .args(["--timeout", LIMIT])
+            .args(["--timeout", LIMIT, "--sm=static"])
             .spawn()?;
         let mut screen = Vec::new();
         while !screen.ends_with(b"# ") {
