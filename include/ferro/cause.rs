@@ -68,5 +68,8 @@ numbered! {
         Refused = 0x43,
         /// The response does not fit the request.
         UnexpectedResponse = 0x44,
+
+        /// A fault that the user asked for chose the status.
+        Injected = 0x50,
     }
 }

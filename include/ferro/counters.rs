@@ -80,6 +80,10 @@ counters! {
     DroppedNoReceive = c"dropped_no_receive",
     /// UC messages with a bad key, right or length.
     DroppedRefused = c"dropped_refused",
+    /// Received with a wrong CRC.
+    DroppedBadCrc = c"dropped_bad_crc",
+    /// Sent, and lost to a fault that the user asked for.
+    DroppedByFault = c"dropped_by_fault",
 }
 
 layout! {

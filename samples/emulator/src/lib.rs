@@ -2,13 +2,14 @@
 
 //! An emulated InfiniBand subnet of Ferro adapters, served to QEMU over vfio-user.
 //!
-//! Each layer uses only those before it: [`wire`], [`transport`], [`management`], [`hca`],
-//! [`fabric`], [`server`]. Only the last one has sockets or a clock, so everything below it
+//! Each layer uses only those before it: [`wire`], [`transport`], [`management`], [`faults`],
+//! [`hca`], [`fabric`], [`server`]. Only the last one has sockets or a clock, so everything below it
 //! replays exactly.
 
 #![deny(unsafe_code)]
 
 pub mod fabric;
+pub mod faults;
 pub mod hca;
 pub mod management;
 pub mod server;

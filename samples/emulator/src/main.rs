@@ -4,31 +4,51 @@
 
 use anyhow::{bail, ensure, Context, Result};
 use ferro_emulator::{
-    fabric::{Fabric, MAX_NODES},
-    server,
+    fabric::{Capture, Fabric, MAX_NODES},
+    server::{self, Control},
 };
 use lexopt::prelude::*;
-use std::{os::unix::net::UnixListener, path::PathBuf, process::ExitCode};
+use std::{
+    fs::{self, File},
+    os::unix::net::UnixListener,
+    path::{Path, PathBuf},
+    process::ExitCode,
+    time::SystemTime,
+};
 
 const USAGE: &str = "\
-Usage: ferro-emulator --sm static|none [--ports 1|2] SOCKET...
+Usage: ferro-emulator --sm static|none [OPTIONS] SOCKET...
 
 Serves one InfiniBand adapter on each SOCKET to QEMU's vfio-user-pci device, all on one switch.
-Prints \"ready\" once every socket listens.
+Prints \"ready\" once every socket listens, and then the faults that fire and the explanations.
 
-  --sm static   no subnet manager: ports start active, and the Nth socket's port 1 has LID N
-  --sm none     ports start cold, and wait for a subnet manager in a guest
-  --ports 1|2   ports of each adapter (1)";
+  --sm static       no subnet manager: ports start active, and the Nth socket's port 1 has LID N
+  --sm none         ports start cold, and wait for a subnet manager in a guest
+  --ports 1|2       ports of each adapter (1)
+  --fault SPEC      inject a fault from the start; repeatable
+  --faults FILE     inject those of a plan; repeatable
+  --seed N          the seed of their chances (random)
+  --control SOCKET  take faults on this socket while running; repeatable
+  --explain         say why each completion failed
+  --capture FILE    write every packet to a pcap file
+  --check           only read the faults, and print them as specs";
 
+#[derive(Default)]
 struct Options {
     static_lids: bool,
     ports: u8,
     sockets: Vec<PathBuf>,
+    /// The faults, as a request on the control socket would have them.
+    request: Vec<String>,
+    controls: Vec<PathBuf>,
+    explain: bool,
+    capture: Option<PathBuf>,
 }
 
 /// `None` if only help was asked for.
 fn parse_arguments() -> Result<Option<Options>> {
     let (mut manager, mut ports, mut sockets) = (None, 1, Vec::new());
+    let mut options = Options::default();
     let mut parser = lexopt::Parser::from_env();
     while let Some(argument) = parser.next()? {
         match argument {
@@ -38,6 +58,24 @@ fn parse_arguments() -> Result<Option<Options>> {
                 value if value == "2" => ports = 2,
                 value => bail!("--ports is 1 or 2, not {value:?}"),
             },
+            Long("fault") => options
+                .request
+                .extend(["fault".into(), parser.value()?.string()?]),
+            Long("seed") => options
+                .request
+                .extend(["seed".into(), parser.value()?.string()?]),
+            Long("faults") => {
+                let path = parser.value()?;
+                let text =
+                    fs::read_to_string(&path).with_context(|| format!("cannot read {path:?}"))?;
+                options
+                    .request
+                    .extend(["plan".into(), path.to_string_lossy().into(), text]);
+            }
+            Long("control") => options.controls.push(parser.value()?.into()),
+            Long("explain") => options.explain = true,
+            Long("capture") => options.capture = Some(parser.value()?.into()),
+            Long("check") => options.request.push("check".into()),
             Short('h') | Long("help") => return Ok(None),
             Value(socket) => sockets.push(socket.into()),
             _ => return Err(argument.unexpected().into()),
@@ -57,6 +95,7 @@ fn parse_arguments() -> Result<Option<Options>> {
         static_lids: manager == "static",
         ports,
         sockets,
+        ..options
     }))
 }
 
@@ -68,7 +107,7 @@ fn listen(paths: &[PathBuf]) -> Result<Vec<UnixListener>> {
             Ok(listener) => listeners.push(listener),
             Err(error) => {
                 for made in &paths[..listeners.len()] {
-                    _ = std::fs::remove_file(made);
+                    _ = fs::remove_file(made);
                 }
                 bail!("cannot listen on {path:?}: {error}");
             }
@@ -77,23 +116,40 @@ fn listen(paths: &[PathBuf]) -> Result<Vec<UnixListener>> {
     Ok(listeners)
 }
 
+fn open_capture(path: &Path) -> std::io::Result<Capture> {
+    let epoch = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    Capture::new(File::create(path)?, epoch.as_nanos() as u64)
+}
+
 fn run() -> Result<()> {
-    let Some(Options {
-        static_lids,
-        ports,
-        sockets,
-    }) = parse_arguments()?
-    else {
+    let Some(options) = parse_arguments()? else {
         println!("{USAGE}");
         return Ok(());
     };
-    let listeners = listen(&sockets)?;
-    let fabric = match static_lids {
-        true => Fabric::with_static_lids(sockets.len(), ports),
-        false => Fabric::with_cold_ports(sockets.len(), ports),
+    let nodes = options.sockets.len();
+    let mut fabric = match options.static_lids {
+        true => Fabric::with_static_lids(nodes, options.ports),
+        false => Fabric::with_cold_ports(nodes, options.ports),
     };
+    server::obey(
+        &mut fabric,
+        ["seed", &fastrand::u32(..).to_string()].into_iter(),
+    )?;
+    let reply = server::obey(&mut fabric, options.request.iter().map(String::as_str))?;
+    if options.request.iter().any(|word| word == "check") {
+        print!("{reply}");
+        return Ok(());
+    }
+    if options.explain {
+        fabric.explain();
+    }
+    if let Some(path) = &options.capture {
+        fabric.capture(open_capture(path).with_context(|| format!("cannot capture to {path:?}"))?);
+    }
+    let mut listeners = listen(&[options.sockets, options.controls].concat())?;
+    let control = Control::new(listeners.split_off(nodes))?;
     println!("ready");
-    server::serve(fabric, listeners).context("cannot wait for guests")
+    server::serve(fabric, listeners, &control).context("cannot wait for guests")
 }
 
 fn main() -> ExitCode {

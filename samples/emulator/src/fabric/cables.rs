@@ -2,7 +2,7 @@
 
 //! Carrying packets over the links and through the switch, and keeping each link's ends in step.
 
-use super::{enqueue, Fabric, Frame, Link, Source};
+use super::{enqueue, Damage, Fabric, Frame, Link, Source};
 use crate::{
     hca::Payload,
     management::{due_trap, Outgoing, Tally},
@@ -101,6 +101,8 @@ impl Fabric {
                             from,
                             packet,
                             payload: mad.0.to_vec(),
+                            sender: None,
+                            damage: Damage::None,
                         },
                         self.now,
                     ),
@@ -144,10 +146,10 @@ impl Fabric {
                 &mut self.hcas[link.node],
                 &mut self.switch.ports[usize::from(number)],
             );
-            let is_running = hca.is_running();
+            let can_train = hca.is_running() && self.lab.cut & (1 << number) == 0;
             let near = hca.managed(link.port);
             let retraining = near.take_retraining() | far.take_retraining();
-            let up = is_running && near.is_enabled() && far.is_enabled() && !retraining;
+            let up = can_train && near.is_enabled() && far.is_enabled() && !retraining;
             changed |= near.set_link(up) || retraining;
             self.switch.set_link(number, up);
             hca.report_changes(link.port);

@@ -3,7 +3,7 @@
 //! A way for packets to be seen, lost, delayed or repeated on their way.
 
 use super::Link;
-use crate::{wire::Packet, Nanos};
+use crate::{hca::Sender, wire::Packet, Nanos};
 
 /// Who sent a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,6 +21,18 @@ pub struct Frame {
     pub from: Source,
     pub packet: Packet,
     pub payload: Vec<u8>,
+    /// The QP that it comes from, unless an agent sent it.
+    pub sender: Option<Sender>,
+    pub damage: Damage,
+}
+
+/// What has happened to a frame on its way.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Damage {
+    None,
+    Lost,
+    /// One bit, which this number chooses, no longer agrees with the CRCs.
+    Flipped(u64),
 }
 
 /// Stands between every port and the switch. While there is one, packets travel singly.

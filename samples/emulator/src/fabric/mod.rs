@@ -7,10 +7,15 @@
 //! however long the process was kept from running, only a packet that was really lost times out.
 
 mod cables;
+mod capture;
+mod explain;
+mod impaired;
+mod lab;
 mod medium;
 mod switch;
 
-pub use medium::{Frame, Medium, Source};
+pub use capture::Capture;
+pub use medium::{Damage, Frame, Medium, Source};
 pub use switch::Link;
 
 use crate::{
@@ -48,6 +53,7 @@ pub struct Fabric {
     /// What the switch has yet to send.
     switch_outbox: VecDeque<Outgoing>,
     medium: Option<Box<dyn Medium>>,
+    lab: lab::Lab,
     /// Nodes and QP numbers, in the order of their turns.
     run_queue: VecDeque<(usize, u32)>,
     /// Where the payload of the packet in flight is.
@@ -97,6 +103,7 @@ impl Fabric {
             switch: Switch::new(SWITCH_GUID, nodes, ports),
             switch_outbox: VecDeque::new(),
             medium: None,
+            lab: lab::Lab::default(),
             run_queue: VecDeque::new(),
             extents: Vec::new(),
             now: 0,
@@ -120,6 +127,7 @@ impl Fabric {
 
     /// Works for one quantum, and says when there is more to do if no register is written.
     pub fn run(&mut self) -> Option<Nanos> {
+        self.tend();
         self.release_frames();
         self.manage();
         for node in 0..self.hcas.len() {
@@ -129,6 +137,7 @@ impl Fabric {
         for node in 0..self.hcas.len() {
             if self.hcas[node].has_command() {
                 self.give_turns(SETTLING);
+                self.explain_incidents();
                 self.hcas[node].execute_command();
                 self.manage();
                 self.enqueue_woken(node);
@@ -136,17 +145,23 @@ impl Fabric {
         }
         self.give_turns(QUANTUM);
         self.manage();
+        let chore = self.tend();
+        self.explain_incidents();
         if !self.run_queue.is_empty() || self.hcas.iter().any(Hca::has_command) {
             return Some(self.now);
         }
-        let release = self.medium.as_ref().and_then(|m| m.next_release());
         (self
             .hcas
             .iter()
             .filter_map(Hca::next_alarm)
-            .chain(release)
+            .chain(self.next_release())
+            .chain(chore)
             .chain(self.next_trap()))
         .min()
+    }
+
+    fn next_release(&self) -> Option<Nanos> {
+        self.medium.as_ref()?.next_release()
     }
 
     fn enqueue_woken(&mut self, node: usize) {
@@ -177,7 +192,10 @@ impl Fabric {
                 Transmission::Idle => return (spent, false),
                 Transmission::Worked => spent += STEP_COST,
                 Transmission::Packet(port, packet) => {
-                    self.send(Link { node, port }, &packet);
+                    if self.lab.is_explaining {
+                        self.explain_departure(node, qpn, &packet);
+                    }
+                    self.send(Link { node, port }, qpn, &packet);
                     spent += STEP_COST + packet.header.bytes;
                     // As on hardware, a short read is answered before the next request lands.
                     if matches!(packet.header.body, Body::Read(_)) {
@@ -189,9 +207,9 @@ impl Fabric {
         (spent, true)
     }
 
-    fn send(&mut self, from: Link, packet: &Packet) {
-        let memory = self.hcas[from.node].memory().clone();
-        let (from, extents) = (Source::Adapter(from), std::mem::take(&mut self.extents));
+    fn send(&mut self, link: Link, qpn: u32, packet: &Packet) {
+        let memory = self.hcas[link.node].memory().clone();
+        let (from, extents) = (Source::Adapter(link), std::mem::take(&mut self.extents));
         let payload = Payload::Borrowed {
             memory: &memory,
             extents: &extents,
@@ -201,17 +219,21 @@ impl Fabric {
             None => self.carry(from, packet, payload),
             Some(medium) => {
                 if let Ok(payload) = payload.to_vec() {
+                    let sender = self.hcas[link.node].sender(qpn, packet.header.body.is_response());
                     let packet = *packet;
                     medium.accept(
                         Frame {
                             from,
                             packet,
                             payload,
+                            sender,
+                            damage: Damage::None,
                         },
                         self.now,
                     );
                 }
                 self.release_frames();
+                self.apply_upsets();
             }
         }
         self.extents = extents;
@@ -219,7 +241,7 @@ impl Fabric {
 
     fn release_frames(&mut self) {
         while let Some(frame) = self.medium.as_mut().and_then(|m| m.release(self.now)) {
-            self.carry(frame.from, &frame.packet, Payload::Bytes(&frame.payload));
+            self.land(&frame);
         }
     }
 }

@@ -24,6 +24,7 @@ pub(super) struct Cq {
     /// The two arming words as they were at the last event.
     disarmed: (u32, u32),
     failed: bool,
+    failed_on_demand: bool,
 }
 
 impl Cq {
@@ -35,11 +36,27 @@ impl Cq {
             timestamps: request.flags.contains(CqFlags::TIMESTAMPS),
             disarmed: (0, 0),
             failed: false,
+            failed_on_demand: false,
         }
     }
 
     pub fn has_failed(&self) -> bool {
         self.failed
+    }
+
+    /// Fails the queue because a fault says so.
+    pub fn fail(&mut self, events: &mut Events) {
+        if !std::mem::replace(&mut self.failed, true) {
+            self.failed_on_demand = true;
+            events.raise(self.cookie, EventKind::CqError);
+        }
+    }
+
+    pub fn describe_failure(&self) -> String {
+        match (self.failed_on_demand, self.ring.geometry().depth()) {
+            (true, _) => "was failed by a fault".into(),
+            (false, depth) => format!("overran: all {depth} entries were waiting to be polled"),
+        }
     }
 
     pub fn resize(&mut self, ring: DeviceRing) -> Result<(), Status> {

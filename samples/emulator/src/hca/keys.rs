@@ -2,6 +2,7 @@
 
 //! Memory keys: regions and windows, and the checks on every access through them.
 
+mod describe;
 mod rebind;
 
 use super::{
@@ -10,12 +11,14 @@ use super::{
     table::Table,
 };
 use crate::wire::Target;
+use describe::Denial;
 use ferro_abi::{
     cause::Cause,
     command::{CreateRegion, ModifyRegion, RegionChanges, Status},
     limits::MAX_FAST_REGISTER_PAGES,
     memory::{Access, Extent, RegionKind, KEY_TAG_MASK},
 };
+use std::cell::Cell;
 
 const TAG_BITS: u32 = KEY_TAG_MASK.count_ones();
 
@@ -97,6 +100,8 @@ pub(super) struct Keys {
     table: Table<Region>,
     /// How many regions there are, and how many windows.
     counts: [u32; 2],
+    /// The last access that was refused, for its explanation.
+    denial: Cell<Option<Denial>>,
 }
 
 impl Keys {
@@ -104,12 +109,25 @@ impl Keys {
         Self {
             table: Table::new(2 * REGIONS, 1..u32::MAX >> TAG_BITS),
             counts: [0; 2],
+            denial: Cell::new(None),
         }
     }
 
     /// Checks an access. One of no bytes needs no key.
     #[inline]
     pub fn grant(&self, user: User, target: Target, right: Access) -> Result<Grant<'_>, Cause> {
+        self.look_up(user, target, right).inspect_err(|&cause| {
+            self.denial.set(Some(Denial {
+                user,
+                target,
+                right,
+                cause,
+            }));
+        })
+    }
+
+    #[inline]
+    fn look_up(&self, user: User, target: Target, right: Access) -> Result<Grant<'_>, Cause> {
         let mut grant = Grant {
             pages: None,
             offset: 0,

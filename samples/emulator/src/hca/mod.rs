@@ -11,6 +11,8 @@ pub mod limits;
 mod commands;
 mod cq;
 mod events;
+mod explain;
+mod inject;
 mod keys;
 mod management;
 mod multicast;
@@ -19,12 +21,15 @@ mod port;
 mod qp;
 mod qp_host;
 mod registers;
+mod relaxed;
 mod ring;
 mod srq;
 mod table;
 mod traffic;
 mod work;
 
+pub use explain::{Incident, QpView, Question};
+pub use inject::Sender;
 pub use payload::Payload;
 pub use traffic::{Role, Transmission};
 
@@ -85,6 +90,8 @@ struct Shared {
     events: events::Events,
     /// What the running QP has brought down, to be dealt with when it returns.
     casualties: Vec<Casualty>,
+    late: relaxed::LateWrites,
+    watch: inject::Watch,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -124,6 +131,8 @@ impl Hca {
                 srqs: numbered_from(1),
                 events: events::Events::default(),
                 casualties: Vec::new(),
+                late: relaxed::LateWrites::default(),
+                watch: inject::Watch::default(),
             },
         }
     }
@@ -140,7 +149,10 @@ impl Hca {
     pub fn reset(&mut self) {
         let (now, mut ports) = (self.shared.now, std::mem::take(&mut self.shared.ports));
         ports.iter_mut().for_each(Port::reset);
+        let watch = std::mem::take(&mut self.shared.watch);
+        self.qps.iter().for_each(|(qpn, _)| watch.forget(qpn));
         *self = Self::with(self.identity, self.memory().clone(), ports);
+        self.shared.watch = watch;
         self.set_time(now);
     }
 
@@ -204,6 +216,7 @@ impl Shared {
     }
 
     fn complete(&mut self, number: u32, entry: Completion, solicited: bool) -> Result<(), Cause> {
+        self.late.land(&self.memory);
         let cq = (self.cqs.get_mut(number).filter(|cq| !cq.has_failed())).ok_or(Cause::CqFailed)?;
         cq.push(entry, solicited, self.now, &mut self.events);
         if cq.has_failed() {

@@ -4,7 +4,7 @@
 
 use super::{ring::DeviceRing, work::Receive};
 use crate::{transport::Endpoint, Nanos};
-use ferro_abi::command::CreateQp;
+use ferro_abi::{command::CreateQp, completion::CompletionStatus};
 
 #[derive(Debug)]
 pub(super) struct Qp {
@@ -22,6 +22,18 @@ pub(super) struct Queues {
     pub send: Option<DeviceRing>,
     pub receive: Option<DeviceRing>,
     pub held: Option<Held>,
+    /// The status that a fault has chosen for the request that is held.
+    pub forced_status: Option<CompletionStatus>,
+    /// For explanations: why the QP has stopped, or last refused a packet.
+    pub reason: Option<Box<str>>,
+    /// Whether a flush has been explained since the QP was last modified.
+    pub told_flush: bool,
+}
+
+impl Queues {
+    pub fn completes_to(&self, cq: u32) -> bool {
+        self.created.send_cq == cq || self.created.receive_cq == cq
+    }
 }
 
 /// The receive request that a message is filling.

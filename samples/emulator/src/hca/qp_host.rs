@@ -11,7 +11,7 @@ use super::{
     Shared,
 };
 use crate::{
-    transport::{right_for, Data, Failure, Host, Request},
+    transport::{right_for, Data, Failure, Host, Request, Settings},
     wire::{Atomic, Body, Header, Notice, Packet, Target},
     Nanos,
 };
@@ -51,7 +51,7 @@ impl QpHost<'_> {
         }
     }
 
-    fn remote_user(&self) -> User {
+    pub(super) fn remote_user(&self) -> User {
         User {
             is_remote: true,
             ..self.local_user(self.selected.map_or(self.queues.created.pd, |srq| srq.pd))
@@ -81,7 +81,7 @@ impl QpHost<'_> {
         })
     }
 
-    fn take_receive(&mut self) -> Result<Option<Held>, Cause> {
+    pub(super) fn take_receive(&mut self) -> Result<Option<Held>, Cause> {
         let created = &self.queues.created;
         let mut origin = self.selected.unwrap_or(Origin {
             srq: created.srq,
@@ -159,6 +159,17 @@ impl Host for QpHost<'_> {
         Ok((index.map(|index| self.rules.read(ring, index))).transpose()?)
     }
 
+    #[inline]
+    fn tamper(&mut self, request: &mut Request) {
+        if self.has_rules() {
+            self.spoil_send(request);
+        }
+    }
+
+    fn refused(&mut self, settings: &Settings, cause: Cause) {
+        self.explain_refusal(settings, cause);
+    }
+
     fn gather(&mut self, request: &Request, offset: u32, bytes: u32) -> Result<(), Cause> {
         let user = self.local_user(self.queues.created.pd);
         if self.rules.qp_type == QpType::Gsi {
@@ -198,6 +209,9 @@ impl Host for QpHost<'_> {
     }
 
     fn complete_send(&mut self, request: &Request, outcome: Result<(), Failure>) {
+        if let Err(failure) = outcome {
+            self.explain_send(request, failure);
+        }
         let created = &self.queues.created;
         let signalled = request.entry.flags.contains(SendFlags::SIGNALED)
             || created.flags.contains(QpFlags::SIGNAL_ALL);
@@ -230,7 +244,10 @@ impl Host for QpHost<'_> {
 
     fn hold_receive(&mut self) -> Result<Option<u64>, Cause> {
         if self.queues.held.is_none() {
-            self.queues.held = self.take_receive()?;
+            match self.has_rules() {
+                true => self.hold_under_rules()?,
+                false => self.queues.held = self.take_receive()?,
+            }
         }
         let room = |held: &Held| held.request.sges.as_ref().map(SgeList::bytes);
         let held = self.queues.held.as_ref();
@@ -248,8 +265,15 @@ impl Host for QpHost<'_> {
         self.fill(sges, held.origin.pd, offset, data)
     }
 
-    fn complete_receive(&mut self, outcome: Result<(&Header, u32), Failure>) -> Result<(), Cause> {
+    fn complete_receive(
+        &mut self,
+        mut outcome: Result<(&Header, u32), Failure>,
+    ) -> Result<(), Cause> {
         let Held { request, origin } = self.queues.held.take().ok_or(Cause::NoReceive)?;
+        if let Err(failure) = &mut outcome {
+            failure.status = self.queues.forced_status.take().unwrap_or(failure.status);
+            self.explain_receive(request.id, *failure);
+        }
         let queue = match &self.queues.receive {
             Some(ring) => ring.release(request.index).map(|()| Queue::Receive)?,
             None => (self.shared.srqs.get(origin.srq))
@@ -294,6 +318,9 @@ impl Host for QpHost<'_> {
     }
 
     fn write(&mut self, target: Target) -> Result<(), Cause> {
+        if (self.has_rules() || self.shared.late.due().is_some()) && self.write_late(target)? {
+            return Ok(());
+        }
         let (_, mut payload) = self.incoming.ok_or(Cause::BusError)?;
         let grant = (self.shared.keys).grant(self.remote_user(), target, Access::REMOTE_WRITE)?;
         drain(&mut payload, &self.shared.memory, &grant)

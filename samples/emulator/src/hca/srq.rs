@@ -64,10 +64,13 @@ impl Srq {
         if self.failed {
             return Err(BadRing);
         }
-        self.take_checked(events).inspect_err(|_| {
-            self.failed = true;
+        self.take_checked(events).inspect_err(|_| self.fail(events))
+    }
+
+    pub fn fail(&mut self, events: &mut Events) {
+        if !std::mem::replace(&mut self.failed, true) {
             events.raise(self.cookie, EventKind::SrqError);
-        })
+        }
     }
 
     fn take_checked(&mut self, events: &mut Events) -> Result<Option<Receive>, BadRing> {

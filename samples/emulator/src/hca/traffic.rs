@@ -50,11 +50,16 @@ impl Hca {
     }
 
     pub fn next_alarm(&self) -> Option<Nanos> {
-        self.alarms.first().map(|alarm| alarm.0)
+        let alarm = self.alarms.first().map(|alarm| alarm.0);
+        [alarm, self.shared.late.due(), self.command_resumes()]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     /// Wakes the QPs whose time has come.
     pub fn ring_alarms(&mut self) {
+        self.land_due_writes();
         while let Some(&(at, qpn)) = self.alarms.first().filter(|a| a.0 <= self.shared.now) {
             self.alarms.remove(&(at, qpn));
             if let Some(qp) = self.qps.get_mut(qpn) {
@@ -112,6 +117,9 @@ impl Hca {
         extents: &mut Vec<Extent>,
     ) -> Transmission {
         extents.clear();
+        if role == Role::Responder && self.shared.late.holds_up(qpn) {
+            return Transmission::Idle;
+        }
         let Some((endpoint, mut host)) = self.open(qpn) else {
             return Transmission::Idle;
         };
@@ -239,6 +247,10 @@ impl Hca {
         pkey_index: Option<u16>,
     ) {
         if let Some((endpoint, mut host)) = self.open(qpn) {
+            let overtakes = matches!(packet.header.body, Body::Write(..) | Body::Acknowledge(_));
+            if !overtakes {
+                host.shared.late.land(&host.shared.memory);
+            }
             host.port = number;
             host.pkey_index = pkey_index.unwrap_or(host.pkey_index);
             host.incoming = Some((packet, payload));
@@ -282,9 +294,8 @@ impl Hca {
                     self.wake(qpn);
                 }
                 Casualty::UsersOf(cq) => {
-                    let users = self.qps.iter().filter(|(_, qp)| {
-                        qp.queues.created.send_cq == cq || qp.queues.created.receive_cq == cq
-                    });
+                    self.explain_cq_failure(cq);
+                    let users = self.qps.iter().filter(|(_, qp)| qp.queues.completes_to(cq));
                     (self.shared.casualties).extend(users.map(|(qpn, _)| Casualty::Qp(qpn)));
                 }
             }

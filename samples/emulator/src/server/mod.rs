@@ -6,9 +6,12 @@
 //! runs the fabric for a quantum and raises interrupts. So there is no lock, no hand-over between
 //! a doorbell and its work, and no DMA in flight while an unmap or a reset is handled.
 
+mod control;
 mod function;
 mod pci;
 mod socket;
+
+pub use control::{obey, Control};
 
 use crate::{
     fabric::{Fabric, MAX_NODES},
@@ -68,7 +71,11 @@ impl Slot {
 }
 
 /// Serves node `n` of the fabric on listener `n`, for ever. There are 1 to [`MAX_NODES`] of them.
-pub fn serve(mut fabric: Fabric, listeners: Vec<UnixListener>) -> io::Result<()> {
+pub fn serve(
+    mut fabric: Fabric,
+    listeners: Vec<UnixListener>,
+    control: &Control,
+) -> io::Result<()> {
     let slot = |listener| Slot {
         listener,
         guest: None,
@@ -76,9 +83,9 @@ pub fn serve(mut fabric: Fabric, listeners: Vec<UnixListener>) -> io::Result<()>
     let mut slots: Vec<Slot> = listeners.into_iter().map(slot).collect();
     let start = Instant::now();
     let now = || start.elapsed().as_nanos() as Nanos;
-    let mut deadline: Option<Nanos> = None;
+    let mut deadline: Option<Nanos> = Some(0);
     loop {
-        let ready = wait(&slots, deadline.map(|at| at.saturating_sub(now())))?;
+        let ready = wait(&slots, control, deadline.map(|at| at.saturating_sub(now())))?;
         fabric.set_time(now());
         for (node, slot) in slots.iter_mut().enumerate().filter(|slot| ready[slot.0]) {
             match slot.attend(fabric.hca(node)) {
@@ -90,20 +97,31 @@ pub fn serve(mut fabric: Fabric, listeners: Vec<UnixListener>) -> io::Result<()>
             slot.guest = None;
             fabric.hca(node).power_cycle();
         }
+        if ready[slots.len()] {
+            control.attend(&mut fabric);
+        }
         deadline = fabric.run();
         for (node, slot) in slots.iter_mut().enumerate() {
             if let Some(guest) = &mut slot.guest {
                 guest.function.raise(fabric.hca(node).take_interrupts());
             }
         }
+        control::tell(fabric.take_notes());
     }
 }
 
-/// Says, by node, which sockets are ready.
-fn wait(slots: &[Slot], timeout: Option<Nanos>) -> io::Result<[bool; MAX_NODES]> {
-    let mut fds: [_; MAX_NODES] = std::array::from_fn(|n| slots[n % slots.len()].interest());
+/// Says, by node, which sockets are ready, and after them whether the control socket is.
+fn wait(
+    slots: &[Slot],
+    control: &Control,
+    timeout: Option<Nanos>,
+) -> io::Result<[bool; MAX_NODES + 1]> {
+    let mut fds: [_; MAX_NODES + 1] = std::array::from_fn(|n| match slots.get(n) {
+        Some(slot) => slot.interest(),
+        None => PollFd::new(&control.bell, PollFlags::IN),
+    });
     let timeout = timeout.and_then(|nanos| Timespec::try_from(Duration::from_nanos(nanos)).ok());
-    match poll(&mut fds[..slots.len()], timeout.as_ref()) {
+    match poll(&mut fds[..=slots.len()], timeout.as_ref()) {
         Ok(_) | Err(Errno::INTR) => Ok(fds.map(|fd| !fd.revents().is_empty())),
         Err(error) => Err(error.into()),
     }

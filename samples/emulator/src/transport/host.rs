@@ -2,7 +2,7 @@
 
 //! What the transport needs from the adapter around it.
 
-use super::Request;
+use super::{Request, Settings};
 use crate::{
     wire::{Atomic, Header, Target},
     Nanos,
@@ -57,6 +57,8 @@ pub trait Host {
 
     /// Takes the next send request. An error means that the ring itself is unsound.
     fn fetch(&mut self) -> Result<Option<Request>, Cause>;
+    /// May give a request a defect, just before it starts.
+    fn tamper(&mut self, request: &mut Request);
     /// Makes a part of the request's data the outgoing payload.
     fn gather(&mut self, request: &Request, offset: u32, bytes: u32) -> Result<(), Cause>;
     fn scatter(&mut self, request: &Request, offset: u32, data: Data) -> Result<(), Cause>;
@@ -64,6 +66,8 @@ pub trait Host {
     fn execute(&mut self, request: &Request) -> Result<(), Cause>;
     fn complete_send(&mut self, request: &Request, outcome: Result<(), Failure>);
 
+    /// Hears why the responder does not take the incoming packet.
+    fn refused(&mut self, settings: &Settings, cause: Cause);
     /// On XRC, chooses the SRQ that gives the calls below their receive requests and their PD.
     fn select_srq(&mut self, number: u32) -> Result<(), Cause>;
     /// Takes a receive request unless one is held already, and returns how many bytes it holds.

@@ -152,9 +152,10 @@ impl Requester {
         if self.started.len() == MAX_REQUESTS {
             return Ok(false);
         }
-        let Some(request) = host.fetch().map_err(|_| Stop::BrokenRing)? else {
+        let Some(mut request) = host.fetch().map_err(|_| Stop::BrokenRing)? else {
             return Ok(false);
         };
+        host.tamper(&mut request);
         self.started.push_back(Started {
             first: self.next,
             end: self.next + u64::from(request.packets(settings.mtu())),

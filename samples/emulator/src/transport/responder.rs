@@ -143,6 +143,9 @@ impl Responder {
                 self.refuse(Syndrome::NotReady(settings.attributes.min_rnr_timer));
             }
             Err(Refusal::Failed(failure)) => {
+                failure
+                    .cause
+                    .inspect(|&cause| host.refused(settings, cause));
                 self.refuse(Syndrome::Nak(report(host, failure)));
                 return Err(Broken);
             }

@@ -23,14 +23,18 @@ impl Settings {
         Self {
             qpn,
             qp_type,
-            service: match qp_type {
-                QpType::Rc => Service::Rc,
-                QpType::Uc => Service::Uc,
-                QpType::Ud | QpType::Smi | QpType::Gsi => Service::Ud,
-                QpType::XrcInitiator | QpType::XrcTarget => Service::Xrc,
-            },
+            service: Self::service_of(qp_type),
             has_srq,
             attributes: QpAttributes::default(),
+        }
+    }
+
+    pub fn service_of(qp_type: QpType) -> Service {
+        match qp_type {
+            QpType::Rc => Service::Rc,
+            QpType::Uc => Service::Uc,
+            QpType::Ud | QpType::Smi | QpType::Gsi => Service::Ud,
+            QpType::XrcInitiator | QpType::XrcTarget => Service::Xrc,
         }
     }
 
@@ -89,6 +93,8 @@ impl Settings {
             ALT_PATH => alternate_path alternate_pkey_index alternate_timeout,
             MIN_RNR_TIMER => min_rnr_timer,
             MAX_DEST_RD_ATOMIC => max_reads_in,
+            SQ_PSN => send_psn,
+            RQ_PSN => receive_psn,
             DEST_QPN => destination_qpn,
         }
         if mask.contains(QpMask::AV) {

@@ -2,6 +2,7 @@
 
 //! InfiniBand packets, as parsed values. Addressing is kept apart from the transport's headers.
 
+mod encode;
 mod header;
 pub mod mad;
 mod psn;

@@ -2,14 +2,20 @@
 
 //! The device, driven through its registers and rings over plain memory, with a simulated clock.
 
+mod capture;
 mod commands;
 mod datagrams;
+mod device_faults;
 mod driver;
+mod explain;
 mod garbage;
 mod keys;
+mod lab;
 mod lossy;
 mod management;
+mod packet_faults;
 mod pair;
 mod queues;
 mod reliable;
 mod socket;
+mod specs;

@@ -9,8 +9,10 @@ mod queues;
 
 use super::{
     dma::{Buffer, BusError, Order},
+    inject::Interference,
     Hca,
 };
+use crate::Nanos;
 use ferro_abi::{
     command::{self, *},
     memory::Extent,
@@ -26,6 +28,8 @@ pub(super) struct CommandQueue {
     executed: u32,
     /// What [`AddExtents`] has gathered for the next command.
     pending: Option<Buffer>,
+    /// Until when a fault holds up the next command.
+    hung_until: Option<Nanos>,
 }
 
 /// A command's outcome: an error in the inner result is the command's, in the outer the queue's.
@@ -41,6 +45,14 @@ impl Hca {
 
     pub fn has_command(&self) -> bool {
         self.commands.executed != self.commands.submitted
+            && (self.commands.hung_until).is_none_or(|until| until <= self.shared.now)
+    }
+
+    /// When a command that hangs goes on, if it ever does.
+    pub(super) fn command_resumes(&self) -> Option<Nanos> {
+        self.commands
+            .hung_until
+            .filter(|&until| until != Nanos::MAX)
     }
 
     /// Executes the next command. A queue that cannot be reached is fatal.
@@ -54,7 +66,21 @@ impl Hca {
         let index = (self.commands.executed % COMMAND_SLOTS) as usize;
         let slot = self.commands.address + (index * COMMAND_SLOT_BYTES) as u64;
         let header: CommandHeader = self.memory().read(slot)?;
-        let result = match self.collect_extents(&header) {
+        self.shared.late.land(&self.shared.memory);
+        let has_hung = self.commands.hung_until.take().is_some();
+        let allowed = match (!has_hung)
+            .then(|| self.shared.interference(header.opcode))
+            .flatten()
+        {
+            None => Ok(()),
+            Some(Interference::Fail(status)) => Err(status),
+            Some(Interference::HangUntil(until)) => {
+                self.commands.hung_until = Some(until);
+                return Ok(());
+            }
+        };
+        let buffer = self.collect_extents(&header);
+        let result = match allowed.and(buffer) {
             Ok(buffer) => self.dispatch(&header, slot + size_of_val(&header) as u64, buffer)?,
             Err(status) => Err(status),
         };

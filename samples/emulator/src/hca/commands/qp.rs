@@ -43,6 +43,9 @@ impl Hca {
             send: ring(rings.send, 0)?,
             receive: ring(rings.receive, rings.receive_offset())?,
             held: None,
+            forced_status: None,
+            reason: None,
+            told_flush: false,
         };
         queues.rewind()?;
         let qpn = self.qps.insert(|qpn| Qp {
@@ -99,6 +102,7 @@ impl Hca {
     /// Returns the QP's cookie.
     pub(super) fn destroy_qp(&mut self, qpn: u32) -> Result<u64, Status> {
         let qp = existing(self.qps.remove(qpn))?;
+        self.shared.watch.forget(qpn);
         if let Some(alarm) = qp.alarm {
             self.alarms.remove(&(alarm, qpn));
         }
@@ -116,6 +120,12 @@ impl Hca {
         let (endpoint, mut host) = existing(self.open(request.qp))?;
         if to == QpState::Reset {
             host.queues.rewind()?;
+            host.shared.watch.forget(request.qp);
+        }
+        if to != QpState::Error {
+            (host.queues.reason, host.queues.told_flush) = (None, false);
+        } else if endpoint.state() != QpState::Error {
+            host.queues.reason = Some("software moved it to ERR".into());
         }
         let (mut attributes, mut mask) = (request.attributes, request.mask);
         // A management QP is tied to its port, and so is never told it.

@@ -10,7 +10,7 @@ use crate::{
     },
     wire::Header,
 };
-use ferro_abi::{completion::CompletionStatus::*, counters::Counter};
+use ferro_abi::{cause::Cause, completion::CompletionStatus::*, counters::Counter};
 
 impl Responder {
     pub(super) fn receive_unreliable(
@@ -32,6 +32,11 @@ impl Responder {
             return Ok(());
         };
         self.message = Message::None;
+        let cause = match refusal {
+            Refusal::NotReady => Some(Cause::NoReceive),
+            Refusal::Failed(failure) => failure.cause,
+        };
+        cause.inspect(|&cause| host.refused(settings, cause));
         match refusal {
             Refusal::NotReady => host.count(Counter::DroppedNoReceive),
             Refusal::Failed(failure) => match failure.status {

@@ -1,0 +1,120 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! Plans: rules and a seed in a TOML file.
+
+use super::{spec::Draft, words, Rule, Shape};
+use anyhow::{anyhow, bail, Context, Result};
+use toml::{
+    de::{DeTable, DeValue},
+    Spanned,
+};
+
+const VERSION: u64 = 1;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Plan {
+    pub seed: Option<u64>,
+    pub rules: Vec<Rule>,
+}
+
+#[derive(Clone, Copy)]
+enum Key {
+    Version,
+    Seed,
+    Fault,
+}
+
+struct Source<'a> {
+    name: &'a str,
+    text: &'a str,
+}
+
+impl Plan {
+    /// Errors give `name` and the line.
+    pub fn parse(name: &str, text: &str, shape: Shape) -> Result<Self> {
+        let source = Source { name, text };
+        let document = DeTable::parse(text).map_err(|error| {
+            let place = source.place(error.span().map_or(0, |span| span.start));
+            anyhow!("{place}: not TOML: {}", error.message())
+        })?;
+        let mut entries = Vec::from_iter(document.get_ref());
+        // Another version may have other keys, so that is the first thing to say.
+        entries.sort_by_key(|(key, _)| (!is(key, "version"), key.span().start));
+        if !entries.first().is_some_and(|(key, _)| is(key, "version")) {
+            bail!(
+                "{}: a plan starts with `version = {VERSION}`",
+                source.place(0)
+            );
+        }
+        let mut plan = Self::default();
+        for (key, value) in entries {
+            let here = || source.place(key.span().start);
+            let keys = [
+                ("version", Key::Version),
+                ("seed", Key::Seed),
+                ("fault", Key::Fault),
+            ];
+            let number = |what, range| words::number(what, &scalar(value.get_ref())?, range);
+            match words::choose("a key of a plan", key.get_ref(), &keys).with_context(here)? {
+                Key::Version => _ = number("version", VERSION..=VERSION).with_context(here)?,
+                Key::Seed => plan.seed = Some(number("seed", 0..=u64::MAX).with_context(here)?),
+                Key::Fault => {
+                    let DeValue::Array(faults) = value.get_ref() else {
+                        bail!("{}: each fault starts with [[fault]]", here());
+                    };
+                    for fault in faults.iter() {
+                        plan.rules.push(source.rule(fault, shape)?);
+                    }
+                }
+            }
+        }
+        Ok(plan)
+    }
+}
+
+impl Source<'_> {
+    fn place(&self, offset: usize) -> String {
+        let before = self.text.bytes().take(offset);
+        let line = 1 + before.filter(|&byte| byte == b'\n').count();
+        format!("{:?}, line {line}", self.name)
+    }
+
+    fn rule(&self, fault: &Spanned<DeValue<'_>>, shape: Shape) -> Result<Rule> {
+        let start = || self.place(fault.span().start);
+        let DeValue::Table(table) = fault.get_ref() else {
+            bail!("{}: each fault starts with [[fault]]", start());
+        };
+        let mut entries = Vec::from_iter(table);
+        entries.sort_by_key(|(key, _)| (!is(key, "kind"), key.span().start));
+        let Some(((key, kind), settings)) = entries.split_first().filter(|(e, _)| is(e.0, "kind"))
+        else {
+            bail!("{}: a fault needs a kind, such as kind = \"drop\"", start());
+        };
+        let mut draft = scalar(kind.get_ref())
+            .and_then(|kind| Draft::new(&kind, shape))
+            .with_context(|| self.place(key.span().start))?;
+        for (key, value) in settings {
+            scalar(value.get_ref())
+                .and_then(|value| draft.set(key.get_ref(), &value))
+                .with_context(|| self.place(key.span().start))?;
+        }
+        draft.finish().with_context(start)
+    }
+}
+
+fn is(key: &Spanned<impl AsRef<str>>, name: &str) -> bool {
+    words::folded(key.get_ref().as_ref()) == name
+}
+
+/// A value as it would stand in a spec.
+fn scalar(value: &DeValue<'_>) -> Result<String> {
+    Ok(match value {
+        DeValue::String(text) => text.to_string(),
+        DeValue::Integer(number) => number.to_string(),
+        DeValue::Float(number) => number.to_string(),
+        other => bail!(
+            "a value is a string or a number; not this {}",
+            other.type_str()
+        ),
+    })
+}

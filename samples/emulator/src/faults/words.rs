@@ -1,0 +1,174 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! The names, numbers and times in a spec, as people type them.
+
+use super::{Class, Operation, Owner};
+use crate::{wire::Service, Nanos};
+use anyhow::{bail, Context, Result};
+use ferro_abi::{
+    command::{Opcode, Status},
+    completion::{CompletionStatus, Queue},
+};
+use std::ops::RangeInclusive;
+
+pub const OPERATIONS: &[(&str, Operation)] = &[
+    ("send", Operation::Send),
+    ("write", Operation::Write),
+    ("read", Operation::Read),
+    ("compare-swap", Operation::CompareSwap),
+    ("fetch-add", Operation::FetchAdd),
+    ("atomic-write", Operation::AtomicWrite),
+    ("flush", Operation::Flush),
+];
+pub const LOCAL_OPERATIONS: &[(&str, Operation)] = &[
+    ("bind", Operation::Bind),
+    ("invalidate", Operation::Invalidate),
+    ("register", Operation::Register),
+];
+pub const RESPONSES: &[(&str, Operation)] = &[
+    ("read-response", Operation::ReadResponse),
+    ("atomic-response", Operation::AtomicResponse),
+    ("ack", Operation::Ack),
+    ("nak", Operation::Nak),
+    ("rnr-nak", Operation::RnrNak),
+];
+pub const SERVICES: &[(&str, Service)] = &[
+    ("rc", Service::Rc),
+    ("uc", Service::Uc),
+    ("ud", Service::Ud),
+    ("xrc", Service::Xrc),
+];
+pub const OWNERS: &[(&str, Option<Owner>)] = &[
+    ("user", Some(Owner::User)),
+    ("kernel", Some(Owner::Kernel)),
+    ("any", None),
+];
+pub const QUEUES: &[(&str, Queue)] = &[("send", Queue::Send), ("receive", Queue::Receive)];
+const CLASSES: &[(&str, Class)] = &[
+    ("smp", Class::Smp),
+    ("sa", Class::Number(0x03)),
+    ("perf", Class::Number(0x04)),
+    ("cm", Class::Number(0x07)),
+    ("any", Class::Any),
+];
+/// By the error number that the driver makes of each.
+pub const COMMAND_ERRORS: &[(&str, Status)] = &[
+    ("ENOMEM", Status::Exhausted),
+    ("EINVAL", Status::Invalid),
+    ("EBUSY", Status::Busy),
+    ("EFAULT", Status::BadAddress),
+    ("EOPNOTSUPP", Status::Unsupported),
+];
+/// As `enum ibv_wc_status` has them.
+pub const STATUSES: &[(&str, CompletionStatus)] = &[
+    ("LOC_LEN_ERR", CompletionStatus::LocalLength),
+    ("LOC_QP_OP_ERR", CompletionStatus::LocalQpOperation),
+    ("LOC_PROT_ERR", CompletionStatus::LocalProtection),
+    ("WR_FLUSH_ERR", CompletionStatus::Flushed),
+    ("MW_BIND_ERR", CompletionStatus::WindowBind),
+    ("BAD_RESP_ERR", CompletionStatus::BadResponse),
+    ("LOC_ACCESS_ERR", CompletionStatus::LocalAccess),
+    ("REM_INV_REQ_ERR", CompletionStatus::RemoteInvalidRequest),
+    ("REM_ACCESS_ERR", CompletionStatus::RemoteAccess),
+    ("REM_OP_ERR", CompletionStatus::RemoteOperation),
+    ("RETRY_EXC_ERR", CompletionStatus::RetryExceeded),
+    ("RNR_RETRY_EXC_ERR", CompletionStatus::RnrRetryExceeded),
+    ("GENERAL_ERR", CompletionStatus::General),
+];
+
+pub fn status_name(status: CompletionStatus) -> &'static str {
+    name_in(STATUSES, status).unwrap_or("SUCCESS")
+}
+
+pub fn operation_name(operation: Operation) -> &'static str {
+    let mut tables = [OPERATIONS, LOCAL_OPERATIONS, RESPONSES].into_iter();
+    (tables.find_map(|table| name_in(table, operation))).unwrap_or_default()
+}
+
+fn name_in<T: PartialEq>(table: &[(&'static str, T)], value: T) -> Option<&'static str> {
+    table.iter().find(|row| row.1 == value).map(|row| row.0)
+}
+
+/// `CreateQp` is `create-qp`.
+pub fn command_name(opcode: Opcode) -> String {
+    let mut name = String::new();
+    for letter in format!("{opcode:?}").chars() {
+        name.extend((letter.is_uppercase() && !name.is_empty()).then_some('-'));
+        name.push(letter.to_ascii_lowercase());
+    }
+    name
+}
+
+/// Letter case, hyphens and underscores make no difference to a name.
+pub fn folded(name: &str) -> String {
+    name.trim().to_lowercase().replace(['-', '_'], "")
+}
+
+pub fn choose<T: Copy>(what: &str, text: &str, choices: &[(impl AsRef<str>, T)]) -> Result<T> {
+    let found = (choices.iter()).find(|choice| folded(choice.0.as_ref()) == folded(text));
+    found.map(|choice| choice.1).with_context(|| {
+        let names = Vec::from_iter(choices.iter().map(|choice| choice.0.as_ref()));
+        format!("{what} is one of {}; not {text:?}", names.join(", "))
+    })
+}
+
+pub fn status(text: &str) -> Result<CompletionStatus> {
+    let name = text.to_uppercase();
+    let name = name.strip_prefix("IBV_WC_").unwrap_or(text);
+    choose("status", name, STATUSES)
+}
+
+pub fn command(text: &str) -> Result<Opcode> {
+    let names = Opcode::ALL.iter().map(|&code| (command_name(code), code));
+    choose("command", text, &Vec::from_iter(names))
+}
+
+pub fn class(text: &str) -> Result<Class> {
+    match number("class", text, 0..=255) {
+        Ok(number) => Ok(Class::Number(number as u8)),
+        Err(_) => choose("class, unless it is a number below 256,", text, CLASSES),
+    }
+}
+
+/// Decimal, or hexadecimal after `0x`.
+pub fn number(what: &str, text: &str, range: RangeInclusive<u64>) -> Result<u64> {
+    let lower = text.trim().to_lowercase();
+    let parsed = match lower.strip_prefix("0x") {
+        Some(digits) => u64::from_str_radix(digits, 16),
+        None => lower.parse(),
+    };
+    match (parsed, *range.start(), *range.end()) {
+        (Ok(number), ..) if range.contains(&number) => Ok(number),
+        (_, least, u64::MAX) => bail!("{what} is a whole number from {least} up; not {text:?}"),
+        (_, least, most) if least == most => bail!("{what} can only be {least}; not {text:?}"),
+        (_, least, most) => bail!("{what} is a number from {least} to {most}; not {text:?}"),
+    }
+}
+
+pub fn probability(text: &str) -> Result<f64> {
+    let value = match text.trim().strip_suffix('%') {
+        Some(percent) => percent.trim().parse().map(|percent: f64| percent / 100.0),
+        None => text.trim().parse(),
+    };
+    (value.ok().filter(|value| (0.0..=1.0).contains(value)))
+        .with_context(|| format!("probability is from 0 to 1, or from 0% to 100%; not {text:?}"))
+}
+
+pub fn time(what: &str, text: &str) -> Result<Nanos> {
+    const DAY: f64 = 86_400e9;
+    let lower = text.trim().to_lowercase();
+    let units = [
+        ("ns", 1.0),
+        ("us", 1e3),
+        ("µs", 1e3),
+        ("ms", 1e6),
+        ("s", 1e9),
+    ];
+    let nanos = units.into_iter().find_map(|(unit, scale)| {
+        Some(lower.strip_suffix(unit)?.trim().parse::<f64>().ok()? * scale)
+    });
+    let nanos = nanos.filter(|nanos| (0.0..=DAY).contains(nanos));
+    nanos.map(|nanos| nanos.round() as Nanos).with_context(|| {
+        format!("{what} is a time of at most a day in ns, us, ms or s, such as 20ms; not {text:?}")
+    })
+}
