@@ -2,7 +2,18 @@
 
 //! Error numbers, and the two ways in which verbs report them.
 
+use crate::explain;
 use std::{ffi::c_int, fmt, io, io::Write, ptr};
+
+/// Fails with an error number unless the condition holds. The text is for `FERRO_EXPLAIN`.
+macro_rules! require {
+    ($condition:expr, $error:expr, $($reason:tt)+) => {{
+        let holds: bool = $condition;
+        if !holds {
+            return Err($error.because(format_args!($($reason)+)));
+        }
+    }};
+}
 
 /// A positive error number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,6 +31,20 @@ impl Errno {
     /// The error of the C call that has just failed.
     pub fn last() -> Self {
         io::Error::last_os_error().raw_os_error().map_or(EIO, Self)
+    }
+
+    /// Notes the reason, for the verb that ends with this error.
+    #[cold]
+    pub fn because(self, reason: fmt::Arguments<'_>) -> Self {
+        explain::note(self, reason);
+        self
+    }
+
+    /// Ends a verb: explains the error if that is wanted, and raises it.
+    #[cold]
+    pub fn refuse(self, verb: &str) -> c_int {
+        explain::refused(verb, self);
+        self.raise()
     }
 
     /// Stores the number in `errno` and returns it. Programs look in either place.
@@ -49,14 +74,14 @@ pub fn ensure(condition: bool, otherwise: Errno) -> Result {
 
 /// Runs a verb that returns zero or an error number.
 #[inline(always)]
-pub fn status(verb: impl FnOnce() -> Result) -> c_int {
-    verb().map_or_else(Errno::raise, |()| 0)
+pub fn status(name: &str, verb: impl FnOnce() -> Result) -> c_int {
+    verb().map_or_else(|error| error.refuse(name), |()| 0)
 }
 
 /// Runs a verb that returns an object, or null with `errno` set.
-pub fn pointer<T>(verb: impl FnOnce() -> Result<*mut T>) -> *mut T {
+pub fn pointer<T>(name: &str, verb: impl FnOnce() -> Result<*mut T>) -> *mut T {
     verb().unwrap_or_else(|error| {
-        error.raise();
+        error.refuse(name);
         ptr::null_mut()
     })
 }

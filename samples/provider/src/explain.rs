@@ -4,12 +4,127 @@
 
 #![forbid(unsafe_code)]
 
-use crate::error::Errno;
-use ferro_abi::{qp::QpMask, user::Refusal};
-use std::env;
+use crate::error::{complain, Errno};
+use ferro_abi::{
+    memory::Access,
+    qp::{Path, QpMask, QpState},
+    user::Refusal,
+};
+use libc::{EBUSY, EFAULT, EINVAL, EIO, ENOMEM, EOPNOTSUPP};
+use std::{cell::Cell, env, fmt};
+
+thread_local! {
+    /// Why the verb under way is going to fail, and with which error.
+    static REASON: Cell<Option<(Errno, String)>> = const { Cell::new(None) };
+    static LAST_LINE: Cell<String> = const { Cell::new(String::new()) };
+}
 
 pub fn is_wanted() -> bool {
     env::var_os("FERRO_EXPLAIN").is_some_and(|value| !value.is_empty() && value != "0")
+}
+
+pub fn note(error: Errno, reason: fmt::Arguments<'_>) {
+    if is_wanted() {
+        // A thread that is ending has no variables left, and gets the general reason.
+        let _ = REASON.try_with(|slot| slot.set(Some((error, reason.to_string()))));
+    }
+}
+
+/// Says why a verb has failed.
+pub fn refused(verb: &str, error: Errno) {
+    if is_wanted() {
+        let noted = REASON.try_with(Cell::take).ok().flatten();
+        let noted = noted.filter(|noted| noted.0 == error).map(|noted| noted.1);
+        let reason = noted.as_deref().unwrap_or(causes_in_kernel(verb, error));
+        let line = format!("{verb}: {error}: {reason}");
+        let repeats = LAST_LINE.try_with(|last| last.replace(line.clone()) == line);
+        // A program may spin on a full queue.
+        if repeats != Ok(true) || error.0 != ENOMEM {
+            complain(format_args!("{line}"));
+        }
+    }
+}
+
+pub fn state(raw: u32) -> QpState {
+    QpState::from_raw(raw as u8).unwrap_or(QpState::Error)
+}
+
+/// Notes why the kernel has refused to register memory.
+pub fn registration(error: Errno, start: usize, bytes: usize, access: Access) -> Errno {
+    let peers_write = access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC);
+    let cause = match error.0 {
+        EINVAL if peers_write && !access.contains(Access::LOCAL_WRITE) => {
+            "REMOTE_WRITE and REMOTE_ATOMIC need IBV_ACCESS_LOCAL_WRITE too"
+        }
+        EINVAL if bytes == 0 => "the length is zero",
+        EINVAL => {
+            "a flag is unknown, the length exceeds max_mr_size, or the address and the iova \
+             differ in their offset within a page"
+        }
+        EFAULT => "part of the range is not mapped, or is read-only but has a right to write",
+        ENOMEM => "it would exceed `ulimit -l`, or the device has no region left",
+        EOPNOTSUPP => "the device has neither on-demand paging nor persistent memory",
+        _ => return error,
+    };
+    error.because(format_args!(
+        "{bytes} bytes at {start:#x} with access {access}: {cause}"
+    ))
+}
+
+/// Notes why the kernel has refused an address handle.
+pub fn address(error: Errno, path: &Path) -> Errno {
+    match (error.0, path.service_level) {
+        (ENOMEM | EIO, _) => error,
+        (_, level @ 16..) => error.because(format_args!("sl is {level}, but must be below 16")),
+        _ => error.because(format_args!(
+            "port_num {} must be a port, counted from 1, and dlid {} must not be 0; with \
+             is_global, sgid_index {} must name a GID and flow_label must fit 20 bits",
+            path.port, path.destination_lid, path.source_gid_index
+        )),
+    }
+}
+
+/// What makes ib_core or the driver end a verb so.
+fn causes_in_kernel(verb: &str, error: Errno) -> &'static str {
+    match (verb.trim_start_matches("ibv_"), error.0) {
+        ("poll_cq" | "next_poll", _) => "the CQ's memory has been overwritten",
+        (_, EIO) => "the device has failed or has been removed",
+        ("dealloc_pd", EBUSY) => {
+            "a QP, SRQ, region, window, address handle or parent domain still uses the PD; \
+             `rdma resource` lists them"
+        }
+        ("dealloc_td", EBUSY) => "a parent domain still uses it",
+        ("destroy_cq", EBUSY) => "a QP or an XRC SRQ still uses the CQ; destroy that first",
+        ("destroy_srq", EBUSY) => "a QP still uses the SRQ; destroy that first",
+        ("destroy_qp", EBUSY) => "the QP is still attached to a multicast group",
+        ("close_xrcd", EBUSY) => "a QP or an SRQ still uses the domain",
+        ("dereg_mr" | "rereg_mr", EBUSY) => "a window is still bound to the region",
+        ("rereg_mr", EINVAL) => "a flag is unknown, or a remote right to write lacks LOCAL_WRITE",
+        ("create_cq", EINVAL) => "comp_vector must be below num_comp_vectors, and channel open",
+        ("resize_cq", EINVAL) => "the CQ holds more completions than the new size",
+        ("resize_cq" | "modify_srq", libc::EAGAIN) => "the queue has failed",
+        ("create_qp", EINVAL) => "its CQs and SRQ must be of this context, and the SRQ basic",
+        ("create_qp", EOPNOTSUPP) => "create_flags may have only BLOCK_SELF_MCAST_LB",
+        ("open_qp", EINVAL) => "the domain has no XRC_RECV QP of that number",
+        ("create_srq" | "modify_srq", EINVAL) => {
+            "srq_limit exceeds max_wr, or max_wr is less than what is posted"
+        }
+        ("attach_mcast", EINVAL) => {
+            "it takes a UD QP past RESET, a GID that starts with 0xff and a LID from 0xc000"
+        }
+        ("detach_mcast", EINVAL) => "the QP is not attached to that GID and LID",
+        ("query_port", EINVAL) => "there is no such port; they count from 1",
+        ("alloc_mw", EINVAL) => "the type must be IBV_MW_TYPE_1 or IBV_MW_TYPE_2",
+        ("open_xrcd", EINVAL | libc::EAGAIN) => {
+            "the file has no domain and O_CREAT is missing, or it has one and O_EXCL is given"
+        }
+        ("alloc_parent_domain", EINVAL) => {
+            "pd must be a plain PD of this context, and allocators need both callbacks"
+        }
+        (_, ENOMEM) => "the device has no such object left, or memory or `ulimit -l` is used up",
+        (_, EOPNOTSUPP) => "the device lacks an option that was asked for",
+        _ => "a handle is null, stale or of another context, or comp_mask has an unknown bit",
+    }
 }
 
 /// One line on why a QP was not modified.
@@ -27,10 +142,10 @@ pub fn refused_modify(qp: u32, mask: QpMask, error: Errno, refusal: &Refusal) ->
 
 fn causes_in_core(error: Errno) -> &'static str {
     match error.0 {
-        libc::EOPNOTSUPP => "they accept only mask bits 0 to 20 and RATE_LIMIT",
+        EOPNOTSUPP => "they accept only mask bits 0 to 20 and RATE_LIMIT",
         libc::EPERM => "a Q_Key with its top bit set needs CAP_NET_RAW",
-        libc::EIO => "the device has been removed",
-        libc::ENOMEM => "the kernel is out of memory",
+        EIO => "the device has been removed",
+        ENOMEM => "the kernel is out of memory",
         _ => {
             "they check that qp_state and cur_qp_state are states, that port_num, \
              ah_attr.port_num and the alternate ports exist and agree with each other and with \

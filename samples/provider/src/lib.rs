@@ -22,6 +22,7 @@
 #[cfg(not(target_arch = "x86_64"))]
 compile_error!("the provider's barriers order accesses against a device on x86-64 alone");
 
+#[macro_use]
 mod error;
 mod explain;
 mod queue;

@@ -3,7 +3,7 @@
 //! The `ibv_wr_*` interface: entries are built call by call, and posted all or none.
 
 use super::send::{Draft, SendQueue};
-use crate::error::{ensure, Errno, Result, EINVAL};
+use crate::error::{Errno, Result, EINVAL};
 use ferro_abi::{
     qp::QpType,
     work::{Datagram, Remote, SendOpcode},
@@ -48,7 +48,9 @@ impl Sender {
     #[inline(always)]
     pub fn edit(&mut self, change: impl FnOnce(&mut SendQueue, &mut Draft) -> Result) {
         let outcome = match &mut self.state {
-            State::Idle => Err(EINVAL),
+            State::Idle => {
+                Err(EINVAL.because(format_args!("an ibv_wr_set_* call came before any request")))
+            }
             State::Building(draft) => change(&mut self.queue, draft),
             State::Failed(_) => return,
         };
@@ -61,7 +63,11 @@ impl Sender {
     pub fn set_destination(&mut self, destination: Result<Datagram>) {
         self.unaddressed = false;
         self.edit(|queue, draft| {
-            ensure(queue.qp_type().is_datagram(), EINVAL)?;
+            require!(
+                queue.qp_type().is_datagram(),
+                EINVAL,
+                "ibv_wr_set_ud_addr needs a UD QP"
+            );
             draft.header.operands = transmute!(destination?);
             Ok(())
         });
@@ -70,7 +76,11 @@ impl Sender {
     #[inline(always)]
     pub fn set_srq(&mut self, srq: u32) {
         self.edit(|queue, draft| {
-            ensure(queue.qp_type() == QpType::XrcInitiator, EINVAL)?;
+            require!(
+                queue.qp_type() == QpType::XrcInitiator,
+                EINVAL,
+                "ibv_wr_set_xrc_srqn needs an XRC_SEND QP"
+            );
             // A bind is local, and its operands lie where the SRQ's number would go.
             if draft.header.opcode != SendOpcode::BindWindow as u8 {
                 let remote: Remote = transmute!(draft.header.operands);
@@ -101,7 +111,9 @@ impl Sender {
     fn finish(&mut self) -> Result {
         match &self.state {
             State::Idle => Ok(()),
-            State::Building(_) if self.unaddressed => Err(EINVAL),
+            State::Building(_) if self.unaddressed => {
+                Err(EINVAL.because(format_args!("a datagram lacks ibv_wr_set_ud_addr")))
+            }
             State::Building(draft) => self.queue.finish(draft),
             State::Failed(error) => Err(*error),
         }

@@ -3,7 +3,7 @@
 //! Send entries. `ibv_post_send` and the `ibv_wr_*` functions both build them here.
 
 use super::work::WorkQueue;
-use crate::error::{ensure, Result, EINVAL};
+use crate::error::{Result, EINVAL};
 use ferro_abi::{
     qp::QpType,
     work::{SendFlags, SendHeader, SendOpcode, Sge},
@@ -60,8 +60,18 @@ impl SendQueue {
     /// Starts an entry. `flags` are the verbs' send flags.
     #[inline(always)]
     pub fn begin(&mut self, opcode: SendOpcode, id: u64, flags: u32) -> Result<Draft> {
-        ensure(self.opcodes & bit(opcode) != 0, EINVAL)?;
-        ensure(flags & !u32::from(SendFlags::KNOWN.0) == 0, EINVAL)?;
+        require!(
+            self.opcodes & bit(opcode) != 0,
+            EINVAL,
+            "{} QPs have no {opcode:?}",
+            self.qp_type
+        );
+        require!(
+            flags & !u32::from(SendFlags::KNOWN.0) == 0,
+            EINVAL,
+            "send_flags may have only {}",
+            SendFlags::KNOWN
+        );
         self.work.reserve()?;
         let header = SendHeader {
             id,
@@ -89,7 +99,12 @@ impl SendQueue {
         pieces: impl Iterator<Item = &'a [u8]>,
     ) -> Result {
         if !draft.opcode.carries_data() {
-            return ensure(!has_buffers(draft.opcode), EINVAL);
+            require!(
+                !has_buffers(draft.opcode),
+                EINVAL,
+                "only sends and writes can be inline"
+            );
+            return Ok(());
         }
         let limit = self.work.geometry().inline_bytes() as usize;
         let room = self
@@ -99,7 +114,11 @@ impl SendQueue {
             .ok_or(EINVAL)?;
         let mut used = 0;
         for piece in pieces {
-            let place = room.get_mut(used..used + piece.len()).ok_or(EINVAL)?;
+            let place = room.get_mut(used..used + piece.len()).ok_or_else(|| {
+                EINVAL.because(format_args!(
+                    "the inline data is longer than the QP's max_inline_data of {limit}"
+                ))
+            })?;
             place.copy_from_slice(piece);
             used += piece.len();
         }

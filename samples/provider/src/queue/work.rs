@@ -3,7 +3,7 @@
 //! The producer's side of a work queue, and receive entries.
 
 use crate::{
-    error::{ensure, Result, EINVAL, ENOMEM},
+    error::{Result, EINVAL, ENOMEM},
     raw::ring::SharedRing,
 };
 use ferro_abi::{
@@ -50,10 +50,13 @@ impl WorkQueue {
             .words
             .get(Word::DeviceIndex)
             .load(Ordering::Acquire);
-        ensure(
+        require!(
             self.geometry().has_room(self.written, self.released),
             ENOMEM,
-        )
+            "the queue is full, with {} requests that have not completed",
+            self.geometry().depth()
+        );
+        Ok(())
     }
 
     /// The part of the reserved entry that follows a `Header`.
@@ -72,7 +75,13 @@ impl WorkQueue {
             [only] => only.write_to_prefix(body).is_ok(),
             _ => sges.len() <= limit as usize && sges.write_to_prefix(body).is_ok(),
         };
-        ensure(fits, EINVAL).map(|()| sges.len() as u16)
+        require!(
+            fits,
+            EINVAL,
+            "num_sge is {}, but the queue was created for {limit}",
+            sges.len()
+        );
+        Ok(sges.len() as u16)
     }
 
     /// Finishes the reserved entry.

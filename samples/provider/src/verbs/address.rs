@@ -5,6 +5,7 @@
 use super::plain;
 use crate::{
     error::{check, pointer, status, Result},
+    explain,
     raw::object::Object,
     sys,
 };
@@ -42,7 +43,7 @@ pub unsafe extern "C" fn create(
     pd: *mut sys::ibv_pd,
     attributes: *mut sys::ibv_ah_attr,
 ) -> *mut sys::ibv_ah {
-    pointer(|| {
+    pointer("ibv_create_ah", || {
         // SAFETY: The verbs contract.
         let handle = AddressHandle::create(path(unsafe { &*attributes }))?;
         let mut reply = plain();
@@ -55,14 +56,17 @@ pub unsafe extern "C" fn create(
                 reply.start(),
                 reply.bytes(),
             )
-        })?;
+        })
+        .map_err(|error| explain::address(error, &handle))?;
         Ok(handle.release())
     })
 }
 
 pub unsafe extern "C" fn destroy(handle: *mut sys::ibv_ah) -> c_int {
-    // SAFETY: The verbs contract.
-    status(|| unsafe { AddressHandle::destroy(handle, sys::ibv_cmd_destroy_ah) }.map(drop))
+    status("ibv_destroy_ah", || {
+        // SAFETY: The verbs contract.
+        unsafe { AddressHandle::destroy(handle, sys::ibv_cmd_destroy_ah) }.map(drop)
+    })
 }
 
 /// The operands of a datagram.
@@ -74,7 +78,8 @@ pub unsafe extern "C" fn destroy(handle: *mut sys::ibv_ah) -> c_int {
 pub unsafe fn datagram(handle: *mut sys::ibv_ah, qpn: u32, qkey: u32) -> Result<Datagram> {
     Ok(Datagram {
         // SAFETY: The caller's promise.
-        path: **unsafe { AddressHandle::required(handle) }?,
+        path: **unsafe { AddressHandle::required(handle) }
+            .map_err(|error| error.because(format_args!("the address handle is null")))?,
         // Programs address a multicast group with 32 ones as well as with 24.
         qpn: qpn & MAX_24_BITS,
         qkey,

@@ -60,7 +60,9 @@ pub unsafe extern "C" fn open(
         }
     };
     // SAFETY: libibverbs passes a device of ours and gives us its open file.
-    pointer(|| unsafe { create(device, command_fd, attach) })
+    pointer("ibv_open_device", || unsafe {
+        create(device, command_fd, attach)
+    })
 }
 
 pub unsafe extern "C" fn import(
@@ -72,7 +74,9 @@ pub unsafe extern "C" fn import(
         check(unsafe { sys::ibv_cmd_query_context(&raw mut (*header).context, ptr::null_mut()) })
     };
     // SAFETY: libibverbs passes a device of ours and gives us its open file.
-    pointer(|| unsafe { create(device, command_fd, attach) })
+    pointer("ibv_import_device", || unsafe {
+        create(device, command_fd, attach)
+    })
 }
 
 /// Makes a context, which `attach` ties to the kernel's. A failure closes `command_fd`.
@@ -120,7 +124,7 @@ unsafe extern "C" fn query_device(
     attributes: *mut sys::ibv_device_attr_ex,
     attributes_bytes: usize,
 ) -> c_int {
-    status(|| {
+    status("ibv_query_device", || {
         let mut reply = sys::ib_uverbs_ex_query_device_resp::default();
         let mut reply_bytes = size_of_val(&reply);
         // SAFETY: The verbs contract; the reply has the size given.
@@ -148,7 +152,10 @@ unsafe extern "C" fn query_port(
 ) -> c_int {
     let mut request = plain();
     // SAFETY: The verbs contract; the request has the size given.
-    unsafe { sys::ibv_cmd_query_port(context, port, attributes, request.start(), request.bytes()) }
+    let code = unsafe {
+        sys::ibv_cmd_query_port(context, port, attributes, request.start(), request.bytes())
+    };
+    status("ibv_query_port", || check(code))
 }
 
 unsafe extern "C" fn query_clock(
@@ -157,7 +164,7 @@ unsafe extern "C" fn query_clock(
 ) -> c_int {
     // SAFETY: The verbs contract.
     let (page, values) = unsafe { (doorbell(context), &mut *values) };
-    status(|| {
+    status("ibv_query_rt_values_ex", || {
         ensure(
             is_within(values.comp_mask, sys::IBV_VALUES_MASK_RAW_CLOCK),
             EINVAL,
@@ -221,8 +228,8 @@ fn operations() -> sys::verbs_context_ops {
         query_qp: Some(qp::query),
         query_qp_data_in_order: Some(qp::data_in_order),
         destroy_qp: Some(qp::destroy),
-        attach_mcast: Some(sys::ibv_cmd_attach_mcast),
-        detach_mcast: Some(sys::ibv_cmd_detach_mcast),
+        attach_mcast: Some(qp::attach),
+        detach_mcast: Some(qp::detach),
 
         post_send: Some(post::send),
         post_recv: Some(post::receive),

@@ -8,7 +8,7 @@ use super::{
     is_within, plain, Message,
 };
 use crate::{
-    error::{check, ensure, pointer, status, Result, EINVAL, EOPNOTSUPP},
+    error::{check, pointer, status, Result, EINVAL, EOPNOTSUPP},
     queue::completion::{self, CompletionQueue},
     raw::{
         buffer::{Buffer, Resource},
@@ -18,7 +18,7 @@ use crate::{
     },
     sys,
 };
-use ferro_abi::{completion::Completion, ring::Ring, user::RingRequest};
+use ferro_abi::{completion::Completion, limits::MAX_COMPLETIONS, ring::Ring, user::RingRequest};
 use std::ffi::c_int;
 
 pub type Cq = Object<sys::verbs_cq, State>;
@@ -63,7 +63,12 @@ pub unsafe fn allocate_ring(
 fn geometry(entries: u32) -> Result<Ring> {
     Ring::for_completions(entries)
         .filter(|_| entries > 0)
-        .ok_or(EINVAL)
+        .ok_or_else(|| {
+            EINVAL.because(format_args!(
+                "cqe is {}, but must be from 1 to {MAX_COMPLETIONS}",
+                entries as i32
+            ))
+        })
 }
 
 pub unsafe extern "C" fn create(
@@ -95,16 +100,19 @@ unsafe fn home(attributes: &sys::ibv_cq_init_attr_ex) -> Result<Home> {
         0 => 0,
         _ => attributes.flags,
     };
-    ensure(
+    require!(
         is_within(attributes.wc_flags, FIELDS) && is_within(flags, FLAGS),
         EOPNOTSUPP,
-    )?;
+        "the device lacks bits {:#x} of wc_flags and {:#x} of flags",
+        attributes.wc_flags & !u64::from(FIELDS),
+        flags & !FLAGS
+    );
 
     let mut home = Home::DEFAULT;
     if attributes.comp_mask & sys::IBV_CQ_INIT_ATTR_MASK_PD != 0 {
         // SAFETY: The caller's promise.
         let pd = unsafe { Pd::required(attributes.parent_domain) }?;
-        ensure(pd.is_parent(), EINVAL)?;
+        require!(pd.is_parent(), EINVAL, "parent_domain is a plain PD");
         home = Home::of(pd);
     }
     if flags & sys::IBV_CREATE_CQ_ATTR_SINGLE_THREADED != 0 {
@@ -118,7 +126,7 @@ pub unsafe extern "C" fn create_extended(
     context: *mut sys::ibv_context,
     attributes: *mut sys::ibv_cq_init_attr_ex,
 ) -> *mut sys::ibv_cq_ex {
-    pointer(|| {
+    pointer("ibv_create_cq", || {
         // SAFETY: The verbs contract.
         let (home, entries) = unsafe { (home(&*attributes)?, (*attributes).cqe) };
         let geometry = geometry(entries)?;
@@ -158,7 +166,7 @@ pub unsafe extern "C" fn create_extended(
 }
 
 pub unsafe extern "C" fn resize(handle: *mut sys::ibv_cq, entries: c_int) -> c_int {
-    status(|| {
+    status("ibv_resize_cq", || {
         // SAFETY: The verbs contract.
         let cq = unsafe { Cq::at(handle) };
         let geometry = geometry(entries as u32)?;
@@ -177,8 +185,10 @@ pub unsafe extern "C" fn resize(handle: *mut sys::ibv_cq, entries: c_int) -> c_i
 }
 
 pub unsafe extern "C" fn destroy(cq: *mut sys::ibv_cq) -> c_int {
-    // SAFETY: The verbs contract.
-    status(|| unsafe { Cq::destroy(cq, sys::ibv_cmd_destroy_cq) }.map(drop))
+    status("ibv_destroy_cq", || {
+        // SAFETY: The verbs contract.
+        unsafe { Cq::destroy(cq, sys::ibv_cmd_destroy_cq) }.map(drop)
+    })
 }
 
 /// Removes the completions of a QP or an SRQ that has been reset or destroyed.
@@ -221,7 +231,7 @@ pub unsafe extern "C" fn poll(cq: *mut sys::ibv_cq, room: c_int, out: *mut sys::
         // SAFETY: By the verbs contract `out` has `room` places, and `position` is less.
         unsafe { out.add(position).write(work_completion(entry)) }
     });
-    taken.map_or_else(|error| -error.raise(), |count| count as c_int)
+    taken.map_or_else(|error| -error.refuse("ibv_poll_cq"), |count| count as c_int)
 }
 
 pub unsafe extern "C" fn arm(cq: *mut sys::ibv_cq, solicited_only: c_int) -> c_int {

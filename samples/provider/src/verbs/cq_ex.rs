@@ -21,7 +21,7 @@ unsafe fn step(cq: *mut sys::ibv_cq_ex, poller: &mut Poller) -> c_int {
             unsafe { ((*cq).wr_id, (*cq).status) = (current.id, current.status.into()) };
             0
         }
-        Err(error) => error.raise(),
+        Err(error) => error.refuse("ibv_next_poll"),
     }
 }
 
@@ -35,7 +35,7 @@ unsafe extern "C" fn start(
             .as_ref()
             .is_some_and(|given| given.comp_mask != 0)
         {
-            return EINVAL.raise();
+            return EINVAL.refuse("ibv_start_poll");
         }
         let mut poller = Cq::at(cq).poller.lock();
         let outcome = step(cq, &mut poller);

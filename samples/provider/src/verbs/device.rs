@@ -51,7 +51,7 @@ extern "C" fn register() {
 }
 
 extern "C" fn alloc(_: *mut sys::verbs_sysfs_dev) -> *mut sys::verbs_device {
-    pointer(|| Ok(Device::create(())?.release()))
+    pointer("ibv_get_device_list", || Ok(Device::create(())?.release()))
 }
 
 unsafe extern "C" fn free(device: *mut sys::verbs_device) {

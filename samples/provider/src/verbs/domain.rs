@@ -86,7 +86,7 @@ impl Home {
 }
 
 pub unsafe extern "C" fn alloc(context: *mut sys::ibv_context) -> *mut sys::ibv_pd {
-    pointer(|| {
+    pointer("ibv_alloc_pd", || {
         let pd = Pd::create(Domain::default())?;
         let (mut request, mut reply) = (plain(), plain());
         // SAFETY: The verbs contract.
@@ -109,7 +109,7 @@ fn share(
 }
 
 pub extern "C" fn import(context: *mut sys::ibv_context, handle: u32) -> *mut sys::ibv_pd {
-    pointer(|| share(context, handle, None))
+    pointer("ibv_import_pd", || share(context, handle, None))
 }
 
 pub unsafe extern "C" fn alloc_parent(
@@ -118,7 +118,7 @@ pub unsafe extern "C" fn alloc_parent(
 ) -> *mut sys::ibv_pd {
     const ALLOCATORS: u32 = sys::IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS;
     const CONTEXT: u32 = sys::IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT;
-    pointer(|| {
+    pointer("ibv_alloc_parent_domain", || {
         // SAFETY: The verbs contract.
         let attributes = unsafe { &*attributes };
         // SAFETY: The verbs contract.
@@ -162,7 +162,7 @@ pub unsafe extern "C" fn alloc_parent(
 
 pub unsafe extern "C" fn dealloc(pd: *mut sys::ibv_pd) -> c_int {
     // SAFETY: The verbs contract, and no `Use` is left.
-    status(|| unsafe {
+    status("ibv_dealloc_pd", || unsafe {
         Pd::at(pd).users.ensure_none()?;
         if !Pd::at(pd).is_parent() {
             check(sys::ibv_cmd_dealloc_pd(pd))?;
@@ -186,7 +186,7 @@ pub unsafe extern "C" fn alloc_thread(
     context: *mut sys::ibv_context,
     attributes: *mut sys::ibv_td_init_attr,
 ) -> *mut sys::ibv_td {
-    pointer(|| {
+    pointer("ibv_alloc_td", || {
         // SAFETY: The verbs contract.
         ensure(unsafe { (*attributes).comp_mask } == 0, EINVAL)?;
         let domain = ThreadDomain::create(Users::default())?;
@@ -198,7 +198,7 @@ pub unsafe extern "C" fn alloc_thread(
 
 pub unsafe extern "C" fn dealloc_thread(domain: *mut sys::ibv_td) -> c_int {
     // SAFETY: The verbs contract, and no `Use` is left.
-    status(|| unsafe {
+    status("ibv_dealloc_td", || unsafe {
         ThreadDomain::at(domain).ensure_none()?;
         drop(ThreadDomain::reclaim(domain));
         Ok(())
@@ -209,7 +209,7 @@ pub unsafe extern "C" fn open_xrc(
     context: *mut sys::ibv_context,
     attributes: *mut sys::ibv_xrcd_init_attr,
 ) -> *mut sys::ibv_xrcd {
-    pointer(|| {
+    pointer("ibv_open_xrcd", || {
         let xrcd = Xrcd::create(())?;
         let header_bytes = size_of::<sys::verbs_xrcd>() as c_int;
         let (mut request, mut reply) = (plain(), plain());
@@ -226,6 +226,8 @@ pub unsafe extern "C" fn open_xrc(
 }
 
 pub unsafe extern "C" fn close_xrc(xrcd: *mut sys::ibv_xrcd) -> c_int {
-    // SAFETY: The verbs contract.
-    status(|| unsafe { Xrcd::destroy(xrcd.cast(), sys::ibv_cmd_close_xrcd) }.map(drop))
+    status("ibv_close_xrcd", || {
+        // SAFETY: The verbs contract.
+        unsafe { Xrcd::destroy(xrcd.cast(), sys::ibv_cmd_close_xrcd) }.map(drop)
+    })
 }

@@ -5,6 +5,7 @@
 use super::plain;
 use crate::{
     error::{check, ensure, pointer, status, Result, EINVAL},
+    explain,
     raw::object::Object,
     sys,
 };
@@ -24,7 +25,7 @@ pub unsafe extern "C" fn register(
     iova: u64,
     access: c_int,
 ) -> *mut sys::ibv_mr {
-    pointer(|| {
+    pointer("ibv_reg_mr", || {
         let region = Region::create(())?;
         let (mut request, mut reply) = (plain(), plain());
         // SAFETY: The verbs contract.
@@ -34,6 +35,9 @@ pub unsafe extern "C" fn register(
                 request,
                 reply
             )
+        })
+        .map_err(|error| {
+            explain::registration(error, start.addr(), bytes, Access(access as u32))
         })?;
         Ok(region.release())
     })
@@ -47,7 +51,7 @@ pub unsafe extern "C" fn reregister(
     bytes: usize,
     access: c_int,
 ) -> c_int {
-    status(|| {
+    status("ibv_rereg_mr", || {
         let changes = changes as u32;
         ensure(
             changes & sys::IBV_REREG_MR_CHANGE_PD == 0 || !pd.is_null(),
@@ -63,16 +67,24 @@ pub unsafe extern "C" fn reregister(
                 reply
             )
         })
+        .map_err(
+            |error| match changes & sys::IBV_REREG_MR_CHANGE_TRANSLATION {
+                0 => error,
+                _ => explain::registration(error, start.addr(), bytes, Access(access as u32)),
+            },
+        )
     })
 }
 
 pub unsafe extern "C" fn deregister(region: *mut sys::verbs_mr) -> c_int {
-    // SAFETY: The verbs contract.
-    status(|| unsafe { Region::destroy(region, sys::ibv_cmd_dereg_mr) }.map(drop))
+    status("ibv_dereg_mr", || {
+        // SAFETY: The verbs contract.
+        unsafe { Region::destroy(region, sys::ibv_cmd_dereg_mr) }.map(drop)
+    })
 }
 
 pub unsafe extern "C" fn import(pd: *mut sys::ibv_pd, handle: u32) -> *mut sys::ibv_mr {
-    pointer(|| {
+    pointer("ibv_import_mr", || {
         let region = Region::create(())?;
         // SAFETY: The verbs contract.
         check(unsafe { sys::ibv_cmd_query_mr(pd, region.header(), handle) })?;
@@ -89,7 +101,7 @@ pub unsafe extern "C" fn alloc_window(
     pd: *mut sys::ibv_pd,
     kind: sys::ibv_mw_type,
 ) -> *mut sys::ibv_mw {
-    pointer(|| {
+    pointer("ibv_alloc_mw", || {
         // The request has one byte for the type, so a wild value could pass for a good one.
         ensure(
             matches!(kind, sys::IBV_MW_TYPE_1 | sys::IBV_MW_TYPE_2),
@@ -104,8 +116,10 @@ pub unsafe extern "C" fn alloc_window(
 }
 
 pub unsafe extern "C" fn dealloc_window(window: *mut sys::ibv_mw) -> c_int {
-    // SAFETY: The verbs contract.
-    status(|| unsafe { Window::destroy(window, sys::ibv_cmd_dealloc_mw) }.map(drop))
+    status("ibv_dealloc_mw", || {
+        // SAFETY: The verbs contract.
+        unsafe { Window::destroy(window, sys::ibv_cmd_dealloc_mw) }.map(drop)
+    })
 }
 
 /// The key of a window, with the tag of `tagged`.
@@ -125,7 +139,11 @@ pub unsafe fn bind(
 ) -> Result<Bind> {
     // SAFETY: The caller's promise.
     let (window, region) = unsafe { (window.as_ref().ok_or(EINVAL)?, target.mr.as_ref()) };
-    ensure(region.is_some() || target.length == 0, EINVAL)?;
+    require!(
+        region.is_some() || target.length == 0,
+        EINVAL,
+        "bind_info.mr is null"
+    );
     Ok(Bind {
         address: target.addr,
         bytes: target.length,

@@ -4,7 +4,7 @@
 
 use super::{address, array, memory, qp::Qp, srq::Srq};
 use crate::{
-    error::{check, status, Result, EINVAL},
+    error::{Result, EINVAL},
     queue::{send::SendQueue, work::WorkQueue},
     sys,
 };
@@ -33,7 +33,9 @@ const _: () = assert!(
 /// As for [`array()`].
 #[inline(always)]
 pub unsafe fn sges<'a>(list: *const sys::ibv_sge, count: impl TryInto<u32>) -> Result<&'a [Sge]> {
-    let count = count.try_into().map_err(|_| EINVAL)?;
+    let count = count
+        .try_into()
+        .map_err(|_| EINVAL.because(format_args!("num_sge is negative")))?;
     // SAFETY: The caller's promise, and the assertion above.
     Ok(unsafe { array(list.cast(), count as usize) })
 }
@@ -75,7 +77,9 @@ unsafe fn operands(
                 )?));
             }
             // `ibv_send_wr` has no fields for their operands.
-            Flush | AtomicWrite | FastRegister => return Err(EINVAL),
+            Flush | AtomicWrite | FastRegister => {
+                return Err(EINVAL.because(format_args!("{opcode:?} needs the ibv_wr_* functions")))
+            }
         }
         if qp_type == QpType::XrcInitiator {
             remote.srq = request.qp_type.xrc.remote_srqn;
@@ -93,7 +97,9 @@ unsafe fn push_send(queue: &mut SendQueue, request: &sys::ibv_send_wr) -> Result
     let opcode = u8::try_from(request.opcode)
         .ok()
         .and_then(SendOpcode::from_raw)
-        .ok_or(EINVAL)?;
+        .ok_or_else(|| {
+            EINVAL.because(format_args!("the device has no opcode {}", request.opcode))
+        })?;
     let mut draft = queue.begin(opcode, request.wr_id, request.send_flags)?;
     // SAFETY: The program has set the members that the opcode and the QP's type call for. The
     // SGEs of an inline request name its own memory.
@@ -151,6 +157,7 @@ unsafe fn push_receives(queue: &mut WorkQueue, next: &mut *mut sys::ibv_recv_wr)
 /// `bad` is null or may be written.
 #[inline(always)]
 unsafe fn post_list<Request>(
+    verb: &str,
     mut next: *mut Request,
     bad: *mut *mut Request,
     post: impl FnOnce(&mut *mut Request) -> Result,
@@ -162,7 +169,7 @@ unsafe fn post_list<Request>(
         // SAFETY: The caller's promise.
         unsafe { bad.write(next) };
     }
-    error.raise()
+    error.refuse(verb)
 }
 
 pub unsafe extern "C" fn send(
@@ -173,9 +180,14 @@ pub unsafe extern "C" fn send(
     // SAFETY: The verbs contract.
     unsafe {
         let qp = Qp::at(qp);
-        post_list(list, bad, |next| {
+        post_list("ibv_post_send", list, bad, |next| {
             qp.takes_sends()?;
-            let queue = &mut qp.sender.as_ref().ok_or(EINVAL)?.lock().queue;
+            let queue = &mut qp
+                .sender
+                .as_ref()
+                .ok_or_else(|| EINVAL.because(format_args!("an XRC_RECV QP cannot send")))?
+                .lock()
+                .queue;
             let mut outcome = Ok(());
             while let Some(request) = next.as_ref() {
                 outcome = push_send(queue, request);
@@ -198,9 +210,17 @@ pub unsafe extern "C" fn receive(
     // SAFETY: The verbs contract.
     unsafe {
         let qp = Qp::at(qp);
-        post_list(list, bad, |next| {
+        post_list("ibv_post_recv", list, bad, |next| {
             qp.takes_receives()?;
-            let mut queue = qp.receiver.as_ref().ok_or(EINVAL)?.lock();
+            let mut queue = qp
+                .receiver
+                .as_ref()
+                .ok_or_else(|| {
+                    EINVAL.because(format_args!(
+                        "the QP has no receive queue: use ibv_post_srq_recv"
+                    ))
+                })?
+                .lock();
             let outcome = push_receives(&mut queue, next);
             queue.submit(|| qp.ring_doorbell());
             outcome
@@ -215,7 +235,7 @@ pub unsafe extern "C" fn shared_receive(
 ) -> c_int {
     // SAFETY: The verbs contract.
     unsafe {
-        post_list(list, bad, |next| {
+        post_list("ibv_post_srq_recv", list, bad, |next| {
             let mut receiver = Srq::at(srq).receiver.lock();
             let outcome = push_receives(&mut receiver.queue, next);
             receiver.queue.publish();
@@ -245,9 +265,11 @@ pub unsafe extern "C" fn bind_window(
         bind_info: bind.bind_info,
     };
     // SAFETY: The verbs contract, and the request is whole.
-    status(|| unsafe {
-        check(send(qp, &mut request, ptr::null_mut()))?;
-        (*window).rkey = new_key;
-        Ok(())
-    })
+    unsafe {
+        let code = send(qp, &mut request, ptr::null_mut());
+        if code == 0 {
+            (*window).rkey = new_key;
+        }
+        code
+    }
 }

@@ -4,7 +4,7 @@
 
 use super::{context, cq, domain::Home, plain, Message};
 use crate::{
-    error::{check, complain, ensure, status, Result, EINVAL},
+    error::{check, complain, status, Errno, Result, EINVAL},
     explain,
     queue::{batch::Sender, work::WorkQueue},
     raw::{buffer::Buffer, lock::Lock, object::Object},
@@ -59,12 +59,25 @@ impl Qp {
 
     #[inline(always)]
     pub fn takes_sends(&self) -> Result {
-        ensure(self.known_state() >= sys::IBV_QPS_RTS, EINVAL)
+        require!(
+            self.known_state() >= sys::IBV_QPS_RTS,
+            EINVAL,
+            "QP {:#x} is in {}, and takes sends only from RTS on",
+            self.number(),
+            explain::state(self.known_state())
+        );
+        Ok(())
     }
 
     #[inline(always)]
     pub fn takes_receives(&self) -> Result {
-        ensure(self.known_state() != sys::IBV_QPS_RESET, EINVAL)
+        require!(
+            self.known_state() != sys::IBV_QPS_RESET,
+            EINVAL,
+            "QP {:#x} is in RESET, and takes receives only from INIT on",
+            self.number()
+        );
+        Ok(())
     }
 
     #[inline(always)]
@@ -131,7 +144,7 @@ pub unsafe extern "C" fn modify(
         }
         _ => {}
     }
-    status(|| outcome)
+    outcome.map_or_else(Errno::raise, |()| 0)
 }
 
 pub unsafe extern "C" fn query(
@@ -145,7 +158,7 @@ pub unsafe extern "C" fn query(
     let wanted = QpMask(mask as u32) & QpMask::KNOWN.without(QpMask::RATE_LIMIT);
     let mut request = plain();
     // SAFETY: The verbs contract; the request has the size given.
-    status(|| unsafe {
+    status("ibv_query_qp", || unsafe {
         check(sys::ibv_cmd_query_qp(
             qp,
             attributes,
@@ -175,9 +188,23 @@ pub extern "C" fn data_in_order(_: *mut sys::ibv_qp, opcode: sys::ibv_wr_opcode,
     }
 }
 
+pub unsafe extern "C" fn attach(qp: *mut sys::ibv_qp, gid: *const sys::ibv_gid, lid: u16) -> c_int {
+    status("ibv_attach_mcast", || {
+        // SAFETY: The verbs contract.
+        check(unsafe { sys::ibv_cmd_attach_mcast(qp, gid, lid) })
+    })
+}
+
+pub unsafe extern "C" fn detach(qp: *mut sys::ibv_qp, gid: *const sys::ibv_gid, lid: u16) -> c_int {
+    status("ibv_detach_mcast", || {
+        // SAFETY: The verbs contract.
+        check(unsafe { sys::ibv_cmd_detach_mcast(qp, gid, lid) })
+    })
+}
+
 pub unsafe extern "C" fn destroy(handle: *mut sys::ibv_qp) -> c_int {
     // SAFETY: The verbs contract, under which the CQs outlive this call.
-    status(|| unsafe {
+    status("ibv_destroy_qp", || unsafe {
         let number = Qp::at(handle).number();
         Qp::destroy(handle, sys::ibv_cmd_destroy_qp)?.purge_completions(number);
         Ok(())

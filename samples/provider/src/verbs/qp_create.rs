@@ -6,6 +6,7 @@ use super::{
     domain::{Home, Pd},
     is_within, plain,
     qp::{Qp, State},
+    srq::receive_ring,
     wr, Message,
 };
 use crate::{
@@ -15,6 +16,7 @@ use crate::{
     sys,
 };
 use ferro_abi::{
+    limits::{MAX_INLINE_BYTES, MAX_SGES, MAX_WORK_REQUESTS},
     qp::{QpRings, QpType},
     ring::Ring,
     user::QpRequest,
@@ -60,36 +62,67 @@ fn validate(attributes: &Attributes) -> Result<QpType> {
         sys::IBV_QPT_UD => QpType::Ud,
         sys::IBV_QPT_XRC_SEND => QpType::XrcInitiator,
         sys::IBV_QPT_XRC_RECV => QpType::XrcTarget,
-        sys::IBV_QPT_RAW_PACKET | sys::IBV_QPT_DRIVER => return Err(EOPNOTSUPP),
-        _ => return Err(EINVAL),
+        other => {
+            let error = match other {
+                sys::IBV_QPT_RAW_PACKET | sys::IBV_QPT_DRIVER => EOPNOTSUPP,
+                _ => EINVAL,
+            };
+            return Err(error.because(format_args!(
+                "qp_type {other} is none of RC, UC, UD, XRC_SEND and XRC_RECV"
+            )));
+        }
     };
-    ensure(is_within(attributes.comp_mask, FIELDS), EOPNOTSUPP)?;
+    require!(
+        is_within(attributes.comp_mask, FIELDS),
+        EOPNOTSUPP,
+        "the device lacks bits {:#x} of comp_mask",
+        attributes.comp_mask & !FIELDS
+    );
     if has(sys::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) {
-        ensure(
-            is_within(attributes.send_ops_flags, wr::operations(qp_type)),
+        let lacking = attributes.send_ops_flags & !u64::from(wr::operations(qp_type));
+        require!(
+            lacking == 0,
             EOPNOTSUPP,
-        )?;
+            "{qp_type} QPs lack bits {lacking:#x} of send_ops_flags"
+        );
     }
     let is_whole = match qp_type.sends() {
         true => has(sys::IBV_QP_INIT_ATTR_PD) && !attributes.send_cq.is_null(),
         false => has(sys::IBV_QP_INIT_ATTR_XRCD) && !attributes.xrcd.is_null(),
     };
-    ensure(
-        is_whole && !(qp_type.receives() && attributes.recv_cq.is_null()),
+    let needs = if qp_type.sends() {
+        "pd and send_cq"
+    } else {
+        "xrcd"
+    };
+    require!(
+        is_whole,
         EINVAL,
-    )?;
+        "{qp_type} QPs need {needs}, and the bit for the domain in comp_mask"
+    );
+    require!(
+        !(qp_type.receives() && attributes.recv_cq.is_null()),
+        EINVAL,
+        "recv_cq is null"
+    );
     Ok(qp_type)
 }
 
 /// Makes the queues of any QP but an XRC target.
 fn make_queues(pd: &Pd, qp_type: QpType, attributes: &Attributes) -> Result<(State, QpRequest)> {
     let cap = attributes.cap;
-    let sends =
-        Ring::for_sends(cap.max_send_wr, cap.max_send_sge, cap.max_inline_data).ok_or(EINVAL)?;
+    let sends = Ring::for_sends(cap.max_send_wr, cap.max_send_sge, cap.max_inline_data)
+        .ok_or_else(|| {
+            EINVAL.because(format_args!(
+                "max_send_wr is {}, max_send_sge is {} and max_inline_data is {}, but the limits \
+                 are {MAX_WORK_REQUESTS}, {MAX_SGES} and {MAX_INLINE_BYTES}",
+                cap.max_send_wr, cap.max_send_sge, cap.max_inline_data
+            ))
+        })?;
     let rings = QpRings {
         send: Some(sends),
         receive: (qp_type.receives() && attributes.srq.is_null())
-            .then(|| Ring::for_receives(cap.max_recv_wr, cap.max_recv_sge).ok_or(EINVAL))
+            .then(|| receive_ring("recv_", cap.max_recv_wr, cap.max_recv_sge))
             .transpose()?,
     };
     let home = Home::of(pd);
@@ -127,7 +160,7 @@ pub unsafe extern "C" fn create_extended(
     context: *mut sys::ibv_context,
     attributes: *mut Attributes,
 ) -> *mut sys::ibv_qp {
-    pointer(|| {
+    pointer("ibv_create_qp", || {
         // SAFETY: The verbs contract.
         let attributes = unsafe { &mut *attributes };
         let qp_type = validate(attributes)?;
@@ -170,7 +203,7 @@ pub unsafe extern "C" fn open(
     context: *mut sys::ibv_context,
     attributes: *mut sys::ibv_qp_open_attr,
 ) -> *mut sys::ibv_qp {
-    pointer(|| {
+    pointer("ibv_open_qp", || {
         // SAFETY: The verbs contract.
         ensure(!unsafe { (*attributes).xrcd }.is_null(), EINVAL)?;
         let qp = Qp::create(State::XRC_TARGET)?;

@@ -8,7 +8,7 @@ use super::{
     plain, Message,
 };
 use crate::{
-    error::{check, ensure, pointer, status, EINVAL, EOPNOTSUPP},
+    error::{check, pointer, status, Result, EINVAL, EOPNOTSUPP},
     queue::work::WorkQueue,
     raw::{
         buffer::{Buffer, Resource},
@@ -17,7 +17,12 @@ use crate::{
     },
     sys,
 };
-use ferro_abi::{completion::Queue, ring::Ring, user::SrqReply};
+use ferro_abi::{
+    completion::Queue,
+    limits::{MAX_SGES, MAX_WORK_REQUESTS},
+    ring::Ring,
+    user::SrqReply,
+};
 use std::ffi::c_int;
 
 pub type Srq = Object<sys::verbs_srq, State>;
@@ -30,6 +35,16 @@ pub struct State {
 pub struct Receiver {
     pub queue: WorkQueue,
     buffer: Buffer,
+}
+
+/// `infix` is what the capacities have in their names, after `max_`.
+pub fn receive_ring(infix: &str, requests: u32, sges: u32) -> Result<Ring> {
+    Ring::for_receives(requests, sges).ok_or_else(|| {
+        EINVAL.because(format_args!(
+            "max_{infix}wr is {requests} and max_{infix}sge is {sges}, but the limits are \
+             {MAX_WORK_REQUESTS} and {MAX_SGES}"
+        ))
+    })
 }
 
 pub unsafe extern "C" fn create(
@@ -55,22 +70,30 @@ pub unsafe extern "C" fn create_extended(
     context: *mut sys::ibv_context,
     attributes: *mut sys::ibv_srq_init_attr_ex,
 ) -> *mut sys::ibv_srq {
-    pointer(|| {
+    pointer("ibv_create_srq", || {
         // SAFETY: The verbs contract.
         let attributes = unsafe { &mut *attributes };
         let has = |field| attributes.comp_mask & field != 0;
         if has(sys::IBV_SRQ_INIT_ATTR_TYPE) && attributes.srq_type != sys::IBV_SRQT_BASIC {
-            ensure(attributes.srq_type == sys::IBV_SRQT_XRC, EOPNOTSUPP)?;
-            ensure(
+            require!(
+                attributes.srq_type == sys::IBV_SRQT_XRC,
+                EOPNOTSUPP,
+                "srq_type must be BASIC or XRC"
+            );
+            require!(
                 !attributes.xrcd.is_null() && !attributes.cq.is_null(),
                 EINVAL,
-            )?;
+                "an XRC SRQ needs both xrcd and cq"
+            );
         }
-        ensure(has(sys::IBV_SRQ_INIT_ATTR_PD), EINVAL)?;
+        require!(
+            has(sys::IBV_SRQ_INIT_ATTR_PD),
+            EINVAL,
+            "comp_mask lacks IBV_SRQ_INIT_ATTR_PD"
+        );
         // SAFETY: The verbs contract.
         let home = Home::of(unsafe { Pd::required(attributes.pd) }?);
-        let geometry =
-            Ring::for_receives(attributes.attr.max_wr, attributes.attr.max_sge).ok_or(EINVAL)?;
+        let geometry = receive_ring("", attributes.attr.max_wr, attributes.attr.max_sge)?;
         // SAFETY: `State` keeps the three together, and drops the home last.
         let (ring, buffer, request) = unsafe { allocate_ring(&home, Resource::Srq, geometry) }?;
         let queue = WorkQueue::new(ring);
@@ -100,7 +123,7 @@ pub unsafe extern "C" fn modify(
     attributes: *mut sys::ibv_srq_attr,
     mask: c_int,
 ) -> c_int {
-    status(|| {
+    status("ibv_modify_srq", || {
         // SAFETY: The verbs contract.
         let (srq, attributes) = unsafe { (Srq::at(handle), &mut *attributes) };
         if mask as u32 & sys::IBV_SRQ_MAX_WR == 0 {
@@ -112,7 +135,7 @@ pub unsafe extern "C" fn modify(
         }
 
         let sges = srq.receiver.lock().queue.geometry().receive_sges();
-        let geometry = Ring::for_receives(attributes.max_wr, sges).ok_or(EINVAL)?;
+        let geometry = receive_ring("", attributes.max_wr, sges)?;
         // SAFETY: The ring and the buffer replace the old ones together, or drop together.
         let (ring, buffer, request) = unsafe { allocate_ring(&srq.home, Resource::Srq, geometry) }?;
         let mut request = Message::new(request);
@@ -134,7 +157,8 @@ pub unsafe extern "C" fn query(
 ) -> c_int {
     let mut request = plain();
     // SAFETY: The verbs contract; the request has the size given.
-    unsafe { sys::ibv_cmd_query_srq(srq, attributes, request.start(), request.bytes()) }
+    let code = unsafe { sys::ibv_cmd_query_srq(srq, attributes, request.start(), request.bytes()) };
+    status("ibv_query_srq", || check(code))
 }
 
 pub unsafe extern "C" fn number(srq: *mut sys::ibv_srq, number: *mut u32) -> c_int {
@@ -145,7 +169,7 @@ pub unsafe extern "C" fn number(srq: *mut sys::ibv_srq, number: *mut u32) -> c_i
 
 pub unsafe extern "C" fn destroy(srq: *mut sys::ibv_srq) -> c_int {
     // SAFETY: The verbs contract, under which the CQ of an XRC SRQ outlives it.
-    status(|| unsafe {
+    status("ibv_destroy_srq", || unsafe {
         let srq = Srq::destroy(srq, sys::ibv_cmd_destroy_srq)?;
         let header = &*srq.header();
         // The completions of any other SRQ went with its QPs.

@@ -76,7 +76,7 @@ unsafe extern "C" fn start(qp: Handle) {
 }
 
 unsafe extern "C" fn complete(qp: Handle) -> c_int {
-    status(|| {
+    status("ibv_wr_complete", || {
         // SAFETY: The verbs contract.
         let qp = unsafe { Qp::at(qp) };
         // SAFETY: By the verbs contract `start` has kept the lock.
