@@ -3,6 +3,7 @@
 //! A running cluster: the emulator, the guests and their management network.
 
 mod console;
+mod emulator;
 mod ethernet;
 mod link;
 mod node;
@@ -11,25 +12,24 @@ mod qemu;
 mod running;
 mod subnet;
 
+pub use emulator::Emulator;
 pub use link::Job;
 pub use node::Node;
 pub use running::{Output, Running};
 
-use crate::options::{Hca, Options, SubnetManager};
+use crate::options::{Hca, Options};
 use crate::paths::{self, Share};
 use anyhow::{ensure, Context, Result};
 use process::Process;
 use std::fs;
-use std::io::{BufRead, BufReader};
 use std::path::PathBuf;
-use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 
 /// Dropping a cluster ends its processes, guests first, and removes its files.
 pub struct Cluster {
     pub nodes: Vec<Node>,
-    emulator: Option<Process>,
+    pub emulator: Option<Emulator>,
     _directory: Directory,
 }
 
@@ -42,6 +42,10 @@ impl Directory {
         let path = format!("/run/cluster{}", NEXT.fetch_add(1, Ordering::Relaxed));
         fs::create_dir(&path).with_context(|| format!("cannot create {path}"))?;
         Ok(Self(path.into()))
+    }
+
+    fn control(&self) -> PathBuf {
+        self.0.join("control")
     }
 
     fn file(&self, node: usize, purpose: &str) -> PathBuf {
@@ -63,6 +67,7 @@ impl Cluster {
         shares.sort_by(|a, b| a.guest.cmp(&b.guest));
         shares.dedup_by(|a, b| a.guest == b.guest);
 
+        let faults = Emulator::check_faults(options)?;
         let directory = Directory::new()?;
         let mut stage = paths::script("guest/stage");
         let staged = stage
@@ -73,13 +78,16 @@ impl Cluster {
 
         let has_hca = options.hca != Hca::Absent;
         let emulator = has_hca
-            .then(|| start_emulator(options, &directory))
+            .then(|| Emulator::start(options, &directory))
             .transpose()?;
         ethernet::start((0..options.nodes).map(|node| directory.file(node, "ethernet")))?;
         let boot = |index| Node::boot(index, options, &shares, &directory);
         let nodes = side_by_side(0..options.nodes, boot);
         // Guests fail too when the emulator does, but it has the reason.
-        emulator.as_ref().map(Process::alive).transpose()?;
+        emulator
+            .as_ref()
+            .map(|emulator| emulator.process.alive())
+            .transpose()?;
         let cluster = Self {
             nodes: nodes?,
             emulator,
@@ -89,12 +97,22 @@ impl Cluster {
             let started = cluster.start_subnet(options.subnet_manager);
             cluster.alive().and(started)?;
         }
+        if let Some(request) = faults {
+            cluster.emulator()?.ask(&request)?;
+        }
         Ok(cluster)
+    }
+
+    pub fn emulator(&self) -> Result<&Emulator> {
+        self.emulator.as_ref().context("the cluster has no HCA")
     }
 
     /// Fails, with the reason, if the emulator or a guest has stopped.
     pub fn alive(&self) -> Result<()> {
-        self.emulator.as_ref().map(Process::alive).transpose()?;
+        self.emulator
+            .as_ref()
+            .map(|emulator| emulator.process.alive())
+            .transpose()?;
         self.nodes.iter().try_for_each(Node::alive)
     }
 
@@ -124,24 +142,4 @@ fn side_by_side<I: Send, T: Send>(
             .map(|thread| thread.join().expect("a node's thread panicked"))
             .collect()
     })
-}
-
-fn start_emulator(options: &Options, directory: &Directory) -> Result<Process> {
-    let mut command =
-        Command::new(paths::from_bootstrap("FERRO_OUT")?.join("built/ferro-emulator"));
-    let addresses = match options.subnet_manager {
-        SubnetManager::Static => "static",
-        SubnetManager::OpenSm | SubnetManager::None => "none",
-    };
-    command.args(["--sm", addresses]);
-    command.args(["--ports", &options.ports.to_string()]);
-    command.args((0..options.nodes).map(|node| directory.file(node, "hca")));
-    let log = directory.0.join("emulator.log");
-    let (emulator, stdout) = Process::start("the emulator".into(), command, log, options.verbose)?;
-    let mut lines = BufReader::new(stdout).lines().map_while(Result::ok);
-    if !lines.any(|line| line == "ready") {
-        return Err(emulator.failure());
-    }
-    thread::spawn(move || lines.for_each(drop));
-    Ok(emulator)
 }

@@ -3,5 +3,6 @@
 //! The subcommands.
 
 pub mod demo;
+pub mod fault;
 pub mod run;
 pub mod test;

@@ -28,6 +28,7 @@ fn dispatch() -> anyhow::Result<u8> {
         }
         Request::Build(kernel) => build::everything(kernel).map(|()| 0),
         Request::Run(options, argv) => commands::run::run(&options, argv),
+        Request::Fault(socket, orders) => commands::fault::fault(&socket, &orders).map(|()| 0),
         Request::Demo => commands::demo::demo().map(|()| 0),
         Request::Test { filter, list } => commands::test::test(&filter, list),
         Request::Shell(options) => commands::run::shell(&options),

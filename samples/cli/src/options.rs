@@ -3,6 +3,7 @@
 //! The command line.
 
 use anyhow::{anyhow, bail, ensure, Context, Result};
+use ferro_cli::control::Order;
 use lexopt::prelude::*;
 use lexopt::Parser;
 use std::ffi::OsString;
@@ -97,6 +98,12 @@ pub struct Options {
     /// The nodes whose HCA is behind a virtual IOMMU.
     pub iommu_nodes: Range<usize>,
     pub hca: Hca,
+    /// Put in force once the cluster is ready.
+    pub faults: Vec<Order>,
+    /// Where `ferro fault` finds the run.
+    pub control: Option<PathBuf>,
+    pub explain: bool,
+    pub capture: Option<PathBuf>,
     pub build: bool,
     pub verbose: bool,
 }
@@ -117,6 +124,10 @@ impl Default for Options {
             accelerator: "tcg",
             iommu_nodes: 0..0,
             hca: Hca::Active,
+            faults: Vec::new(),
+            control: None,
+            explain: false,
+            capture: None,
             build: true,
             verbose: false,
         }
@@ -130,6 +141,7 @@ pub enum Request {
     Build(Kernel),
     Run(Options, Vec<OsString>),
     Shell(Options),
+    Fault(PathBuf, Vec<Order>),
     Demo,
     Test { filter: String, list: bool },
 }
@@ -149,6 +161,11 @@ impl Request {
             "demo" => parser
                 .next()?
                 .map_or(Ok(Self::Demo), |extra| Err(unexpected(extra))),
+            "fault" => match Order::parse(parser)? {
+                None => Ok(Self::Help),
+                Some((orders, Some(socket))) => Ok(Self::Fault(socket, orders)),
+                Some(_) => bail!("fault needs --control SOCKET, as the run was given it"),
+            },
             "test" => Self::test(parser),
             "run" => {
                 let (options, argv) = Options::parse(parser)?;
@@ -221,6 +238,12 @@ impl Options {
                 Long("no-driver") if options.hca == Hca::Absent => {}
                 Long("no-driver") => options.hca = Hca::Unbound,
                 Long("no-hca") => options.hca = Hca::Absent,
+                Long("fault") => options.faults.push(Order::Fault(parser.value()?.string()?)),
+                Long("faults") => options.faults.push(Order::Plan(parser.value()?.into())),
+                Long("seed") => options.faults.push(Order::Seed(parser.value()?.string()?)),
+                Long("control") => options.control = Some(parser.value()?.into()),
+                Long("explain") => options.explain = true,
+                Long("capture") => options.capture = Some(parser.value()?.into()),
                 Long("no-build") => options.build = false,
                 Long("verbose") => options.verbose = true,
                 Value(program) => {
@@ -230,6 +253,12 @@ impl Options {
                 other => return Err(unexpected(other)),
             }
         }
+        let files = [&options.control, &options.capture];
+        let is_plain = options.faults.is_empty() && !options.explain && files == [&None; 2];
+        ensure!(
+            is_plain || options.hca != Hca::Absent,
+            "faults, --control, --explain and --capture need the HCA that --no-hca leaves out"
+        );
         Ok((options, argv))
     }
 
@@ -358,6 +387,8 @@ mod tests {
             ("run --kernel fast true", "stock or debug"),
             ("run --sm open true", "opensm or static or none"),
             ("run --node 2 true", "'--node'"),
+            ("run --no-hca --explain true", "need the HCA"),
+            ("fault drop", "needs --control"),
             ("shell ls", "use run"),
         ] {
             let message = parse(line).unwrap_err().to_string();

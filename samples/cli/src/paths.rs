@@ -3,6 +3,7 @@
 //! Where things are inside the root, as `scripts/setup/enter` arranged them.
 
 use anyhow::{bail, Context, Result};
+use std::os::{fd::AsRawFd, unix::net::UnixStream};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -41,6 +42,21 @@ pub fn script(name: &str) -> Command {
 /// Where the host's absolute `path` appears inside the root.
 pub fn on_host(path: &Path) -> PathBuf {
     Path::new(HOST).join(path.strip_prefix("/").unwrap_or(path))
+}
+
+/// Where a file that the caller named appears inside the root.
+pub fn of_caller(file: &Path) -> Result<PathBuf> {
+    let absolute = from_bootstrap("FERRO_CWD")?.join(file);
+    Ok(on_host(&resolve(&absolute, "--physical")?))
+}
+
+/// Connects to a socket whose path may be too long for an address.
+pub fn connect(socket: &Path) -> Result<UnixStream> {
+    let directory = std::fs::File::open(socket.parent().unwrap_or(socket))?;
+    let short = PathBuf::from(format!("/proc/self/fd/{}", directory.as_raw_fd()));
+    Ok(UnixStream::connect(
+        short.join(socket.file_name().unwrap_or_default()),
+    )?)
 }
 
 /// A host directory that the guests see at the same path.
@@ -83,7 +99,7 @@ fn resolve(path: &Path, links: &str) -> Result<PathBuf> {
     let mut output = realpath.output().context("cannot run chroot")?;
     if output.stdout.pop() != Some(0) {
         bail!(
-            "cannot share {path:?}: {}",
+            "cannot find {path:?}: {}",
             String::from_utf8_lossy(&output.stderr).trim()
         );
     }

@@ -4,9 +4,12 @@
 
 mod abi;
 mod bypass;
+mod capture;
 mod clients;
 mod cm;
 mod conformance;
+mod explain;
+mod faults;
 mod host;
 mod hpc;
 mod kbuild;
@@ -35,7 +38,7 @@ macro_rules! suites {
 /// Neighbours that want the same cluster share one boot. The debug kernel is needed last, since
 /// from an empty cache it is still being built.
 pub const SUITES: &[Suite] = suites! {
-    First: run bypass transports clients mask abi subnet hpc cm storage;
+    First: run bypass transports clients mask abi subnet hpc cm explain faults capture storage;
     Second: host kbuild conformance pyverbs lint kunit reload;
 };
 

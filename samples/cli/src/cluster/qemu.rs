@@ -89,8 +89,19 @@ pub fn command(
         "-chardev",
         &format!("socket,id=agent,path={}", socket("agent")),
     );
-    add("-device", "virtio-serial-pci,max_ports=2");
+    add("-device", "virtio-serial-pci,max_ports=3");
     add("-device", "virtserialport,chardev=agent,nr=1");
+    if options.hca != Hca::Absent {
+        let control = directory.control();
+        add(
+            "-chardev",
+            &format!("socket,id=faults,path={}", control.display()),
+        );
+        add(
+            "-device",
+            "virtserialport,chardev=faults,nr=2,name=ferro.faults",
+        );
+    }
     add(
         "-netdev",
         &format!(
@@ -153,6 +164,7 @@ fn kernel_command_line(node: usize, options: &Options) -> String {
         options.nodes,
         options.subnet_manager.name()
     );
+    line.extend(options.explain.then_some(" FERRO_EXPLAIN=1"));
     let iommu = options
         .iommu_nodes
         .contains(&node)

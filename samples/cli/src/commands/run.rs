@@ -2,7 +2,7 @@
 
 //! `ferro run` and `ferro shell`: joins the caller's streams to a command in the guests.
 
-use crate::cluster::{Cluster, Job, Node};
+use crate::cluster::{Cluster, Emulator, Job, Node};
 use crate::options::Options;
 use crate::paths::Share;
 use crate::{build, FAILED};
@@ -52,16 +52,33 @@ fn session(options: &Options, argv: Vec<OsString>, nodes: usize, terminal: bool)
     }
     build::for_cluster(options)?;
     let cluster = Cluster::start(options, shares)?;
-    let status = attend(&cluster, &cluster.nodes[..nodes], &spawn, options.timeout)?;
+    let status = attend(&cluster, &cluster.nodes[..nodes], &spawn, options.timeout);
+    let reported = cluster.emulator.as_ref().map_or(Ok(()), report);
+    let status = status?;
     if matches!(status, TIMED_OUT | BROKEN_PIPE) {
         // The command may still be running, and the guest in no state to answer.
         return Ok(status);
     }
-    if let Err(error) = cluster.check() {
+    if let Err(error) = cluster.check().and(reported) {
         eprintln!("ferro: {error:#}");
         return Ok(if status == 0 { FAILED } else { status });
     }
     Ok(status)
+}
+
+/// Prints the last notes, and what each fault has done.
+fn report(emulator: &Emulator) -> Result<()> {
+    let (notes, capture) = emulator.notes();
+    show(notes, "\n");
+    show(emulator.ask(&["report"])?.lines(), "\n");
+    capture
+}
+
+fn show(notes: impl IntoIterator<Item = impl std::fmt::Display>, newline: &str) {
+    for note in notes {
+        // The command's own output reports a stream that has closed.
+        let _ = emit(io::stderr(), format!("ferro: {note}{newline}").as_bytes());
+    }
 }
 
 /// Why the caller's wait for one node is over.
@@ -84,6 +101,12 @@ fn attend(cluster: &Cluster, nodes: &[Node], spawn: &Spawn, limit: Option<Durati
     while running > 0 {
         if let Some(terminal) = &mut terminal {
             terminal.pass_size(&jobs[0]);
+        }
+        if let Some(emulator) = &cluster.emulator {
+            show(
+                emulator.notes_so_far(),
+                if spawn.terminal { "\r\n" } else { "\n" },
+            );
         }
         match ends.recv_timeout(TICK) {
             Ok(End::Exit(code)) => {

@@ -2,7 +2,7 @@
 
 //! What `scripts/ferro run` and `shell` promise, tried from the host as a user would.
 
-mod caller;
+pub(super) mod caller;
 
 use crate::commands::test::Harness;
 use crate::options::Kernel;

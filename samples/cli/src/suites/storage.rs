@@ -17,7 +17,7 @@ const LIMIT: Duration = Duration::from_secs(300);
 const SUBSYSTEM: &str = "nqn.2026-01.test:ferro";
 
 /// Offers a RAM disk on node0 and connects node1 to it, as `/dev/nvme0n1`.
-fn attach_disk(cluster: &Cluster) -> Result<()> {
+pub fn attach_disk(cluster: &Cluster) -> Result<()> {
     cluster.nodes[0].shell(&format!(
         "cd /sys/kernel/config/nvmet 2>/dev/null && exit
          modprobe brd rd_nr=1 rd_size={kib}; modprobe nvmet-rdma
@@ -38,7 +38,7 @@ fn attach_disk(cluster: &Cluster) -> Result<()> {
     Ok(())
 }
 
-fn detach_disk(cluster: &Cluster) -> Result<()> {
+pub fn detach_disk(cluster: &Cluster) -> Result<()> {
     let output = cluster.nodes[1].run(["nvme", "disconnect", "-n", SUBSYSTEM])?;
     says(&output, &["disconnected 1 controller"])
 }

@@ -64,7 +64,8 @@ impl Caller {
             .arg(&self.directory)
             .arg("bash")
             .arg(&self.script)
-            .args([subcommand, "--no-build"]);
+            .arg(subcommand)
+            .args((subcommand != "fault").then_some("--no-build"));
         command
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
@@ -89,6 +90,12 @@ impl Caller {
             scope.spawn(move || stdin.write_all(input));
             Ended::wait(run)
         })
+    }
+
+    /// Runs `ferro fault`, which must succeed, and returns its stdout.
+    pub fn fault(&self, arguments: &[&str]) -> Result<String> {
+        let fault = self.command(&[], "fault").args(arguments).spawn()?;
+        Ok(Ended::wait(fault)?.with_status(0)?.stdout())
     }
 
     /// Types `keys` at the prompt of `ferro shell`, on a terminal of 31 rows and 97 columns.

@@ -1,0 +1,142 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! The emulator's process: its control socket, and what it says about faults and failures.
+
+use super::{Directory, Process};
+use crate::options::{Options, SubnetManager};
+use crate::paths;
+use anyhow::{ensure, Context, Result};
+use ferro_cli::control;
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::os::unix::fs::FileTypeExt;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::{mpsc, Mutex};
+use std::thread;
+
+pub struct Emulator {
+    pub(super) process: Process,
+    socket: PathBuf,
+    /// The socket that the user asked for.
+    public_socket: Option<PathBuf>,
+    notes: Mutex<mpsc::Receiver<String>>,
+}
+
+impl Emulator {
+    /// Returns the request that puts the options' faults in force, once an emulator of that shape
+    /// has accepted it. That one has no capture, so a mistake costs no earlier file.
+    pub(super) fn check_faults(options: &Options) -> Result<Option<Vec<String>>> {
+        if options.faults.is_empty() {
+            return Ok(None);
+        }
+        let request = control::request(&options.faults, paths::of_caller)?;
+        let plain = Options {
+            capture: None,
+            control: None,
+            ..options.clone()
+        };
+        let directory = Directory::new()?;
+        Self::start(&plain, &directory)?.ask(&[&request[..], &["check".into()]].concat())?;
+        Ok(Some(request))
+    }
+
+    pub(super) fn start(options: &Options, directory: &Directory) -> Result<Self> {
+        let mut command =
+            Command::new(paths::from_bootstrap("FERRO_OUT")?.join("built/ferro-emulator"));
+        let addresses = match options.subnet_manager {
+            SubnetManager::Static => "static",
+            SubnetManager::OpenSm | SubnetManager::None => "none",
+        };
+        command.args(["--sm", addresses]);
+        command.args(["--ports", &options.ports.to_string()]);
+        command.args(options.explain.then_some("--explain"));
+        let socket = directory.control();
+        command.arg("--control").arg(&socket);
+        let public_socket = options.control.as_deref().map(free_socket).transpose()?;
+        if let Some(path) = &public_socket {
+            // A socket's path may have only 107 bytes.
+            command.current_dir(path.parent().unwrap_or(path));
+            command
+                .arg("--control")
+                .arg(path.file_name().unwrap_or_default());
+        }
+        if let Some(file) = &options.capture {
+            command.arg("--capture").arg(place_for(file, "--capture")?);
+        }
+        command.args((0..options.nodes).map(|node| directory.file(node, "hca")));
+        let log = directory.0.join("emulator.log");
+        let (process, stdout) =
+            Process::start("the emulator".into(), command, log, options.verbose)?;
+        let mut lines = BufReader::new(stdout).lines().map_while(Result::ok);
+        if !lines.any(|line| line == "ready") {
+            return Err(process.failure());
+        }
+        // The emulator must never wait for a reader, or its guests would give up on it.
+        let (sender, notes) = mpsc::channel();
+        thread::spawn(move || lines.try_for_each(|line| sender.send(line)));
+        Ok(Self {
+            process,
+            socket,
+            public_socket,
+            notes: notes.into(),
+        })
+    }
+
+    pub fn ask(&self, words: &[impl ToString]) -> Result<String> {
+        let words = Vec::from_iter(words.iter().map(ToString::to_string));
+        let stream = UnixStream::connect(&self.socket).context("the emulator does not answer")?;
+        control::ask(stream, &words)
+    }
+
+    /// The faults that have fired and the explanations, as far as they have come.
+    pub fn notes_so_far(&self) -> Vec<String> {
+        self.notes.lock().unwrap().try_iter().collect()
+    }
+
+    /// The same for everything up to now. The result is that of the capture.
+    pub fn notes(&self) -> (Vec<String>, Result<()>) {
+        let health = self.ask(&["sync"]).map(drop);
+        let notes = self.notes.lock().unwrap();
+        (
+            notes.iter().take_while(|line| line != "synced").collect(),
+            health,
+        )
+    }
+}
+
+impl Drop for Emulator {
+    fn drop(&mut self) {
+        // One that is left behind does not stop the next run.
+        let _ = self.public_socket.as_ref().map(fs::remove_file);
+    }
+}
+
+/// Where a file that the caller wants made will be.
+fn place_for(file: &Path, option: &str) -> Result<PathBuf> {
+    let path = paths::of_caller(file)?;
+    ensure!(!path.is_dir(), "{option} {file:?} is a directory");
+    ensure!(
+        path.parent().is_some_and(Path::is_dir),
+        "{option} {file:?}: there is no such directory"
+    );
+    Ok(path)
+}
+
+/// Makes room for a socket, in place of one that a killed run has left.
+fn free_socket(file: &Path) -> Result<PathBuf> {
+    let path = place_for(file, "--control")?;
+    if let Ok(found) = fs::metadata(&path) {
+        ensure!(
+            found.file_type().is_socket(),
+            "--control {file:?} exists, and is no socket"
+        );
+        ensure!(
+            paths::connect(&path).is_err(),
+            "--control {file:?} is in use"
+        );
+        fs::remove_file(&path)?;
+    }
+    Ok(path)
+}

@@ -1,0 +1,246 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! Real programs under faults. The emulator's own tests have every kind and selector.
+
+use super::run::caller::{expect, Caller};
+use super::service::{managed, numbers, says};
+use super::storage;
+use crate::cluster::{Cluster, Node};
+use crate::commands::test::Harness;
+use crate::options::{Kernel, Options};
+use crate::traffic::Pair;
+use anyhow::{ensure, Context, Result};
+use std::fs;
+use std::time::Duration;
+
+const LIMIT: Duration = Duration::from_secs(240);
+const STORM: &str =
+    "ferro-fault --seed 1 drop probability=5% duplicate probability=5% reorder probability=5%";
+/// What `reconnect` sets: `timeout` 14, and `retry_cnt` 7.
+const RETRY_MILLIS: u64 = 8 * (4096 << 14) / 1_000_000;
+
+type Case = fn(&Cluster) -> Result<()>;
+
+/// The last two leave a port to the subnet manager, and a node without its device.
+const CASES: [(&str, Case); 8] = [
+    ("storm/transfers", transfers),
+    ("storm/nvme", nvme),
+    ("relaxed", relaxed),
+    ("completion", completion),
+    ("command", command),
+    ("link-down", link_down),
+    ("migration", migration),
+    ("fatal", fatal),
+];
+
+/// Shared with the `explain` suite.
+pub fn shape() -> Options {
+    Options {
+        ports: 2,
+        explain: true,
+        ..managed(2)
+    }
+}
+
+/// Runs `work` with the faults that a line of shell gives from node1, all of which must fire.
+fn under<T>(cluster: &Cluster, order: &str, work: impl FnOnce(&Node) -> Result<T>) -> Result<T> {
+    let node = &cluster.nodes[1];
+    node.shell(order)?;
+    let value = work(node)?;
+    let report = node.run(["ferro-fault", "--clear", "--report"])?;
+    ensure!(!report.contains("never fired"), "{report}");
+    Ok(value)
+}
+
+fn transfers(cluster: &Cluster) -> Result<()> {
+    let total = under(cluster, STORM, |node| {
+        for transport in ["RC", "XRC"] {
+            Pair::checked(&transport.to_lowercase(), 1, &[100_001]).run(cluster)?;
+            Pair::perftest("ib_write_bw", transport, 100, 20_000).run(cluster)?;
+        }
+        node.run(["reconnect"])
+    })?;
+    says(&total, &["counted to 400"])?;
+    let names = [
+        "dropped_by_fault",
+        "retransmissions",
+        "duplicate_requests",
+        "rx_sequence_naks",
+    ];
+    let node = &cluster.nodes[1];
+    let counts = numbers(
+        node,
+        "/sys/class/infiniband/ferro0/ports/1/hw_counters",
+        names,
+    )?;
+    let shown = node.run(["rdma", "statistic", "show", "link", "ferro0/1"])?;
+    for (name, count) in names.into_iter().zip(counts) {
+        let value = shown
+            .split_whitespace()
+            .skip_while(|&word| word != name)
+            .nth(1);
+        ensure!(
+            count > 0 && value.is_some_and(|value| value != "0"),
+            "{name} is {count}:\n{shown}"
+        );
+    }
+    Ok(())
+}
+
+fn nvme(cluster: &Cluster) -> Result<()> {
+    storage::attach_disk(cluster)?;
+    under(cluster, STORM, |node| {
+        node.shell(
+            "fio --name=check --filename=/dev/nvme0n1 --size=2M --direct=1 --ioengine=libaio \
+             --iodepth=16 --rw=randwrite --bs=32k --verify=crc32c --verify_fatal=1 \
+             --verify_state_save=0",
+        )
+    })?;
+    storage::detach_disk(cluster)
+}
+
+fn relaxed(cluster: &Cluster) -> Result<()> {
+    under(cluster, "ferro-fault relax time=5ms", |node| {
+        let caught = node.start(["relaxed_flag", "relaxed"])?.wait(LIMIT)?;
+        says(&caught.stderr, &["the flag cannot be trusted"])?;
+        says(&node.run(["relaxed_flag", "ordinary"])?, &["in 0 of 250"])
+    })
+}
+
+fn completion(cluster: &Cluster) -> Result<()> {
+    let order = "ferro-fault complete opcode=fetch-add nth=11 status=rem_access_err";
+    let output = under(cluster, order, |node| node.run(["reconnect"]))?;
+    says(
+        &output,
+        &[
+            "REM_ACCESS_ERR",
+            "5 of the 5 after it flushed",
+            "400 on connection 2",
+        ],
+    )
+}
+
+fn command(cluster: &Cluster) -> Result<()> {
+    let order = "ferro-fault fail-command node=1 command=create-qp nth=2";
+    let refused = under(cluster, order, |node| {
+        node.start(["reconnect"])?.wait(LIMIT)
+    })?;
+    says(
+        &refused.stderr,
+        &["ferro: ibv_create_qp: Cannot allocate memory"],
+    )
+}
+
+/// A busy host lengthens the wait, so only the emulator's own tests have it exactly.
+fn link_down(cluster: &Cluster) -> Result<()> {
+    let order = "ferro-fault link-down node=1 opcode=fetch-add nth=9 time=3s";
+    let output = under(cluster, order, |node| node.run(["reconnect"]))?;
+    says(
+        &output,
+        &[
+            "RETRY_EXC_ERR after",
+            "7 of the 7 after it flushed",
+            "400 on connection 2",
+        ],
+    )?;
+    let millis: u64 = output.split(' ').nth(2).context("no time")?.parse()?;
+    ensure!(millis >= RETRY_MILLIS, "it gave up too soon: {output}");
+    Ok(())
+}
+
+fn migration(cluster: &Cluster) -> Result<()> {
+    let order = "ferro-fault link-down node=1 port=1 opcode=fetch-add nth=100";
+    let output = under(cluster, order, |node| {
+        node.run(["reconnect", "--alternate"])
+    })?;
+    expect(
+        output.trim(),
+        "counted to 400 on connection 1, ending on port 2",
+    )
+}
+
+fn fatal(cluster: &Cluster) -> Result<()> {
+    under(cluster, "ferro-fault fatal node=1", |node| {
+        let wait = "until dmesg | grep -q 'giving up on the device'; do sleep 0.1; done";
+        node.shell(wait).map(drop)
+    })
+}
+
+fn one_seed_twice(caller: &Caller) -> Result<()> {
+    let plan = "version = 1\nseed = 7\n[[fault]]\nkind = 'drop'\nprobability = 0.03\n";
+    fs::write(caller.file("plan.toml"), plan)?;
+    let run = |faults: &[&str]| -> Result<String> {
+        let rest = ["--fault", "rnr", "--sm", "static", "reconnect"];
+        Ok(caller
+            .run(&[faults, &rest].concat(), b"")?
+            .with_status(0)?
+            .stderr)
+    };
+    let first = run(&["--faults", "plan.toml"])?;
+    says(
+        &first,
+        &[
+            "fault seed 7",
+            ") hit node0 QP",
+            " times, ",
+            "warning: fault 2 (rnr) never fired",
+        ],
+    )?;
+    expect(
+        run(&["--seed", "7", "--fault", "drop probability=0.03"])?,
+        first,
+    )
+}
+
+fn refusals(caller: &Caller) -> Result<()> {
+    fs::write(
+        caller.file("bad.toml"),
+        "version = 1\n[[fault]]\nkind = 'lose'\n",
+    )?;
+    fs::write(caller.file("old.pcap"), "kept")?;
+    for (arguments, text) in [
+        (
+            ["--faults", "bad.toml"],
+            "\"bad.toml\", line 3: the kind is one of drop, duplicate",
+        ),
+        (
+            ["--faults", "none.toml"],
+            "cannot read the plan \"none.toml\"",
+        ),
+        (["--fault", "drop node=1"], "node can only be 0"),
+        (["--seed", "x"], "the seed is a whole number"),
+        (["--control", "bad.toml"], "exists, and is no socket"),
+    ] {
+        let rest = ["--verbose", "--capture", "old.pcap", "true"];
+        let ended = caller
+            .run(&[&arguments[..], &rest].concat(), b"")?
+            .with_status(125)?;
+        ensure!(
+            ended.stderr.lines().count() == 1,
+            "a guest has booted:\n{}",
+            ended.stderr
+        );
+        ended.says(text)?;
+    }
+    expect(
+        fs::read_to_string(caller.file("old.pcap"))?.as_str(),
+        "kept",
+    )
+}
+
+pub fn cases(harness: &mut Harness) -> Result<()> {
+    for (name, case) in CASES {
+        harness.guest_case(name, &shape(), case);
+    }
+    harness.shut_down();
+    for (name, case) in [
+        ("run/refusals", refusals as fn(&Caller) -> _),
+        ("run/seed", one_seed_twice),
+    ] {
+        harness.case(name, |harness| {
+            harness.build(Kernel::Stock)?;
+            case(&Caller::new()?)
+        });
+    }
+    Ok(())
+}
