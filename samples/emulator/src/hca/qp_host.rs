@@ -81,6 +81,7 @@ impl QpHost<'_> {
         })
     }
 
+    #[inline(always)]
     pub(super) fn take_receive(&mut self) -> Result<Option<Held>, Cause> {
         let created = &self.queues.created;
         let mut origin = self.selected.unwrap_or(Origin {
