@@ -2,8 +2,8 @@
 
 //! rdma-core's own tests as Debian ships them, less those of other vendors' adapters.
 
+use super::service::managed;
 use crate::commands::test::{Harness, Outcome};
-use crate::options::Options;
 use crate::traffic::Counters;
 use anyhow::{ensure, Result};
 use std::collections::BTreeMap;
@@ -64,7 +64,7 @@ pub fn cases(harness: &mut Harness) -> Result<()> {
     harness.batch(|harness, filter| {
         // Results are kept even if the kernel's log then fails the suite.
         let mut report = String::new();
-        let ran = harness.on_cluster(&Options::default(), |cluster| {
+        let ran = harness.on_cluster(&managed(1), |cluster| {
             let node = &cluster.nodes[0];
             node.shell(UNPACK)?;
             let before = Counters::read(node)?;
