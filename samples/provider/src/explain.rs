@@ -131,6 +131,9 @@ fn causes_in_kernel(verb: &str, error: Errno) -> &'static str {
 pub fn refused_modify(qp: u32, mask: QpMask, error: Errno, refusal: &Refusal) -> String {
     let text = refusal.text.split(|&byte| byte == 0).next();
     let reason = match text.unwrap_or_default() {
+        [] if matches!(error.0, EIO | ENOMEM | EBUSY | EFAULT) => {
+            format!("{error}: the kernel or the device could not carry it out")
+        }
         [] => format!(
             "{error}: ib_core or libibverbs refused mask {mask} before the driver saw it; {}",
             causes_in_core(error)
@@ -144,8 +147,6 @@ fn causes_in_core(error: Errno) -> &'static str {
     match error.0 {
         EOPNOTSUPP => "they accept only mask bits 0 to 20 and RATE_LIMIT",
         libc::EPERM => "a Q_Key with its top bit set needs CAP_NET_RAW",
-        EIO => "the device has been removed",
-        ENOMEM => "the kernel is out of memory",
         _ => {
             "they check that qp_state and cur_qp_state are states, that port_num, \
              ah_attr.port_num and the alternate ports exist and agree with each other and with \
