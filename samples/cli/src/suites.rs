@@ -25,22 +25,33 @@ mod subnet;
 mod tap;
 mod transports;
 
-use crate::commands::test::{Lane, Suite};
+use crate::commands::test::Suite;
 use anyhow::{ensure, Context, Result};
 use std::process::{Command, Stdio};
 
-macro_rules! suites {
-    ($($lane:ident: $($name:ident)+;)+) => {
-        &[$($(Suite { name: stringify!($name), lane: Lane::$lane, cases: $name::cases },)+)+]
+macro_rules! groups {
+    ($($($name:ident)+;)+) => {
+        &[$(&[$(Suite { name: stringify!($name), cases: $name::cases }),+]),+]
     };
 }
 
-/// Neighbours that want the same cluster share one boot. The debug kernel is needed last, since
-/// from an empty cache it is still being built.
-pub const SUITES: &[Suite] = suites! {
-    First: run bypass transports clients mask abi subnet hpc cm explain faults capture storage;
-    Second: host kbuild conformance pyverbs lint kunit reload;
+/// A group's suites run in order, and neighbours that want the same cluster share one boot. The
+/// long groups come first, so that the lanes end together.
+pub const GROUPS: &[&[Suite]] = groups! {
+    lint host kbuild;
+    storage;
+    reload;
+    subnet hpc cm;
+    pyverbs;
+    conformance kunit;
+    transports clients mask abi bypass;
+    explain faults capture;
+    run;
 };
+
+pub fn all() -> impl Iterator<Item = &'static Suite> {
+    GROUPS.iter().copied().flatten()
+}
 
 /// Runs a command in the root that must succeed, and returns its stdout.
 fn output_of(command: &mut Command) -> Result<String> {

@@ -5,27 +5,19 @@
 use crate::build;
 use crate::cluster::Cluster;
 use crate::options::{Kernel, Options};
-use crate::suites::SUITES;
+use crate::suites::{self, GROUPS};
 use anyhow::{anyhow, bail, ensure, Result};
+use std::sync::Mutex;
 use std::time::Instant;
 
-/// A group of cases. To add one, write a file in `suites/` and name it in [`SUITES`].
+/// A group of cases. To add one, write a file in `suites/` and name it in [`GROUPS`].
 pub struct Suite {
     pub name: &'static str,
-    pub lane: Lane,
     pub cases: fn(&mut Harness) -> Result<()>,
 }
 
-/// Suites run in two sequences side by side, since one by itself often leaves a core idle.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Lane {
-    First,
-    Second,
-}
-
-impl Lane {
-    const BOTH: [Self; 2] = [Self::First, Self::Second];
-}
+/// Groups of suites that run side by side, since one by itself often leaves a core idle.
+const LANES: usize = 2;
 
 #[derive(Default)]
 struct Tally {
@@ -191,7 +183,7 @@ impl Harness {
 /// Splits a filter into the suite that it names, if any, and the text to look for.
 fn split(filter: &str) -> (Option<&str>, &str) {
     let (suite, text) = filter.split_once('/').unwrap_or((filter, ""));
-    if SUITES.iter().any(|known| known.name == suite) {
+    if suites::all().any(|known| known.name == suite) {
         (Some(suite), text)
     } else {
         (None, filter)
@@ -203,16 +195,16 @@ pub fn test(filter: &str, list_only: bool) -> Result<u8> {
         build::debug_kernel_in_background()?;
     }
     let (only, text) = split(filter);
-    let run_lane = |lane: Lane| {
+    let waiting = Mutex::new(GROUPS.iter().copied());
+    let run_lane = || {
         let mut harness = Harness {
             text: text.into(),
             named: only.is_some() || filter.is_empty(),
             list_only,
             ..Harness::default()
         };
-        let chosen =
-            |suite: &&Suite| suite.lane == lane && only.is_none_or(|name| name == suite.name);
-        for suite in SUITES.iter().filter(chosen) {
+        let taken = std::iter::from_fn(|| waiting.lock().ok()?.next()).flatten();
+        for suite in taken.filter(|suite| only.is_none_or(|name| name == suite.name)) {
             harness.suite = suite.name;
             let started = Instant::now();
             if let Err(error) = (suite.cases)(&mut harness) {
@@ -224,16 +216,14 @@ pub fn test(filter: &str, list_only: bool) -> Result<u8> {
         }
         harness.tally
     };
-    let tallies = match list_only {
-        true => Lane::BOTH.map(run_lane),
-        false => std::thread::scope(|scope| {
-            let lanes = Lane::BOTH.map(|lane| scope.spawn(move || run_lane(lane)));
-            lanes.map(|lane| {
-                lane.join()
-                    .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-            })
-        }),
-    };
+    let tallies: Vec<_> = std::thread::scope(|scope| {
+        let count = if list_only { 1 } else { LANES };
+        let lanes: Vec<_> = (0..count).map(|_| scope.spawn(run_lane)).collect();
+        let joined = lanes.into_iter().map(|lane| lane.join());
+        joined
+            .map(|tally| tally.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            .collect()
+    });
 
     let total = |count: fn(&Tally) -> usize| tallies.iter().map(count).sum::<usize>();
     let (listed, passed, skipped) = (
@@ -242,7 +232,7 @@ pub fn test(filter: &str, list_only: bool) -> Result<u8> {
         total(|t| t.skipped),
     );
     let failed: Vec<_> = tallies.iter().flat_map(|tally| &tally.failed).collect();
-    let suites = Vec::from_iter(SUITES.iter().map(|suite| suite.name)).join(", ");
+    let suites = Vec::from_iter(suites::all().map(|suite| suite.name)).join(", ");
     ensure!(
         listed + passed + skipped + failed.len() > 0,
         "no test matches {filter:?}; the suites are {suites}"

@@ -17,20 +17,20 @@ pub type Case = fn(&Cluster) -> Result<()>;
 
 /// Between them these reach every part of the kernel that IPoIB and rdma_cm use, so the `storage`
 /// suite repeats them on the debug kernel.
-pub const CORE: [(&str, Case); 10] = [
+pub const CORE: [(&str, Case); 5] = [
     ("ipoib/datagram", ipoib::datagram),
     ("ipoib/connected", ipoib::connected),
     ("rping", |cluster| rping(cluster, 7101, "")),
+    ("cm_echo/data-before-ready", echo::data_before_ready),
+    ("cm_echo/killed-client", echo::killed_client),
+];
+
+const MORE: [(&str, Case); 10] = [
     ("udaddy", udaddy),
     ("mckey", mckey),
     ("rdma_xserver/xrc", |cluster| xserver(cluster, 7105, 'x')),
     ("cm_echo/in-order", echo::in_order),
-    ("cm_echo/data-before-ready", echo::data_before_ready),
     ("cm_echo/rejections", echo::rejections),
-    ("cm_echo/killed-client", echo::killed_client),
-];
-
-const MORE: [(&str, Case); 5] = [
     ("cm_echo/many-clients", echo::many_clients),
     ("rping/own-qp", |cluster| rping(cluster, 7102, "-q")),
     ("ucmatose", ucmatose),
