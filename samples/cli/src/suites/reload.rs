@@ -8,8 +8,6 @@ use crate::options::{Hca, Kernel, Options};
 use crate::traffic::Pair;
 use anyhow::{ensure, Context, Result};
 
-const ROUNDS: usize = 20;
-
 pub fn cases(harness: &mut Harness) -> Result<()> {
     let shape = Options {
         nodes: 2,
@@ -20,12 +18,17 @@ pub fn cases(harness: &mut Harness) -> Result<()> {
         hca: Hca::Unbound,
         ..Options::default()
     };
-    harness.guest_case("twenty-rounds", &shape, |cluster| {
-        for number in 0..ROUNDS {
+    let run = |cluster: &Cluster, rounds: usize| {
+        for number in 0..rounds {
             round(cluster, number).with_context(|| format!("round {number}"))?;
         }
         cluster.on_each(nothing_is_left).map(drop)
-    });
+    };
+    // Four have each kind of traffic once. Twenty take a quarter of an hour, so they need a filter.
+    harness.guest_case("four-rounds", &shape, |cluster| run(cluster, 4));
+    if harness.is_filtered() {
+        harness.guest_case("twenty-rounds", &shape, |cluster| run(cluster, 20));
+    }
     Ok(())
 }
 
