@@ -44,7 +44,7 @@ const STEP_COST: u32 = 1 << 10;
 const TURN: u32 = 64 << 10;
 /// What is done before the sockets are looked at again.
 const QUANTUM: u32 = 512 << 10;
-/// What is done before a command, so that it sees the effect of earlier doorbells.
+/// The most that is done before a command, so that it sees the effect of earlier doorbells.
 const SETTLING: u32 = 20 << 20;
 
 pub struct Fabric {
@@ -56,6 +56,9 @@ pub struct Fabric {
     lab: lab::Lab,
     /// Nodes and QP numbers, in the order of their turns.
     run_queue: VecDeque<(usize, u32)>,
+    last_requester: Option<(usize, u32)>,
+    /// By node, the work that has been done while its command waited.
+    settled: Vec<u32>,
     /// Where the payload of the packet in flight is.
     extents: Vec<Extent>,
     now: Nanos,
@@ -105,6 +108,8 @@ impl Fabric {
             medium: None,
             lab: lab::Lab::default(),
             run_queue: VecDeque::new(),
+            last_requester: None,
+            settled: vec![0; nodes],
             extents: Vec::new(),
             now: 0,
         }
@@ -127,23 +132,22 @@ impl Fabric {
 
     /// Works for one quantum, and says when there is more to do if no register is written.
     pub fn run(&mut self) -> Option<Nanos> {
+        let next = self.work();
+        self.rest().or(next)
+    }
+
+    /// As [`Self::run`], but some doorbells may stay off. Before it sleeps, the caller calls
+    /// [`Self::rest`]; until then, [`Self::poll_queues`] finds what they would have announced.
+    pub fn work(&mut self) -> Option<Nanos> {
         self.tend();
         self.release_frames();
         self.manage();
+        self.hcas.iter_mut().for_each(Hca::ring_alarms);
+        self.poll_queues();
+        let spent = self.give_turns();
         for node in 0..self.hcas.len() {
-            self.hcas[node].ring_alarms();
-            self.enqueue_woken(node);
+            self.settle_command(node, spent);
         }
-        for node in 0..self.hcas.len() {
-            if self.hcas[node].has_command() {
-                self.give_turns(SETTLING);
-                self.explain_incidents();
-                self.hcas[node].execute_command();
-                self.manage();
-                self.enqueue_woken(node);
-            }
-        }
-        self.give_turns(QUANTUM);
         self.manage();
         let chore = self.tend();
         self.explain_incidents();
@@ -160,6 +164,46 @@ impl Fabric {
         .min()
     }
 
+    /// Says whether any QP waits for a turn.
+    pub fn poll_queues(&mut self) -> bool {
+        self.gather_turns(Hca::poll_queues)
+    }
+
+    /// Turns every doorbell on. Returns the present time if there is work after all.
+    pub fn rest(&mut self) -> Option<Nanos> {
+        self.gather_turns(Hca::stop_polling).then_some(self.now)
+    }
+
+    /// The node and number of the QP that last sent a request, if one has since the last call.
+    pub fn take_last_requester(&mut self) -> Option<(usize, u32)> {
+        self.last_requester.take()
+    }
+
+    fn gather_turns(&mut self, wake: fn(&mut Hca)) -> bool {
+        for node in 0..self.hcas.len() {
+            wake(&mut self.hcas[node]);
+            self.enqueue_woken(node);
+        }
+        !self.run_queue.is_empty()
+    }
+
+    /// Executes a node's command, once the work that was posted before it has had its chance.
+    fn settle_command(&mut self, node: usize, spent: u32) {
+        if !self.hcas[node].has_command() {
+            self.settled[node] = 0;
+            return;
+        }
+        self.settled[node] += spent;
+        if self.settled[node] < SETTLING && !self.run_queue.is_empty() {
+            return;
+        }
+        self.settled[node] = 0;
+        self.explain_incidents();
+        self.hcas[node].execute_command();
+        self.manage();
+        self.enqueue_woken(node);
+    }
+
     fn next_release(&self) -> Option<Nanos> {
         self.medium.as_ref()?.next_release()
     }
@@ -168,11 +212,12 @@ impl Fabric {
         enqueue(&mut self.run_queue, node, &mut self.hcas[node]);
     }
 
-    fn give_turns(&mut self, budget: u32) {
+    /// Gives turns for a quantum, and returns the work done.
+    fn give_turns(&mut self) -> u32 {
         let mut spent = 0;
-        while spent < budget {
+        while spent < QUANTUM {
             let Some((node, qpn)) = self.run_queue.pop_front() else {
-                return;
+                break;
             };
             self.hcas[node].begin_turn(qpn);
             let responded = self.run_half(node, qpn, Role::Responder);
@@ -181,6 +226,7 @@ impl Fabric {
             self.enqueue_woken(node);
             spent += responded.0 + requested.0 + STEP_COST / 4;
         }
+        spent
     }
 
     /// Returns the work done, and whether there may be more.
@@ -194,6 +240,9 @@ impl Fabric {
                 Transmission::Packet(port, packet) => {
                     if self.lab.is_explaining {
                         self.explain_departure(node, qpn, &packet);
+                    }
+                    if role == Role::Requester {
+                        self.last_requester = Some((node, qpn));
                     }
                     self.send(Link { node, port }, qpn, &packet);
                     spent += STEP_COST + packet.header.bytes;

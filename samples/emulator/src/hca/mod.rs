@@ -17,6 +17,7 @@ mod keys;
 mod management;
 mod multicast;
 mod payload;
+mod polling;
 mod port;
 mod qp;
 mod qp_host;
@@ -90,6 +91,7 @@ struct Shared {
     events: events::Events,
     /// What the running QP has brought down, to be dealt with when it returns.
     casualties: Vec<Casualty>,
+    polled: polling::Polled,
     late: relaxed::LateWrites,
     watch: inject::Watch,
 }
@@ -131,6 +133,7 @@ impl Hca {
                 srqs: numbered_from(1),
                 events: events::Events::default(),
                 casualties: Vec::new(),
+                polled: polling::Polled::default(),
                 late: relaxed::LateWrites::default(),
                 watch: inject::Watch::default(),
             },

@@ -156,7 +156,7 @@ impl Host for QpHost<'_> {
         let Some(ring) = &mut self.queues.send else {
             return Ok(None);
         };
-        let index = ring.take_or_listen()?;
+        let index = self.shared.polled.take(self.qpn, ring)?;
         Ok((index.map(|index| self.rules.read(ring, index))).transpose()?)
     }
 

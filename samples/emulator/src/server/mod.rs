@@ -8,6 +8,7 @@
 
 mod control;
 mod function;
+mod linger;
 mod pci;
 mod socket;
 
@@ -29,6 +30,9 @@ use std::{
     os::unix::net::UnixListener,
     time::{Duration, Instant},
 };
+
+/// While there is work, the sockets are looked at this often.
+const SOCKET_INTERVAL: Nanos = 30_000;
 
 struct Guest {
     socket: Socket,
@@ -83,6 +87,7 @@ pub fn serve(
     let mut slots: Vec<Slot> = listeners.into_iter().map(slot).collect();
     let start = Instant::now();
     let now = || start.elapsed().as_nanos() as Nanos;
+    let mut records = linger::Records::new();
     let mut deadline: Option<Nanos> = Some(0);
     loop {
         let ready = wait(&slots, control, deadline.map(|at| at.saturating_sub(now())))?;
@@ -100,12 +105,35 @@ pub fn serve(
         if ready[slots.len()] {
             control.attend(&mut fabric);
         }
-        deadline = fabric.run();
-        for (node, slot) in slots.iter_mut().enumerate() {
-            if let Some(guest) = &mut slot.guest {
-                guest.function.raise(fabric.hca(node).take_interrupts());
+        let sockets_due = now() + SOCKET_INTERVAL;
+        deadline = loop {
+            let next = fabric.work();
+            for (node, slot) in slots.iter_mut().enumerate() {
+                if let Some(guest) = &mut slot.guest {
+                    guest.function.raise(fabric.hca(node).take_interrupts());
+                }
             }
-        }
+            let time = now();
+            let linger = |fabric: &mut Fabric| loop {
+                // The clock is read first, so that being preempted does not count as a failure.
+                let is_late = now() > time + linger::PATIENCE;
+                let found = fabric.poll_queues();
+                if found || is_late {
+                    break found;
+                }
+                std::hint::spin_loop();
+            };
+            let is_busy = next.is_some_and(|at| at <= time)
+                || (fabric.take_last_requester())
+                    .is_some_and(|(node, qpn)| records.of(node, qpn).attempt(|| linger(&mut fabric)));
+            if !is_busy {
+                break fabric.rest().or(next);
+            }
+            if time >= sockets_due {
+                break Some(time);
+            }
+            fabric.set_time(now());
+        };
         control::tell(fabric.take_notes());
     }
 }

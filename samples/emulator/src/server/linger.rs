@@ -1,0 +1,80 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! Whether to wait awake for the next request.
+//!
+//! That pays when its poster has a core of its own. When it needs this thread's core, waiting only
+//! holds it up. Nothing tells the two apart but trying, so each QP has a record of how waiting
+//! went after its requests. In a ping-pong on two cores it succeeds after one end and not the other.
+
+use crate::Nanos;
+
+/// How long to wait. An emulated guest answers a message in a few microseconds.
+pub(super) const PATIENCE: Nanos = 20_000;
+/// After this many failures in a row, one chance in 2 to this power is taken.
+const MAX_FAILURES: u8 = 7;
+/// QPs that share a record only spoil each other's guesses.
+const RECORDS: usize = 64;
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Record {
+    failures: u8,
+    /// Chances to let pass before the next try.
+    pause: u8,
+}
+
+impl Record {
+    /// Runs `wait` unless it has kept failing, and says whether it found work.
+    pub fn attempt(&mut self, wait: impl FnOnce() -> bool) -> bool {
+        if self.pause > 0 {
+            self.pause -= 1;
+            return false;
+        }
+        let found = wait();
+        if found {
+            self.failures = 0;
+        } else {
+            self.pause = (1 << self.failures) - 1;
+            self.failures = MAX_FAILURES.min(self.failures + 1);
+        }
+        found
+    }
+}
+
+pub(super) struct Records([Record; RECORDS]);
+
+impl Records {
+    pub fn new() -> Self {
+        Self([Record::default(); RECORDS])
+    }
+
+    pub fn of(&mut self, node: usize, qpn: u32) -> &mut Record {
+        // Nodes number their QPs alike, so each starts at another record.
+        &mut self.0[(qpn as usize + 13 * node) % RECORDS]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Record;
+
+    fn tries(record: &mut Record, chances: usize, outcome: bool) -> usize {
+        let mut tries = 0;
+        for _ in 0..chances {
+            record.attempt(|| {
+                tries += 1;
+                outcome
+            });
+        }
+        tries
+    }
+
+    #[test]
+    fn failures_make_tries_rare_and_a_success_brings_them_back() {
+        let mut record = Record::default();
+        assert_eq!(tries(&mut record, 127, false), 7);
+        assert_eq!(tries(&mut record, 1280, false), 10);
+        assert_eq!(tries(&mut record, 100, true), 100);
+        assert_eq!(tries(&mut record, 1, false), 1);
+        assert_eq!(tries(&mut record, 100, true), 100);
+    }
+}
