@@ -3,7 +3,7 @@
 //! Brings the built parts up to date. The recipes, logs and locks are in `scripts/setup`.
 
 use crate::options::{Hca, Kernel, Options};
-use crate::paths::script;
+use crate::paths::{script, SOURCE};
 use anyhow::{ensure, Result};
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
@@ -28,11 +28,16 @@ pub fn everything(kernel: Kernel) -> Result<()> {
     side_by_side(&[&["programs"], &["module", kernel.name()]])
 }
 
+/// Builds the stock kernel's missing siw module, which guests then find in `/opt/ferro`.
+pub fn siw() -> Result<()> {
+    side_by_side(&[&["siw"]])
+}
+
 /// Starts the longest step early. Whoever needs its result waits for its lock, or sees it fail again.
 pub fn debug_kernel_in_background() -> Result<()> {
     let mut nice = Command::new("nice");
     nice.args(["-n", "19"])
-        .arg(script("setup/kernel").get_program())
+        .arg(format!("{SOURCE}/scripts/setup/kernel"))
         .arg("debug");
     // Through a pipe, progress comes as whole lines, which can mix with other output.
     let mut build = nice

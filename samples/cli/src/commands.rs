@@ -2,6 +2,7 @@
 
 //! The subcommands.
 
+pub mod bench;
 pub mod demo;
 pub mod fault;
 pub mod run;

@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+mod bench;
 mod build;
 mod cluster;
 mod commands;
@@ -30,6 +31,7 @@ fn dispatch() -> anyhow::Result<u8> {
         Request::Run(options, argv) => commands::run::run(&options, argv),
         Request::Fault(socket, orders) => commands::fault::fault(&socket, &orders).map(|()| 0),
         Request::Demo => commands::demo::demo().map(|()| 0),
+        Request::Bench(plan) => commands::bench::bench(&plan).map(|()| 0),
         Request::Test { filter, list } => commands::test::test(&filter, list),
         Request::Shell(options) => commands::run::shell(&options),
     }

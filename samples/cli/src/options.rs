@@ -2,6 +2,7 @@
 
 //! The command line.
 
+use crate::bench::options::Plan;
 use anyhow::{anyhow, bail, ensure, Context, Result};
 use ferro_cli::control::Order;
 use lexopt::prelude::*;
@@ -143,6 +144,7 @@ pub enum Request {
     Shell(Options),
     Fault(PathBuf, Vec<Order>),
     Demo,
+    Bench(Plan),
     Test { filter: String, list: bool },
 }
 
@@ -157,6 +159,7 @@ impl Request {
     fn command(mut parser: Parser) -> Result<Self> {
         let command = parser.value()?.string()?;
         match command.as_str() {
+            "bench" => Plan::parse(parser).map(Self::Bench),
             "build" => Self::build(parser),
             "demo" => parser
                 .next()?
@@ -284,7 +287,7 @@ impl std::fmt::Display for HelpWanted {
     }
 }
 
-fn unexpected(argument: lexopt::Arg) -> anyhow::Error {
+pub fn unexpected(argument: lexopt::Arg) -> anyhow::Error {
     match argument {
         Long("help") | Short('h') => anyhow!(HelpWanted),
         other => anyhow!("{}; see scripts/ferro --help", other.unexpected()),
@@ -300,7 +303,7 @@ fn choice<T: Copy>(parser: &mut Parser, option: &str, choices: &[(&str, T)]) -> 
     })
 }
 
-fn count(parser: &mut Parser, option: &str, most: usize) -> Result<usize> {
+pub fn count(parser: &mut Parser, option: &str, most: usize) -> Result<usize> {
     let text = parser.value()?.string()?;
     let count = text.parse().ok().filter(|count| (1..=most).contains(count));
     count.with_context(|| format!("{option} takes a number from 1 to {most}, not {text:?}"))

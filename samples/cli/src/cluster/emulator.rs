@@ -84,6 +84,10 @@ impl Emulator {
         })
     }
 
+    pub fn pid(&self) -> u32 {
+        self.process.id()
+    }
+
     pub fn ask(&self, words: &[impl ToString]) -> Result<String> {
         let words = Vec::from_iter(words.iter().map(ToString::to_string));
         let stream = UnixStream::connect(&self.socket).context("the emulator does not answer")?;

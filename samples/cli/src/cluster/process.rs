@@ -47,6 +47,10 @@ impl Process {
         ))
     }
 
+    pub fn id(&self) -> u32 {
+        self.child.lock().unwrap().id()
+    }
+
     pub fn alive(&self) -> Result<()> {
         let ended = self.child.lock().unwrap().try_wait()?;
         ended.map_or(Ok(()), |_| Err(self.failure()))

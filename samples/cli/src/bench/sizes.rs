@@ -1,0 +1,80 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! The part `sizes`: latency and bandwidth against message size.
+
+use super::device::Device;
+use super::each_round;
+use super::options::Part;
+use super::perftest::{Metric, Perftest};
+use super::plot::Chart;
+use super::results::Section;
+use super::testbed::Testbed;
+use anyhow::Result;
+
+const SIZES: [u64; 8] = [
+    64,
+    256,
+    1 << 10,
+    4 << 10,
+    16 << 10,
+    64 << 10,
+    256 << 10,
+    1 << 20,
+];
+
+/// One program at every size, and its plot.
+pub struct Sweep {
+    program: &'static str,
+    metric: Metric,
+    title: &'static str,
+    pub file: &'static str,
+}
+
+pub const SWEEPS: [Sweep; 2] = [
+    Sweep {
+        program: "ib_send_lat",
+        metric: Metric::Latency,
+        title: "ib_send_lat, microseconds (lower is better)",
+        file: "latency.svg",
+    },
+    Sweep {
+        program: "ib_write_bw",
+        metric: Metric::Bandwidth,
+        title: "ib_write_bw, MiB/s (higher is better)",
+        file: "bandwidth.svg",
+    },
+];
+
+impl Sweep {
+    fn tests(&self) -> [Perftest; SIZES.len()] {
+        SIZES.map(|size| Perftest::new(self.program, size, self.metric))
+    }
+
+    pub fn chart(&self, section: &Section) -> Chart {
+        let curve = |device: Device| {
+            let medians = self
+                .tests()
+                .map(|test| section.median(&test.name(), device.name()));
+            (device.name(), medians.into())
+        };
+        Chart {
+            title: self.title,
+            sizes: &SIZES,
+            curves: Device::ALL.map(curve).into(),
+        }
+    }
+}
+
+pub fn measure(rounds: usize) -> Result<Section> {
+    let testbed = Testbed::start(1, &Device::ALL)?;
+    let mut section = Section::new(Part::Sizes);
+    for _ in each_round(Part::Sizes, rounds) {
+        for test in SWEEPS.iter().flat_map(Sweep::tests) {
+            for device in Device::ALL {
+                let figure = test.run(&testbed, device)?;
+                section.record(&test.name(), test.metric.unit(), device.name(), figure);
+            }
+        }
+    }
+    testbed.finish().map(|()| section)
+}
