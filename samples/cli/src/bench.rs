@@ -42,7 +42,8 @@ pub fn run(plan: &Plan, finished: impl Fn(&Section)) -> Result<Vec<Section>> {
             Part::Cost => cost::measure(rounds),
         };
         let section = section.with_context(|| format!("cannot measure {}", part.name()))?;
-        eprintln!("ferro: {}: took {:.0?}", part.name(), started.elapsed());
+        let seconds = started.elapsed().as_secs();
+        eprintln!("ferro: {}: took {seconds} s", part.name());
         finished(&section);
         sections.push(section);
     }

@@ -11,14 +11,14 @@ use super::testbed::Testbed;
 use super::{each_round, size_name};
 use anyhow::Result;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 enum Object {
     Qp,
     Region(u64),
 }
 
 /// A number of objects that are all alive at the peak.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 struct Batch(Object, u32);
 
 /// Those that run on both devices.
@@ -74,9 +74,9 @@ pub fn measure(rounds: usize) -> Result<Section> {
         for batch in BESIDE_RXE {
             batch.measure(&testbed, Ferro, &mut section)?;
             batch.measure(&testbed, Rxe, &mut section)?;
-        }
-        for batch in GROWING {
-            batch.tenfold().measure(&testbed, Ferro, &mut section)?;
+            if GROWING.contains(&batch) {
+                batch.tenfold().measure(&testbed, Ferro, &mut section)?;
+            }
         }
     }
     testbed.finish()?;

@@ -98,10 +98,13 @@ impl Plan {
         Ok(plan)
     }
 
-    /// A round of `sizes` is twice as long as any other, and has no target to decide.
+    /// The defaults keep a whole run short, and spend most on the comparison with the peers.
     pub fn rounds(&self, part: Part) -> usize {
-        self.rounds
-            .unwrap_or(if part == Part::Sizes { 1 } else { 5 })
+        self.rounds.unwrap_or(match part {
+            Part::Peers | Part::Floors => 5,
+            Part::Guests | Part::Scale | Part::Control | Part::Cost => 3,
+            Part::Sizes => 1,
+        })
     }
 }
 

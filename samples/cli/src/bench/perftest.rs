@@ -77,7 +77,7 @@ impl Perftest {
     /// From rough speeds, so that slow and fast devices are watched for about as long.
     fn iterations(&self, device: Device) -> u64 {
         let (round_trip_us, message_us, bytes_per_us) = match device {
-            Device::Ferro => (40, 1, 8000),
+            Device::Ferro => (200, 1, 12000),
             Device::Rxe => (300, 30, 40),
             Device::Siw => (500, 100, 60),
         };

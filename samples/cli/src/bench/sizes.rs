@@ -70,6 +70,7 @@ pub fn measure(rounds: usize) -> Result<Section> {
     let mut section = Section::new(Part::Sizes);
     for _ in each_round(Part::Sizes, rounds) {
         for test in SWEEPS.iter().flat_map(Sweep::tests) {
+            eprintln!("ferro: sizes: {}", test.name());
             for device in Device::ALL {
                 let figure = test.run(&testbed, device)?;
                 section.record(&test.name(), test.metric.unit(), device.name(), figure);
