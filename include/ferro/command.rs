@@ -153,6 +153,8 @@ layout! {
         16 => done: u32,
         /// An [`Opcode`].
         20 => opcode: u16,
+        /// Not zero while the driver polls for `done`, and so needs no interrupt.
+        22 => polling: u8,
     }
 
     /// The reply of a command that returns nothing.

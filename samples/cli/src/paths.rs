@@ -3,6 +3,7 @@
 //! Where things are inside the root, as `scripts/setup/enter` arranged them.
 
 use anyhow::{bail, Context, Result};
+use std::ffi::OsStr;
 use std::os::{fd::AsRawFd, unix::net::UnixStream};
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -36,7 +37,15 @@ pub fn from_bootstrap(variable: &str) -> Result<PathBuf> {
 
 /// One of the clone's scripts.
 pub fn script(name: &str) -> Command {
-    Command::new(Path::new(SOURCE).join("scripts").join(name))
+    below_emulator(Path::new(SOURCE).join("scripts").join(name))
+}
+
+/// A program that gives way to the emulator. Guests spin while they wait for the emulator, and
+/// with equal weights the scheduler lets them finish their slices first.
+pub fn below_emulator(program: impl AsRef<OsStr>) -> Command {
+    let mut nice = Command::new("nice");
+    nice.args(["-n", "5"]).arg(program);
+    nice
 }
 
 /// Where the host's absolute `path` appears inside the root.

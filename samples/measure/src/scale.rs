@@ -85,7 +85,11 @@ pub fn active_qps(rig: &Rig, count: usize) -> Result<()> {
     let lone = rig.pair(&cq, LONE_DEPTH as u32)?;
     let pairs = rig.pairs(&cq, DEPTH as u32, count)?;
     let senders: Vec<_> = pairs.iter().flatten().take(count).collect();
-    report("one", stream(&cq, &region, &[&lone[0]], LONE_DEPTH)?.0, "MiB/s");
+    report(
+        "one",
+        stream(&cq, &region, &[&lone[0]], LONE_DEPTH)?.0,
+        "MiB/s",
+    );
     let (many, counts) = stream(&cq, &region, &senders, DEPTH)?;
     report("many", many, "MiB/s");
     let mean = counts.iter().sum::<usize>() as f64 / count as f64;

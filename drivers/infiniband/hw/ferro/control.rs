@@ -21,7 +21,7 @@ use kernel::{
     prelude::*,
     sync::{
         atomic::{Acquire, Atomic, Release},
-        barrier::{dma_mb, Read},
+        barrier::{dma_mb, Full, Read},
         Mutex,
     },
     time::{Delta, Instant, Monotonic, Msecs},
@@ -31,7 +31,7 @@ use rdma::support::{stop_bus_mastering, Signal};
 /// A device that takes longer than this over a command is dead.
 const COMMAND_DEADLINE: Delta = Delta::from_secs(10);
 /// Most commands are done sooner than an interrupt could wake us.
-const SPIN_TIME: Delta = Delta::from_micros(60);
+const SPIN_TIME: Delta = Delta::from_micros(100);
 /// How often to look without an interrupt: there is none during probe, or from a device that is
 /// gone.
 const RECHECK_INTERVAL: Msecs = 20;
@@ -199,20 +199,18 @@ impl<'a> Control<'a> {
             // Anything but what the device will write, even when the count wraps.
             done: queue.submitted,
             opcode: opcode as u16,
+            polling: 1,
             ..Default::default()
         };
         queue.slots.write(slot, header.as_bytes())?;
         queue.slots.write(body, request)?;
         queue.submitted = queue.submitted.wrapping_add(1);
-        self.command_done.clear();
         // A register write is ordered after earlier writes to memory.
         self.registers
             .control
             .write32(queue.submitted, registers::COMMAND_DOORBELL);
 
-        if let Err(cause) = self.wait(|| {
-            queue.slots.load(slot + offset_of!(CommandHeader, done)) == Ok(queue.submitted)
-        }) {
+        if let Err(cause) = self.wait(queue, slot) {
             self.stop(queue, fmt!("{} during command {:?}", cause, opcode));
             return Err(EIO);
         }
@@ -230,24 +228,35 @@ impl<'a> Control<'a> {
         }
     }
 
-    fn wait(&self, is_done: impl Fn() -> bool) -> Result<(), &'static str> {
+    /// Waits for the last command, which is in the slot at this offset.
+    fn wait(&self, queue: &CommandQueue, slot: usize) -> Result<(), &'static str> {
+        let done = slot + offset_of!(CommandHeader, done);
+        let is_done = || queue.slots.load(done) == Ok(queue.submitted);
         let start = Instant::<Monotonic>::now();
+        while start.elapsed() < SPIN_TIME {
+            if is_done() {
+                return Ok(());
+            }
+            kernel::processor::cpu_relax();
+        }
+        self.command_done.clear();
+        // The slot is within the buffer, and without an interrupt we would still look again.
+        let _ = (queue.slots).write(slot + offset_of!(CommandHeader, polling), &[0]);
+        // Pairs with the device's fence between writing the count and reading that byte.
+        dma_mb(Full);
         let mut slept = false;
         loop {
             // Read first, so that a long stall of our own is not held against the device.
             let elapsed = start.elapsed();
             if is_done() {
                 return Ok(());
-            } else if elapsed < SPIN_TIME {
-                kernel::processor::cpu_relax();
-            } else if elapsed > COMMAND_DEADLINE && slept {
+            } else if slept && elapsed > COMMAND_DEADLINE {
                 return Err("it timed out");
             } else if slept && !self.is_running() {
                 return Err("it stopped");
-            } else {
-                self.command_done.wait(RECHECK_INTERVAL);
-                slept = true;
             }
+            self.command_done.wait(RECHECK_INTERVAL);
+            slept = true;
         }
     }
 

@@ -46,7 +46,7 @@ pub fn command(
     directory: &Directory,
 ) -> Result<Command> {
     let socket = |purpose| directory.file(node, purpose).display().to_string();
-    let mut qemu = Command::new("qemu-system-x86_64");
+    let mut qemu = paths::below_emulator("qemu-system-x86_64");
     let mut add = |option: &str, value: &str| {
         qemu.args([option, value]);
     };

@@ -3,16 +3,16 @@
 //! `cargo test` over the workspace, with each of its tests counted.
 
 use crate::commands::test::{Harness, Outcome};
-use crate::paths::SOURCE;
+use crate::paths::{below_emulator, SOURCE};
 use anyhow::{ensure, Result};
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 
 pub fn cases(harness: &mut Harness) -> Result<()> {
     harness.batch(|harness, text| {
         // Cargo names each test program on stderr, and the program reports on stdout.
         let line = r#"timeout 1200 cargo test --locked --workspace --no-fail-fast -- "$0" 2>&1"#;
-        let mut cargo = Command::new("sh");
+        let mut cargo = below_emulator("sh");
         cargo
             .args(["-c", line, text])
             .current_dir(Path::new(SOURCE).join("samples"));

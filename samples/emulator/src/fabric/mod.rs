@@ -41,9 +41,9 @@ const STATIC_SWITCH_LID: u16 = 1024;
 // Work is measured in bytes copied, plus a charge for each step.
 const STEP_COST: u32 = 1 << 10;
 /// What each half of a QP may do in one turn, and the largest burst.
-const TURN: u32 = 64 << 10;
+const TURN: u32 = 256 << 10;
 /// What is done before the sockets are looked at again.
-const QUANTUM: u32 = 512 << 10;
+const QUANTUM: u32 = 1 << 20;
 /// The most that is done before a command, so that it sees the effect of earlier doorbells.
 const SETTLING: u32 = 20 << 20;
 
@@ -296,5 +296,5 @@ impl Fabric {
 }
 
 fn enqueue(run_queue: &mut VecDeque<(usize, u32)>, node: usize, hca: &mut Hca) {
-    run_queue.extend(hca.take_woken().map(|qpn| (node, qpn)));
+    hca.take_woken(|qpn| run_queue.push_back((node, qpn)));
 }

@@ -2,7 +2,7 @@
 
 //! Putting an adapter's failures into words. The fabric adds what the other end has to do with it.
 
-use super::{qp_host::QpHost, Hca};
+use super::{qp_host::QpHost, work::SgeList, Hca};
 use crate::{
     faults::{words, Operation, Owner, QpFacts},
     management::ManagedPort,
@@ -204,7 +204,7 @@ impl QpHost<'_> {
         let attributes = &settings.attributes;
         Some(match (cause, header.body) {
             (Cause::ReceiveTooShort, body) => {
-                let room = self.queues.held.as_ref()?.request.sges?.bytes();
+                let room = self.queues.held.as_ref()?.request.sges?.bytes().ok()?;
                 let size = match body {
                     Body::Datagram { .. } => format!("{} and {GRH_BYTES} for a GRH", header.bytes),
                     _ if header.first && header.last => header.bytes.to_string(),

@@ -7,7 +7,7 @@ use super::{
     keys::{Grant, User},
     payload::Payload,
     qp::{Held, Origin, Queues},
-    work::{send_data_address, Receive, SendRules, SgeList},
+    work::{send_data_address, Receive, SendRules, SendSges, SgeList},
     Shared,
 };
 use crate::{
@@ -59,7 +59,7 @@ impl QpHost<'_> {
     }
 
     /// Writes to the buffers that a work request lists.
-    fn fill(&self, sges: &SgeList, pd: u32, offset: u32, data: Data) -> Result<(), Cause> {
+    fn fill(&self, sges: &impl SgeList, pd: u32, offset: u32, data: Data) -> Result<(), Cause> {
         let (packet, payload) = self.incoming.ok_or(Cause::BusError)?;
         let (grh, word);
         let (mut payload, bytes) = match (data, packet.route.grh) {
@@ -184,7 +184,7 @@ impl Host for QpHost<'_> {
             outgoing.push(extent(address, bytes.into()));
             return Ok(());
         }
-        SgeList::of_send(ring, request)?.for_pieces(offset, bytes, |sge| {
+        SendSges::of(ring, request)?.for_pieces(offset, bytes, |sge| {
             let grant = self.shared.keys.grant(user, target_of(sge), Access::NONE)?;
             borrow(outgoing, &self.shared.memory, &grant)
         })
@@ -192,7 +192,7 @@ impl Host for QpHost<'_> {
 
     fn scatter(&mut self, request: &Request, offset: u32, data: Data) -> Result<(), Cause> {
         let ring = self.queues.send.as_ref().ok_or(Cause::BadRing)?;
-        let sges = SgeList::of_send(ring, request)?;
+        let sges = SendSges::of(ring, request)?;
         self.fill(&sges, self.queues.created.pd, offset, data)
     }
 
@@ -250,7 +250,7 @@ impl Host for QpHost<'_> {
                 false => self.queues.held = self.take_receive()?,
             }
         }
-        let room = |held: &Held| held.request.sges.as_ref().map(SgeList::bytes);
+        let room = |held: &Held| held.request.sges.as_ref()?.bytes().ok();
         let held = self.queues.held.as_ref();
         held.map(|held| room(held).ok_or(Cause::BadCount))
             .transpose()

@@ -45,8 +45,10 @@ pub enum Transmission {
 
 impl Hca {
     /// The QPs that have come to want a turn. Each must get one, from `begin_turn` to `end_turn`.
-    pub fn take_woken(&mut self) -> impl Iterator<Item = u32> + '_ {
-        self.woken.drain(..)
+    #[inline]
+    pub fn take_woken(&mut self, visit: impl FnMut(u32)) {
+        self.woken.iter().copied().for_each(visit);
+        self.woken.clear();
     }
 
     pub fn next_alarm(&self) -> Option<Nanos> {

@@ -3,7 +3,7 @@
 //! Copying work queue entries out of their rings, and checking the copies.
 
 use super::{
-    dma::BusError,
+    dma::{BusError, Memory},
     ring::{BadRing, DeviceRing},
 };
 use crate::{
@@ -19,14 +19,79 @@ use ferro_abi::{
 };
 use zerocopy::{transmute, IntoBytes};
 
-/// A private copy of a scatter/gather list.
+/// A scatter/gather list.
+pub(super) trait SgeList {
+    fn sges(&self) -> impl Iterator<Item = Result<Sge, BusError>>;
+
+    #[inline]
+    fn bytes(&self) -> Result<u64, BusError> {
+        self.sges().map(|sge| Ok(u64::from(sge?.bytes))).sum()
+    }
+
+    /// Calls `visit` with each piece of the `bytes` at `offset`.
+    #[inline]
+    fn for_pieces(
+        &self,
+        mut offset: u32,
+        mut bytes: u32,
+        mut visit: impl FnMut(Sge) -> Result<(), Cause>,
+    ) -> Result<(), Cause> {
+        for sge in self.sges() {
+            let sge = sge?;
+            let skip = offset.min(sge.bytes);
+            let length = bytes.min(sge.bytes - skip);
+            (offset, bytes) = (offset - skip, bytes - length);
+            if length > 0 {
+                let address = sge.address.checked_add(skip.into());
+                visit(Sge {
+                    address: address.ok_or(Cause::OutOfBounds)?,
+                    bytes: length,
+                    ..sge
+                })?;
+            }
+        }
+        (bytes == 0).then_some(()).ok_or(Cause::BadLength)
+    }
+}
+
+/// The list of a send request, still in its ring. Software could have changed it since the request
+/// was fetched, so each use copies and checks it anew.
+pub(super) struct SendSges<'a> {
+    memory: &'a Memory,
+    address: u64,
+    count: u16,
+}
+
+impl<'a> SendSges<'a> {
+    #[inline]
+    pub fn of(ring: &'a DeviceRing, request: &Request) -> Result<Self, BusError> {
+        if u32::from(request.entry.count) > ring.geometry().send_sges() {
+            return Err(BusError);
+        }
+        Ok(Self {
+            memory: ring.memory(),
+            address: send_data_address(ring, request)?,
+            count: request.entry.count,
+        })
+    }
+}
+
+impl SgeList for SendSges<'_> {
+    #[inline]
+    fn sges(&self) -> impl Iterator<Item = Result<Sge, BusError>> {
+        let offsets = (0..u64::from(self.count)).map(|index| index * size_of::<Sge>() as u64);
+        offsets.map(|offset| self.memory.read(self.address + offset))
+    }
+}
+
+/// A private copy of a receive request's list, whose slot in an SRQ is free again.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct SgeList {
+pub(super) struct ReceiveSges {
     sges: [Sge; MAX_SGES as usize],
     count: usize,
 }
 
-impl SgeList {
+impl ReceiveSges {
     fn read(ring: &DeviceRing, address: u64, count: u16) -> Result<Self, BusError> {
         let mut list = Self {
             count: count.into(),
@@ -36,39 +101,12 @@ impl SgeList {
         ring.memory().read_into(address, sges.as_mut_bytes())?;
         Ok(list)
     }
+}
 
-    /// The list of a send request that is not inline. Software could have changed it since the
-    /// request was fetched, so it is checked at every use.
-    pub fn of_send(ring: &DeviceRing, request: &Request) -> Result<Self, BusError> {
-        Self::read(ring, send_data_address(ring, request)?, request.entry.count)
-    }
-
-    pub fn bytes(&self) -> u64 {
-        let sges = &self.sges[..self.count];
-        sges.iter().map(|sge| u64::from(sge.bytes)).sum()
-    }
-
-    /// Calls `visit` with each piece of the `bytes` at `offset`.
-    pub fn for_pieces(
-        &self,
-        mut offset: u32,
-        mut bytes: u32,
-        mut visit: impl FnMut(Sge) -> Result<(), Cause>,
-    ) -> Result<(), Cause> {
-        for sge in &self.sges[..self.count] {
-            let skip = offset.min(sge.bytes);
-            let length = bytes.min(sge.bytes - skip);
-            (offset, bytes) = (offset - skip, bytes - length);
-            if length > 0 {
-                let address = sge.address.checked_add(skip.into());
-                visit(Sge {
-                    address: address.ok_or(Cause::OutOfBounds)?,
-                    bytes: length,
-                    ..*sge
-                })?;
-            }
-        }
-        (bytes == 0).then_some(()).ok_or(Cause::BadLength)
+impl SgeList for ReceiveSges {
+    #[inline]
+    fn sges(&self) -> impl Iterator<Item = Result<Sge, BusError>> {
+        self.sges[..self.count].iter().copied().map(Ok)
     }
 }
 
@@ -133,7 +171,7 @@ impl SendRules {
             }
             _ => {
                 require(count <= ring.geometry().send_sges(), Cause::BadCount)?;
-                Ok(SgeList::of_send(ring, request)?.bytes())
+                Ok(SendSges::of(ring, request)?.bytes()?)
             }
         }
     }
@@ -154,7 +192,7 @@ pub(super) struct Receive {
     pub id: u64,
     pub index: u32,
     /// `None` if the entry claims more SGEs than it can hold.
-    pub sges: Option<SgeList>,
+    pub sges: Option<ReceiveSges>,
 }
 
 impl Receive {
@@ -163,7 +201,7 @@ impl Receive {
         let header: ReceiveHeader = ring.memory().read(address)?;
         let list = address + size_of::<ReceiveHeader>() as u64;
         let sges = (u32::from(header.sges) <= ring.geometry().receive_sges())
-            .then(|| SgeList::read(ring, list, header.sges));
+            .then(|| ReceiveSges::read(ring, list, header.sges));
         Ok(Self {
             id: header.id,
             index,

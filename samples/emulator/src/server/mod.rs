@@ -124,8 +124,9 @@ pub fn serve(
                 std::hint::spin_loop();
             };
             let is_busy = next.is_some_and(|at| at <= time)
-                || (fabric.take_last_requester())
-                    .is_some_and(|(node, qpn)| records.of(node, qpn).attempt(|| linger(&mut fabric)));
+                || (fabric.take_last_requester()).is_some_and(|(node, qpn)| {
+                    records.of(node, qpn).attempt(|| linger(&mut fabric))
+                });
             if !is_busy {
                 break fabric.rest().or(next);
             }

@@ -235,21 +235,34 @@ impl Node {
         Ok(self.ram.read(reply).unwrap())
     }
 
-    /// Returns the address of the reply.
-    pub fn run_raw(&self, opcode: u16, request: &[u8], extents: &[Extent]) -> Result<u64, Status> {
+    /// Submits a command without letting the device run, and returns the address of its slot.
+    pub fn submit(&self, header: CommandHeader, request: &[u8]) -> u64 {
         let count = self.submitted.replace(self.submitted.get() + 1);
         let slot = COMMAND_QUEUE + u64::from(count % COMMAND_SLOTS) * COMMAND_SLOT_BYTES as u64;
+        self.write(slot, &[header.as_bytes(), request].concat());
+        self.write_register(CONTROL_BAR, COMMAND_DOORBELL, count + 1);
+        slot
+    }
+
+    /// Whether the last command, which is in this slot, has been executed.
+    pub fn is_done(&self, slot: u64) -> bool {
+        self.ram.read::<CommandHeader>(slot).unwrap().done == self.submitted.get()
+    }
+
+    /// Returns the address of the reply.
+    pub fn run_raw(&self, opcode: u16, request: &[u8], extents: &[Extent]) -> Result<u64, Status> {
         let header = with!(CommandHeader {
             opcode,
             extents_address: EXTENT_LIST,
             extents: extents.len() as u32,
         });
         self.write(EXTENT_LIST, extents.as_bytes());
-        self.write(slot, &[header.as_bytes(), request].concat());
-        self.write_register(CONTROL_BAR, COMMAND_DOORBELL, count + 1);
-        self.subnet.step();
+        let slot = self.submit(header, request);
+        while (self.subnet.fabric.borrow_mut().hca(self.index)).has_command() {
+            self.subnet.step();
+        }
+        assert!(self.is_done(slot));
         let header: CommandHeader = self.ram.read(slot).unwrap();
-        assert_eq!(header.done, count + 1);
         match Status::from_raw(header.status).unwrap() {
             Status::Success => Ok(slot + size_of_val(&header) as u64),
             refusal => Err(refusal),

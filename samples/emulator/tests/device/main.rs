@@ -2,6 +2,7 @@
 
 //! The device, driven through its registers and rings over plain memory, with a simulated clock.
 
+mod allocations;
 mod capture;
 mod commands;
 mod datagrams;
@@ -15,6 +16,7 @@ mod lossy;
 mod management;
 mod packet_faults;
 mod pair;
+mod polling;
 mod queues;
 mod reliable;
 mod socket;

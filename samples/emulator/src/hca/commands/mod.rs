@@ -18,7 +18,10 @@ use ferro_abi::{
     memory::Extent,
     Layout,
 };
-use std::mem::offset_of;
+use std::{
+    mem::offset_of,
+    sync::atomic::{fence, Ordering},
+};
 use zerocopy::IntoBytes;
 
 #[derive(Debug, Default)]
@@ -90,7 +93,10 @@ impl Hca {
         let store = |offset: usize, value| self.memory().store(slot + offset as u64, value);
         store(offset_of!(CommandHeader, status), status as u32)?;
         store(offset_of!(CommandHeader, done), self.commands.executed)?;
-        self.shared.events.interrupts |= 1;
+        // Either the driver's last look sees the count, or this load sees that it has stopped.
+        fence(Ordering::SeqCst);
+        let polling = slot + offset_of!(CommandHeader, polling) as u64;
+        self.shared.events.interrupts |= u32::from(self.memory().read::<u8>(polling)? == 0);
         Ok(())
     }
 

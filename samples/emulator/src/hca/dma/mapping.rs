@@ -192,13 +192,32 @@ unsafe fn copy(from: *const u8, to: *mut u8, bytes: usize, order: Order) {
 /// `from` must be readable, and `to` writable and aligned, for `words` of the plain type `T`.
 #[inline]
 unsafe fn copy_ascending<T>(from: *const u8, to: *mut u8, words: usize) {
-    for index in 0..words {
+    const BATCH: usize = 4;
+    let store = |index: usize, word: T| {
         // Orders each store after the last. On x86 it takes no instruction.
         fence(Ordering::Release);
+        // SAFETY: The caller's promise; both loops stay below `words`.
+        unsafe { to.cast::<T>().add(index).write_volatile(word) }
+    };
+    let batched = words - words % BATCH;
+    // The compiler unrolls no loop that has a fence in it.
+    for index in (0..batched).step_by(BATCH) {
+        // SAFETY: The caller's promise; the whole batch is below `words`.
+        let [a, b, c, d] = unsafe {
+            from.cast::<T>()
+                .add(index)
+                .cast::<[T; BATCH]>()
+                .read_unaligned()
+        };
+        store(index, a);
+        store(index + 1, b);
+        store(index + 2, c);
+        store(index + 3, d);
+    }
+    for index in batched..words {
         // SAFETY: The caller's promise.
-        unsafe {
-            let word = from.cast::<T>().add(index).read_unaligned();
-            to.cast::<T>().add(index).write_volatile(word);
-        }
+        store(index, unsafe {
+            from.cast::<T>().add(index).read_unaligned()
+        });
     }
 }

@@ -65,7 +65,9 @@ pub enum Direction {
 #[derive(Debug)]
 pub struct Memory {
     windows: RefCell<BTreeMap<u64, Window>>,
-    /// By page, the window that was last found there. These are the only cached translations.
+    /// The largest window, which without an IOMMU has most of the guest's memory.
+    largest: RefCell<Option<Window>>,
+    /// By page, the window that was last found there. These two are the only cached translations.
     cache: [RefCell<Option<Window>>; CACHE_SLOTS],
     bus_master: Cell<bool>,
 }
@@ -74,6 +76,7 @@ impl Default for Memory {
     fn default() -> Self {
         Self {
             windows: RefCell::default(),
+            largest: RefCell::default(),
             cache: std::array::from_fn(|_| RefCell::default()),
             bus_master: Cell::new(false),
         }
@@ -98,7 +101,7 @@ impl Memory {
             return Err(BusError);
         }
         self.unmap(window.address, window.bytes);
-        self.windows.borrow_mut().insert(window.address, window);
+        self.insert(&mut self.windows.borrow_mut(), window);
         Ok(())
     }
 
@@ -121,16 +124,25 @@ impl Memory {
                     offset: cut.offset + (last + 1 - cut.address),
                     ..cut.clone()
                 };
-                windows.insert(above.address, above);
+                self.insert(&mut windows, above);
             }
             if cut.address < address {
                 let bytes = address - cut.address;
-                windows.insert(cut.address, Window { bytes, ..cut });
+                self.insert(&mut windows, Window { bytes, ..cut });
             }
         }
     }
 
+    fn insert(&self, windows: &mut BTreeMap<u64, Window>, window: Window) {
+        let mut largest = self.largest.borrow_mut();
+        if largest.as_ref().is_none_or(|w| w.bytes < window.bytes) {
+            *largest = Some(window.clone());
+        }
+        windows.insert(window.address, window);
+    }
+
     fn forget(&self, window: &Window) {
+        (self.largest.borrow_mut()).take_if(|largest| largest.address == window.address);
         let pages = (window.address >> PAGE_SHIFT)..=(window.last() >> PAGE_SHIFT);
         for page in pages.take(CACHE_SLOTS) {
             self.cache[page as usize % CACHE_SLOTS].take();
@@ -138,7 +150,7 @@ impl Memory {
     }
 
     /// Lends `access` as many of the `bytes` at `address` as lie in one window.
-    #[inline]
+    #[inline(always)]
     fn with_span<T>(
         &self,
         address: u64,
@@ -146,14 +158,12 @@ impl Memory {
         direction: Direction,
         access: impl FnOnce(Span<'_>) -> Result<T, BusError>,
     ) -> Result<T, BusError> {
-        let slot = &self.cache[(address >> PAGE_SHIFT) as usize % CACHE_SLOTS];
         let held;
-        let cached = slot.borrow();
-        let window = match &*cached {
+        let largest = self.largest.borrow();
+        let window = match &*largest {
             Some(window) if window.contains(address) => window,
             _ => {
-                drop(cached);
-                held = self.look_up(address, slot)?;
+                held = self.look_up(address)?;
                 &held
             }
         };
@@ -166,20 +176,19 @@ impl Memory {
         access((span.filter(|_| allowed && self.is_bus_master())).ok_or(BusError)?)
     }
 
-    #[cold]
-    fn look_up(&self, address: u64, slot: &RefCell<Option<Window>>) -> Result<Window, BusError> {
-        let windows = self.windows.borrow();
-        let below = windows.range(..=address).next_back().map(|entry| entry.1);
-        let window = below.filter(|w| w.contains(address)).ok_or(BusError)?;
-        // The other end of a copy may be using the slot.
-        if let Ok(mut slot) = slot.try_borrow_mut() {
-            *slot = Some(window.clone());
+    #[inline(never)]
+    fn look_up(&self, address: u64) -> Result<Window, BusError> {
+        let mut slot = self.cache[(address >> PAGE_SHIFT) as usize % CACHE_SLOTS].borrow_mut();
+        if !slot.as_ref().is_some_and(|window| window.contains(address)) {
+            let windows = self.windows.borrow();
+            let below = windows.range(..=address).next_back().map(|entry| entry.1);
+            *slot = below.filter(|window| window.contains(address)).cloned();
         }
-        Ok(window.clone())
+        slot.clone().ok_or(BusError)
     }
 
     /// Lends `access` each span of the extent in turn, with the count of bytes before it.
-    #[inline]
+    #[inline(always)]
     fn for_spans(
         &self,
         address: u64,
@@ -198,6 +207,7 @@ impl Memory {
     }
 
     /// Checks that the whole extent can be reached.
+    #[inline]
     pub fn probe(&self, extent: Extent, direction: Direction) -> Result<(), BusError> {
         self.for_spans(extent.address, extent.bytes, direction, |_, _| Ok(()))
     }
@@ -212,8 +222,14 @@ impl Memory {
 
     #[inline]
     pub fn read<T: FromBytes + IntoBytes>(&self, address: u64) -> Result<T, BusError> {
-        let mut value = T::new_zeroed();
-        self.read_into(address, value.as_mut_bytes())?;
+        let (mut value, bytes) = (T::new_zeroed(), size_of::<T>());
+        let is_whole = self.with_span(address, bytes as u64, Direction::Read, |span| {
+            // A copy of a known size needs no loop.
+            Ok((span.len() == bytes).then(|| span.read(value.as_mut_bytes())))
+        })?;
+        if is_whole.is_none() {
+            self.read_into(address, value.as_mut_bytes())?;
+        }
         Ok(value)
     }
 
@@ -231,6 +247,7 @@ impl Memory {
     }
 
     /// Copies straight from an extent of `source`, which may be this same memory.
+    #[inline]
     pub fn copy(
         &self,
         address: u64,

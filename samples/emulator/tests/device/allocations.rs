@@ -1,0 +1,64 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! The data path allocates nothing.
+
+#![allow(unsafe_code)]
+
+use crate::pair::*;
+use std::{
+    alloc::{GlobalAlloc, Layout, System},
+    cell::Cell,
+};
+
+thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
+
+struct Counting;
+
+// SAFETY: Each call goes to the system's allocator unchanged.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: The caller's promise.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        // SAFETY: The caller's promise; `alloc` took the block from the same allocator.
+        unsafe { System.dealloc(block, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+#[test]
+fn messages_cost_no_allocation_once_the_queues_have_grown() {
+    use Op::*;
+    let cases: [(_, &[_]); 3] = [
+        (
+            QpType::Rc,
+            &[Send, Write, WriteWithImmediate, Read, FetchAdd],
+        ),
+        (QpType::XrcInitiator, &[Send, Write, Read]),
+        (QpType::Uc, &[Send, Write]),
+    ];
+    for (qp_type, opcodes) in cases {
+        for (&opcode, bytes) in opcodes.iter().flat_map(|op| [(op, 8), (op, BUFFER / 2)]) {
+            let (a, b) = pair(qp_type);
+            let bytes = if opcode == FetchAdd { 8 } else { bytes };
+            let counts = [(); 2].map(|()| {
+                for _ in 0..16 {
+                    b.receive(0, &[b.sge(0, bytes)]);
+                    a.post(request(opcode, b.at(0)), &[a.sge(0, bytes)]);
+                }
+                let before = ALLOCATIONS.get();
+                a.node.subnet.run_for(SECOND);
+                let count = ALLOCATIONS.get() - before;
+                assert_eq!(a.statuses(), [Ended::Success; 16]);
+                count
+            });
+            assert!(counts[0] > 0, "allocations are not counted");
+            assert_eq!(counts[1], 0, "{qp_type} {opcode:?} of {bytes} bytes");
+        }
+    }
+}
