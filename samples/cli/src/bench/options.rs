@@ -101,9 +101,8 @@ impl Plan {
     /// The defaults keep a whole run short, and spend most on the comparison with the peers.
     pub fn rounds(&self, part: Part) -> usize {
         self.rounds.unwrap_or(match part {
-            Part::Peers | Part::Floors => 5,
-            Part::Guests | Part::Scale | Part::Control | Part::Cost => 3,
             Part::Sizes => 1,
+            _ => 3,
         })
     }
 }
@@ -128,8 +127,8 @@ mod tests {
     fn given_rounds_apply_to_every_part() {
         let rounds =
             |line| [Part::Peers, Part::Sizes].map(|part| parse(line).unwrap().rounds(part));
-        assert_eq!(rounds(""), [5, 1]);
-        assert_eq!(rounds("--rounds=3"), [3, 3]);
+        assert_eq!(rounds(""), [3, 1]);
+        assert_eq!(rounds("--rounds=4"), [4, 4]);
     }
 
     #[test]

@@ -11,6 +11,7 @@ use std::sync::atomic::{AtomicU16, Ordering};
 
 /// Roughly how long a run's traffic lasts, in microseconds.
 const TRAFFIC_TIME: u64 = 400_000;
+const RUN_SECONDS: &str = "40";
 const MIN_ITERATIONS: u64 = 10;
 
 /// What perftest prints when a stall spoils its sampling of the clock. It then reports 0 or inf.
@@ -93,10 +94,17 @@ impl Perftest {
     pub fn run(&self, testbed: &Testbed, device: Device) -> Result<f64> {
         let title = format!("{} on {}", self.name(), device.name());
         let iterations = self.iterations(device);
-        for _ in 0..ATTEMPTS {
+        for attempt in 1..=ATTEMPTS {
             let exchange = || self.exchange(testbed, device, iterations);
             let counted = testbed.counted(device, iterations * self.size, exchange);
-            let report = counted.with_context(|| title.clone())?;
+            let report = match counted {
+                // Under emulation siw now and then drops its connection.
+                Err(error) if device != Device::Ferro && attempt < ATTEMPTS => {
+                    eprintln!("ferro: {title} failed, so the run is void: {error:#}");
+                    continue;
+                }
+                counted => counted.with_context(|| title.clone())?,
+            };
             if !report.contains(SPOILT_CLOCK) {
                 let figure = self.figure(&report, iterations);
                 return figure.map_err(|error| anyhow::anyhow!("{title}: {error}\n{report}"));
@@ -130,7 +138,11 @@ impl Perftest {
 
         let cluster = &testbed.cluster;
         let last_cpu = if cluster.nodes.len() == 1 { "1" } else { "0" };
-        let on = |cpu| ["taskset", "-c", cpu].into_iter().chain(command.split(' '));
+        let on = |cpu| {
+            ["timeout", RUN_SECONDS, "taskset", "-c", cpu]
+                .into_iter()
+                .chain(command.split(' '))
+        };
         let ready = ["ferro-await", listener, &port];
         let (_, client) = meet(
             cluster,

@@ -120,7 +120,7 @@ impl Node {
     }
 
     /// Fails if the kernel has reported a bug before this call.
-    pub(super) fn check_kernel(&self) -> Result<()> {
+    pub fn check_kernel(&self) -> Result<()> {
         let seen = self.console.marks();
         // The command may have quietened the console.
         self.shell(&format!(

@@ -12,7 +12,7 @@ use std::path::Path;
 use std::process::Command;
 
 /// Kernel parameters; `--kernel-arg` replaces the one of the same name.
-const KERNEL_DEFAULTS: [&str; 12] = [
+const KERNEL_DEFAULTS: [&str; 13] = [
     "console=ttyS0",
     // Warnings and worse, which is what the console is scanned for.
     "loglevel=5",
@@ -26,6 +26,8 @@ const KERNEL_DEFAULTS: [&str; 12] = [
     "watchdog_thresh=60",
     "mitigations=off",
     "hugepages=16",
+    // Fewer page faults for the emulated CPU, and longer runs of memory for the HCA to copy.
+    "thp_anon=64K:always;2M:inherit",
     // Each would slow every run on the debug kernel.
     "kmemleak=off",
     "kunit.enable=0",

@@ -40,9 +40,9 @@ const STATIC_SWITCH_LID: u16 = 1024;
 
 // Work is measured in bytes copied, plus a charge for each step.
 const STEP_COST: u32 = 1 << 10;
-/// What each half of a QP may do in one turn, and the largest burst.
+/// What each half of a QP may do in one turn while others wait, and the largest burst then.
 const TURN: u32 = 256 << 10;
-/// What is done before the sockets are looked at again.
+/// What is done before the sockets are looked at again, and the turn of a QP that is alone.
 const QUANTUM: u32 = 1 << 20;
 /// The most that is done before a command, so that it sees the effect of earlier doorbells.
 const SETTLING: u32 = 20 << 20;
@@ -231,9 +231,14 @@ impl Fabric {
 
     /// Returns the work done, and whether there may be more.
     fn run_half(&mut self, node: usize, qpn: u32, role: Role) -> (u32, bool) {
-        let burst = if self.medium.is_some() { 0 } else { TURN };
+        let turn = if self.run_queue.is_empty() {
+            QUANTUM
+        } else {
+            TURN
+        };
+        let burst = if self.medium.is_some() { 0 } else { turn };
         let mut spent = 0;
-        while spent < TURN {
+        while spent < turn {
             match self.hcas[node].transmit(qpn, role, burst, &mut self.extents) {
                 Transmission::Idle => return (spent, false),
                 Transmission::Worked => spent += STEP_COST,

@@ -83,14 +83,11 @@ impl Grant<'_> {
         &self,
         mut visit: impl FnMut(Extent) -> Result<(), Cause>,
     ) -> Result<(), Cause> {
-        let (mut offset, mut left) = (self.offset, self.bytes);
-        while left > 0 {
-            let mut piece = (self.pages).map_or(Ok(extent(offset, left)), |p| p.at(offset))?;
-            piece.bytes = piece.bytes.min(left);
-            visit(piece)?;
-            (offset, left) = (offset + piece.bytes, left - piece.bytes);
+        match self.pages {
+            _ if self.bytes == 0 => Ok(()),
+            Some(pages) => pages.for_extents(self.offset, self.bytes, visit),
+            None => visit(extent(self.offset, self.bytes)),
         }
-        Ok(())
     }
 }
 

@@ -85,19 +85,46 @@ impl Buffer {
     /// The bytes from `offset` on that are contiguous on the bus.
     #[inline]
     pub fn at(&self, offset: u64) -> Result<Extent, BusError> {
-        let holds = |index: usize| {
-            (self.runs.get(index))
-                .is_some_and(|run| (self.start_of(index)..run.end).contains(&offset))
-        };
-        let index = match self.hint.get() {
-            hint if holds(hint) => hint,
-            hint if holds(hint + 1) => hint + 1,
-            _ => self.runs.partition_point(|run| run.end <= offset),
-        };
+        let index = self.index_of(offset);
         let run = self.runs.get(index).ok_or(BusError)?;
         self.hint.set(index);
         let skip = offset - self.start_of(index);
         Ok(extent(run.address + skip, run.end - offset))
+    }
+
+    /// Calls `visit` with each extent of the `bytes` at `offset`, of which there are some.
+    #[inline]
+    pub fn for_extents<E: From<BusError>>(
+        &self,
+        mut offset: u64,
+        bytes: u64,
+        mut visit: impl FnMut(Extent) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let (first, end) = (self.index_of(offset), offset + bytes);
+        let mut skip = offset - self.start_of(first);
+        for (index, run) in (first..).zip(&self.runs[first..]) {
+            visit(extent(run.address + skip, run.end.min(end) - offset))?;
+            if run.end >= end {
+                self.hint.set(index);
+                return Ok(());
+            }
+            (offset, skip) = (run.end, 0);
+        }
+        Err(BusError.into())
+    }
+
+    /// The run that has this offset, or the count of runs if none has.
+    #[inline]
+    fn index_of(&self, offset: u64) -> usize {
+        let holds = |index: usize| {
+            (self.runs.get(index))
+                .is_some_and(|run| (self.start_of(index)..run.end).contains(&offset))
+        };
+        match self.hint.get() {
+            hint if holds(hint) => hint,
+            hint if holds(hint + 1) => hint + 1,
+            _ => self.runs.partition_point(|run| run.end <= offset),
+        }
     }
 
     #[inline]

@@ -1,12 +1,13 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Guest memory mapped into this process. Every raw access to it is in this file.
+//! Guest memory mapped into this process. Every raw access to it starts in this file.
 //!
 //! The guest changes this memory at any moment, so no reference to its bytes is ever made: they
 //! are copied, or reached through atomics, and any value is acceptable.
 
 #![allow(unsafe_code)]
 
+use super::copy::{copy, Order};
 use rustix::{
     fs::{fcntl_get_seals, SealFlags},
     mm::{mmap, munmap, MapFlags, ProtFlags},
@@ -16,14 +17,8 @@ use std::{
     io,
     marker::PhantomData,
     ptr,
-    sync::atomic::{fence, AtomicU32, AtomicU64, Ordering},
+    sync::atomic::{AtomicU32, AtomicU64},
 };
-
-/// The widest store whose bytes become visible together.
-#[cfg(target_arch = "x86_64")]
-type Wide = std::arch::x86_64::__m128i;
-#[cfg(not(target_arch = "x86_64"))]
-type Wide = usize;
 
 /// A whole file, mapped shared and writable.
 #[derive(Debug)]
@@ -87,13 +82,6 @@ pub(super) struct Span<'a> {
     start: *mut u8,
     bytes: usize,
     memory: PhantomData<&'a Mapping>,
-}
-
-/// The order in which the bytes of a write become visible.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Order {
-    Ascending,
-    Any,
 }
 
 impl<'a> Span<'a> {
@@ -161,63 +149,5 @@ impl<'a> Span<'a> {
 
     fn starts_with_word(self, bytes: usize) -> bool {
         self.bytes >= bytes && self.start.addr() % bytes == 0
-    }
-}
-
-/// # Safety
-///
-/// `from` must be readable and `to` writable for `bytes`. They may overlap.
-#[inline]
-unsafe fn copy(from: *const u8, to: *mut u8, bytes: usize, order: Order) {
-    const WIDE: usize = size_of::<Wide>();
-    if order == Order::Any {
-        // SAFETY: The caller's promise.
-        return unsafe { ptr::copy(from, to, bytes) };
-    }
-    let head = (to.addr().wrapping_neg() % WIDE).min(bytes);
-    let tail = bytes - (bytes - head) % WIDE;
-    // SAFETY: The three ranges make up `0..bytes`, and the middle one is a whole number of wide
-    // words that are aligned in `to`.
-    unsafe {
-        copy_ascending::<u8>(from, to, head);
-        copy_ascending::<Wide>(from.add(head), to.add(head), (tail - head) / WIDE);
-        copy_ascending::<u8>(from.add(tail), to.add(tail), bytes - tail);
-    }
-}
-
-/// `memcpy` may store the end first, and `rep movsb` in any order.
-///
-/// # Safety
-///
-/// `from` must be readable, and `to` writable and aligned, for `words` of the plain type `T`.
-#[inline]
-unsafe fn copy_ascending<T>(from: *const u8, to: *mut u8, words: usize) {
-    const BATCH: usize = 4;
-    let store = |index: usize, word: T| {
-        // Orders each store after the last. On x86 it takes no instruction.
-        fence(Ordering::Release);
-        // SAFETY: The caller's promise; both loops stay below `words`.
-        unsafe { to.cast::<T>().add(index).write_volatile(word) }
-    };
-    let batched = words - words % BATCH;
-    // The compiler unrolls no loop that has a fence in it.
-    for index in (0..batched).step_by(BATCH) {
-        // SAFETY: The caller's promise; the whole batch is below `words`.
-        let [a, b, c, d] = unsafe {
-            from.cast::<T>()
-                .add(index)
-                .cast::<[T; BATCH]>()
-                .read_unaligned()
-        };
-        store(index, a);
-        store(index + 1, b);
-        store(index + 2, c);
-        store(index + 3, d);
-    }
-    for index in batched..words {
-        // SAFETY: The caller's promise.
-        store(index, unsafe {
-            from.cast::<T>().add(index).read_unaligned()
-        });
     }
 }

@@ -3,10 +3,12 @@
 //! The adapter's view of its guest's memory, by bus address.
 
 mod buffer;
+mod copy;
 mod mapping;
 
 pub use buffer::{Buffer, Quota};
-pub use mapping::{Mapping, Order};
+pub use copy::Order;
+pub use mapping::Mapping;
 
 use ferro_abi::{cause::Cause, memory::Extent};
 use mapping::Span;
