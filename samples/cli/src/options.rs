@@ -145,7 +145,17 @@ pub enum Request {
     Fault(PathBuf, Vec<Order>),
     Demo,
     Bench(Plan),
-    Test { filter: String, list: bool },
+    Test(Selection),
+}
+
+/// Which tests to run.
+#[derive(Debug, Default, PartialEq)]
+pub struct Selection {
+    /// The long forms, instead of the short ones.
+    pub soak: bool,
+    pub filter: String,
+    pub list: bool,
+    pub seed: Option<u32>,
 }
 
 impl Request {
@@ -169,7 +179,8 @@ impl Request {
                 Some((orders, Some(socket))) => Ok(Self::Fault(socket, orders)),
                 Some(_) => bail!("fault needs --control SOCKET, as the run was given it"),
             },
-            "test" => Self::test(parser),
+            "test" => Self::test(parser, false),
+            "soak" => Self::test(parser, true),
             "run" => {
                 let (options, argv) = Options::parse(parser)?;
                 ensure!(
@@ -187,19 +198,22 @@ impl Request {
         }
     }
 
-    fn test(mut parser: Parser) -> Result<Self> {
-        let (mut filter, mut list) = (None, false);
+    fn test(mut parser: Parser, soak: bool) -> Result<Self> {
+        let (mut filter, mut list, mut seed) = (None, false, None);
         while let Some(argument) = parser.next()? {
             match argument {
                 Long("list") => list = true,
+                Long("seed") => seed = Some(parser.value()?.parse().context("--seed")?),
                 Value(text) if filter.is_none() => filter = Some(text.string()?),
                 other => return Err(unexpected(other)),
             }
         }
-        Ok(Self::Test {
+        Ok(Self::Test(Selection {
+            soak,
             filter: filter.unwrap_or_default(),
             list,
-        })
+            seed,
+        }))
     }
 
     fn build(mut parser: Parser) -> Result<Self> {

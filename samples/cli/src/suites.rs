@@ -5,6 +5,7 @@
 mod abi;
 mod bypass;
 mod capture;
+pub mod checked;
 mod clients;
 mod cm;
 mod conformance;
@@ -30,14 +31,15 @@ use anyhow::{ensure, Context, Result};
 use std::process::{Command, Stdio};
 
 macro_rules! groups {
-    ($($($name:ident)+;)+) => {
-        &[$(&[$(Suite { name: stringify!($name), cases: $name::cases }),+]),+]
+    ($cases:ident: $($($name:ident)+;)+) => {
+        &[$(&[$(Suite { name: stringify!($name), cases: $name::$cases }),+]),+]
     };
 }
 
 /// A group's suites run in order, and neighbours that want the same cluster share one boot. The
 /// long groups come first, so that the lanes end together.
 pub const GROUPS: &[&[Suite]] = groups! {
+    cases:
     lint host kbuild;
     storage;
     reload;
@@ -49,9 +51,12 @@ pub const GROUPS: &[&[Suite]] = groups! {
     run;
 };
 
-pub fn all() -> impl Iterator<Item = &'static Suite> {
-    GROUPS.iter().copied().flatten()
-}
+/// The long forms.
+pub const SOAK_GROUPS: &[&[Suite]] = groups! {
+    soak:
+    reload;
+    conformance;
+};
 
 /// Runs a command in the root that must succeed, and returns its stdout.
 fn output_of(command: &mut Command) -> Result<String> {

@@ -1,14 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! `ferro test`: picks cases, boots what they need, and counts the results.
+//! `ferro test` and `ferro soak`: picks cases, boots what they need, and counts the results.
 
 use crate::build;
 use crate::cluster::Cluster;
-use crate::options::{Kernel, Options};
-use crate::suites::{self, GROUPS};
+use crate::options::{Kernel, Options, Selection};
+use crate::suites::{checked, GROUPS, SOAK_GROUPS};
 use anyhow::{anyhow, bail, ensure, Result};
 use std::sync::Mutex;
-use std::time::Instant;
+use std::time::{Instant, UNIX_EPOCH};
 
 /// A group of cases. To add one, write a file in `suites/` and name it in [`GROUPS`].
 pub struct Suite {
@@ -43,6 +43,8 @@ pub struct Harness {
     /// Whether the filter, if there is one, names this suite.
     named: bool,
     list_only: bool,
+    /// For everything that a case does at random.
+    pub seed: u32,
     tally: Tally,
     built: Vec<(Kernel, Result<()>)>,
     /// Kept for the next case that wants the same; so is a failure to boot, which may be slow.
@@ -52,9 +54,12 @@ pub struct Harness {
 impl Harness {
     /// Declares a case that needs no guest.
     pub fn case(&mut self, name: &str, test: impl FnOnce(&mut Self) -> Result<()>) {
-        if !self.wants(name) || self.lists(name) {
-            return;
+        if self.wants(name) && !self.lists(name) {
+            self.run(name, test);
         }
+    }
+
+    fn run(&mut self, name: &str, test: impl FnOnce(&mut Self) -> Result<()>) {
         let started = Instant::now();
         let outcome =
             test(self).map_or_else(|e| Outcome::Failed(format!("{e:#}")), |()| Outcome::Passed);
@@ -94,7 +99,7 @@ impl Harness {
             .as_ref()
             .is_none_or(|(options, _)| options != shape)
         {
-            self.cluster = None;
+            self.shut_down();
             self.build(shape.kernel)?;
             self.cluster = Some((shape.clone(), None));
             let cluster = Cluster::start(shape, Vec::new())?;
@@ -111,9 +116,14 @@ impl Harness {
         result
     }
 
-    /// Ends the current cluster, so that the next case gets a new one.
+    /// Ends the current cluster, so that the next case gets a new one. One with the checkers on is
+    /// first searched for what its cases have left behind.
     pub fn shut_down(&mut self) {
-        self.cluster = None;
+        if let Some((shape, Some(cluster))) = self.cluster.take() {
+            if checked::is_checked(&shape) {
+                self.run("nothing-left", |_| checked::nothing_is_left(&cluster));
+            }
+        }
     }
 
     /// Builds everything for `kernel`, once.
@@ -136,11 +146,6 @@ impl Harness {
     /// Whether the filter selects the case.
     pub fn wants(&self, name: &str) -> bool {
         name.contains(&self.text)
-    }
-
-    /// Whether the filter picks cases by their names.
-    pub fn is_filtered(&self) -> bool {
-        !self.text.is_empty()
     }
 
     /// With `--list`, prints the name and says that the case is not to be run.
@@ -180,27 +185,42 @@ impl Harness {
     }
 }
 
+fn names<'a>(groups: &'a [&[Suite]]) -> impl Iterator<Item = &'static str> + 'a {
+    groups.iter().copied().flatten().map(|suite| suite.name)
+}
+
 /// Splits a filter into the suite that it names, if any, and the text to look for.
-fn split(filter: &str) -> (Option<&str>, &str) {
+fn split<'a>(groups: &[&[Suite]], filter: &'a str) -> (Option<&'a str>, &'a str) {
     let (suite, text) = filter.split_once('/').unwrap_or((filter, ""));
-    if suites::all().any(|known| known.name == suite) {
+    if names(groups).any(|known| known == suite) {
         (Some(suite), text)
     } else {
         (None, filter)
     }
 }
 
-pub fn test(filter: &str, list_only: bool) -> Result<u8> {
+pub fn test(selection: &Selection) -> Result<u8> {
+    let (filter, list_only) = (selection.filter.as_str(), selection.list);
+    // The tests repeat exactly, and each soak covers new ground.
+    let (groups, seed) = match selection.soak {
+        false => (GROUPS, 1),
+        true => (SOAK_GROUPS, UNIX_EPOCH.elapsed()?.subsec_nanos()),
+    };
+    let seed = selection.seed.unwrap_or(seed);
+    if selection.soak && !list_only {
+        println!("---- seed {seed}");
+    }
     if filter.is_empty() && !list_only {
         build::debug_kernel_in_background()?;
     }
-    let (only, text) = split(filter);
-    let waiting = Mutex::new(GROUPS.iter().copied());
+    let (only, text) = split(groups, filter);
+    let waiting = Mutex::new(groups.iter().copied());
     let run_lane = || {
         let mut harness = Harness {
             text: text.into(),
             named: only.is_some() || filter.is_empty(),
             list_only,
+            seed,
             ..Harness::default()
         };
         let taken = std::iter::from_fn(|| waiting.lock().ok()?.next()).flatten();
@@ -214,6 +234,7 @@ pub fn test(filter: &str, list_only: bool) -> Result<u8> {
                 println!("---- {} took {} s", suite.name, started.elapsed().as_secs());
             }
         }
+        harness.shut_down();
         harness.tally
     };
     let tallies: Vec<_> = std::thread::scope(|scope| {
@@ -232,7 +253,7 @@ pub fn test(filter: &str, list_only: bool) -> Result<u8> {
         total(|t| t.skipped),
     );
     let failed: Vec<_> = tallies.iter().flat_map(|tally| &tally.failed).collect();
-    let suites = Vec::from_iter(suites::all().map(|suite| suite.name)).join(", ");
+    let suites = Vec::from_iter(names(groups)).join(", ");
     ensure!(
         listed + passed + skipped + failed.len() > 0,
         "no test matches {filter:?}; the suites are {suites}"
@@ -253,6 +274,7 @@ mod tests {
 
     #[test]
     fn filters_name_a_suite_or_text() {
+        let split = |filter| split(GROUPS, filter);
         assert_eq!(split(""), (None, ""));
         assert_eq!(split("lint"), (Some("lint"), ""));
         assert_eq!(

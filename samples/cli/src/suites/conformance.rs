@@ -11,11 +11,19 @@ use std::process::Command;
 use std::time::Duration;
 
 const PROGRAM: &str = "ferro-conformance";
-/// These fill the device, which takes minutes, so they run only when a filter picks them.
+/// These fill the device, which takes minutes.
 const SLOW_AREA: &str = "capacity::";
 const LIMIT: Duration = Duration::from_secs(2400);
 
 pub fn cases(harness: &mut Harness) -> Result<()> {
+    run(harness, false)
+}
+
+pub fn soak(harness: &mut Harness) -> Result<()> {
+    run(harness, true)
+}
+
+fn run(harness: &mut Harness, slow: bool) -> Result<()> {
     build::programs()?;
     let program = paths::from_bootstrap("FERRO_OUT")?
         .join("built/guest/usr/local/bin")
@@ -24,10 +32,8 @@ pub fn cases(harness: &mut Harness) -> Result<()> {
     ensure!(!list.is_empty(), "{PROGRAM} lists no tests");
     let names: Vec<_> = list
         .lines()
-        .filter(|name| {
-            let is_asked_for = !name.starts_with(SLOW_AREA) || harness.is_filtered();
-            is_asked_for && harness.wants(name) && !harness.lists(name)
-        })
+        .filter(|name| name.starts_with(SLOW_AREA) == slow)
+        .filter(|name| harness.wants(name) && !harness.lists(name))
         .collect();
     if names.is_empty() {
         return Ok(());

@@ -3,10 +3,9 @@
 //! The kernel's own consumers: NVMe over Fabrics and NFS, and the debug kernel's view of them.
 
 use super::service::{by_rdma, managed, says, SERVER};
-use super::{cm, reload};
+use super::{checked, cm};
 use crate::cluster::Cluster;
 use crate::commands::test::Harness;
-use crate::options::{Kernel, Options};
 use crate::traffic::Flow;
 use anyhow::{ensure, Context, Result};
 use std::time::Duration;
@@ -123,26 +122,10 @@ pub fn cases(harness: &mut Harness) -> Result<()> {
     // node1 has no driver now.
     harness.shut_down();
 
-    let debug = Options {
-        kernel: Kernel::Debug,
-        // Booting would otherwise map five thousand buffers, which the checkers make slow.
-        kernel_args: ["ib_core", "ib_ipoib"]
-            .map(|module| format!("{module}.recv_queue_size=64"))
-            .into(),
-        ..stock
-    };
-    let last: [(_, cm::Case); 2] = [
-        ("nvme", nvme),
-        ("reset-under-load", |cluster| {
-            reset_under_load(cluster)?;
-            reload::no_mapping_is_left(&cluster.nodes[1])
-        }),
-    ];
+    let last: [(_, cm::Case); 2] = [("nvme", nvme), ("reset-under-load", reset_under_load)];
     for (name, case) in cm::CORE.into_iter().chain(last) {
-        harness.guest_case(&format!("debug/{name}"), &debug, |cluster| {
-            case(cluster)?;
-            cluster.on_each(reload::lockdep_is_on).map(drop)
-        });
+        harness.guest_case(&format!("debug/{name}"), &checked::managed(), case);
     }
+    harness.shut_down();
     Ok(())
 }
