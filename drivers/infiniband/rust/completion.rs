@@ -5,7 +5,7 @@
 use crate::{
     bindings,
     event::QpEvents,
-    work::{QueueId, WorkId},
+    work::{Expected, Queue, WorkId},
 };
 use core::marker::PhantomData;
 use kernel::prelude::*;
@@ -88,8 +88,35 @@ pub struct Completion {
 
 /// Where a QP's requests come from and complete: each queue, with the address of its CQ.
 pub(crate) struct Routes {
-    pub(crate) send: (QueueId, usize),
-    pub(crate) receive: (QueueId, usize),
+    pub(crate) send: (Queue, usize),
+    pub(crate) receive: (Queue, usize),
+    pub(crate) is_datagram: bool,
+    pub(crate) signal_all: bool,
+}
+
+impl Routes {
+    /// The nearest to `completion` that a working device could say of such a request, if it would
+    /// say anything. Consumers cast ids by the opcode, and index their buffers by the length.
+    fn conform(&self, mut completion: Completion, expected: Expected) -> Option<Completion> {
+        let succeeded = completion.status == Status::Success;
+        if succeeded && !expected.signaled && !self.signal_all {
+            return None;
+        }
+        let is_receive = expected.opcode == Opcode::Receive;
+        // This length is that of the peer's write, which went elsewhere.
+        if completion.opcode == Opcode::ReceiveWriteWithImmediate && is_receive && !self.is_datagram
+        {
+            return Some(completion);
+        }
+        completion.opcode = expected.opcode;
+        if completion.details.byte_len > expected.bytes {
+            completion.details.byte_len = expected.bytes;
+            if succeeded && is_receive {
+                completion.status = Status::LocalLength;
+            }
+        }
+        Some(completion)
+    }
 }
 
 /// The array that a consumer polls into.
@@ -133,7 +160,12 @@ impl Completions<'_> {
         self.count >= self.room
     }
 
-    /// Completes a request of `qp`. If the QP is being destroyed the completion is discarded.
+    /// Completes a request of `qp`.
+    ///
+    /// The completion is discarded if the consumer no longer waits for it: a later request of the
+    /// same queue has completed (SRQs have no order), the QP has been reset or is being destroyed,
+    /// or an unsignalled request has succeeded. Its opcode becomes the request's own, and a receive
+    /// that is longer than its buffers becomes a [`Status::LocalLength`].
     ///
     /// # Errors
     ///
@@ -141,13 +173,15 @@ impl Completions<'_> {
     /// SRQ, or does not complete on this CQ: consumers keep pointers in their requests' ids.
     pub fn push(&mut self, id: WorkId, qp: &QpEvents, completion: &Completion) -> Result {
         let routes = &qp.0.extra;
-        if ![routes.send, routes.receive].contains(&(id.queue, self.cq)) {
-            return Err(EINVAL);
-        }
+        let (queue, _) = [&routes.send, &routes.receive]
+            .into_iter()
+            .find(|(queue, cq)| (queue.id, *cq) == (id.queue, self.cq))
+            .ok_or(EINVAL)?;
         if self.is_full() {
             return Err(ENOSPC);
         }
-        let Some(qp) = qp.0.target() else {
+        let completion = routes.conform(*completion, id.expected);
+        let (true, Some(qp), Some(completion)) = (queue.end(&id), qp.0.target(), completion) else {
             return Ok(());
         };
         let mut raw = bindings::ib_wc {

@@ -52,10 +52,10 @@ pub trait Driver: Send + Sync + Sized {
     /// creates those QPs during registration, and offers connection management and IPoIB on them.
     const MANAGED: bool = false;
 
-    /// Describes the device. Registration fails if `max_sge_rd` is zero.
+    /// Describes the device. Registration fails if `max_send_sge` or `max_sge_rd` is zero.
     fn query_device(&self) -> DeviceAttributes;
 
-    /// Describes a port as it is now.
+    /// Describes a port as it is now. The query fails if the LMC is above 7.
     fn query_port(&self, port: u32) -> Result<PortAttributes>;
 
     /// Reads an entry of a port's GID table.
@@ -199,8 +199,10 @@ unsafe extern "C" fn query_device<T: Driver>(
     let registers_fast = attributes
         .capabilities
         .contains(Capabilities::MEMORY_MANAGEMENT_EXTENSIONS);
-    // The core divides by these.
-    if attributes.properties.max_sge_rd == 0
+    // Consumers size by the first an array whose first entry they always use. The core divides by
+    // the others.
+    if attributes.properties.max_send_sge == 0
+        || attributes.properties.max_sge_rd == 0
         || (registers_fast && attributes.properties.max_fast_reg_page_list_len == 0)
     {
         return EINVAL.to_errno();

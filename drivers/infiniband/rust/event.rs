@@ -256,7 +256,7 @@ impl CqEvents {
 
 /// Reports events of an SRQ.
 #[derive(Clone)]
-pub struct SrqEvents(pub(crate) Arc<Gate<bindings::ib_srq, crate::work::QueueId>>);
+pub struct SrqEvents(pub(crate) Arc<Gate<bindings::ib_srq, crate::work::Queue>>);
 
 impl SrqEvents {
     /// Reports an event.

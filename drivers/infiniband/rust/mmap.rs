@@ -21,7 +21,8 @@ pub struct IoPages<'a> {
 }
 
 impl<'a> IoPages<'a> {
-    /// Part of a PCI BAR. Fails with `EINVAL` unless it is whole pages within the BAR.
+    /// Part of a PCI BAR. Fails with `EINVAL` unless it is whole pages within a memory BAR that has
+    /// been given an address.
     #[cfg(CONFIG_PCI)]
     pub fn of_bar(
         device: &'a kernel::pci::Device<Bound>,
@@ -29,11 +30,19 @@ impl<'a> IoPages<'a> {
         offset: usize,
         bytes: usize,
     ) -> Result<Self> {
+        let pci = crate::support::raw_pci_device(device);
+        // SAFETY: The device is valid, and its resources do not move while a driver is bound.
+        let resource = unsafe { (*pci).resource.get(bar as usize) }.ok_or(EINVAL)?;
+        // The start of any other resource may be the address of RAM.
+        let is_memory = resource.flags & bindings::IORESOURCE_MEM as c_ulong != 0;
+        if !is_memory || resource.parent.is_null() {
+            return Err(EINVAL);
+        }
         let end = offset.checked_add(bytes).ok_or(EINVAL)?;
         if bytes == 0 || end as u64 > device.resource_len(bar)? {
             return Err(EINVAL);
         }
-        let start = usize::try_from(device.resource_start(bar)?)? + offset;
+        let start = usize::try_from(resource.start)? + offset;
         if (start | bytes) % PAGE_SIZE != 0 {
             return Err(EINVAL);
         }

@@ -10,6 +10,9 @@ use crate::{
 };
 use kernel::prelude::*;
 
+/// The most path bits that a LID can have.
+const MAX_LMC: u8 = 7;
+
 /// A global identifier, in the order of the wire.
 pub type Gid = [u8; 16];
 
@@ -105,6 +108,10 @@ unsafe extern "C" fn query<T: Driver>(
     let (shared, raw) = unsafe { (shared_of::<T>(device), &mut *raw) };
     errno(|| {
         let attributes = shared.driver.query_port(port)?;
+        // The core shifts by it.
+        if attributes.properties.lmc > MAX_LMC {
+            return Err(EINVAL);
+        }
         attributes.properties.store(raw);
         raw.state = attributes.state as u32;
         raw.max_mtu = attributes.max_mtu as u32;

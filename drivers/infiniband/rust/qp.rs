@@ -84,7 +84,7 @@ pub trait Operations<T: Driver>: Send + Sync + Sized {
     /// The QP's number. An SMI or GSI QP is 0 or 1, and is not asked.
     fn number(&self) -> u32;
 
-    /// What the QP's queues hold.
+    /// What the QP's queues hold. Creation fails if that is less than was asked for.
     fn capacity(&self) -> Capacity;
 
     /// Validates a modification and applies all of it, or none.

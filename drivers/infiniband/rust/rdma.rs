@@ -24,7 +24,7 @@
 //!
 //! Types cannot follow what a device does by DMA. The driver must have stopped the device's access
 //! to a [`Umem`](umem::Umem) before it drops it, and must complete a work request only when the
-//! device is done with its buffers, and with the length that was really written.
+//! device is done with its buffers and the post has accepted the rest of its list.
 //!
 //! C header: `include/rdma/ib_verbs.h`.
 

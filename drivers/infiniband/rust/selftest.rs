@@ -5,6 +5,7 @@
 //! The device's first port must be active. Posting, polling, arming and address handles are all
 //! used with interrupts off.
 
+mod completions;
 mod consumer;
 mod requests;
 

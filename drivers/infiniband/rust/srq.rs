@@ -9,7 +9,7 @@ use crate::{
     object::{errno, unsupported, Object},
     pd::PdObject,
     udata::Udata,
-    work::{QueueId, ReceiveRequests},
+    work::{Queue, ReceiveRequests},
     xrcd::XrcdObject,
     Driver, Unsupported,
 };
@@ -85,7 +85,7 @@ impl<T: Driver> Operations<T> for Unsupported {
 }
 
 pub(crate) type SrqObject<T> =
-    Object<bindings::ib_srq, <T as Driver>::Srq, Keeper<bindings::ib_srq, QueueId>>;
+    Object<bindings::ib_srq, <T as Driver>::Srq, Keeper<bindings::ib_srq, Queue>>;
 
 pub(crate) fn install<T: Driver>(ops: &mut bindings::ib_device_ops) {
     ops.size_ib_srq = SrqObject::<T>::SIZE;
@@ -124,7 +124,7 @@ unsafe extern "C" fn create<T: Driver>(
             }),
             _ => return Err(EOPNOTSUPP),
         };
-        let keeper = Keeper::new(srq, QueueId::new())?;
+        let keeper = Keeper::new(srq, Queue::shared())?;
         let events = SrqEvents(keeper.0.clone());
         let init = SrqInit {
             pd,
@@ -206,7 +206,7 @@ unsafe extern "C" fn post<T: Driver>(
     unsafe {
         let (data, queue) = (
             SrqObject::<T>::data(srq),
-            SrqObject::<T>::state(srq).0.extra,
+            &SrqObject::<T>::state(srq).0.extra,
         );
         ReceiveRequests::post(list, failed, queue, |requests| data.post(requests))
     }

@@ -4,7 +4,8 @@
 //!
 //! # Lock order
 //!
-//! 1. An object's mutex: a QP's modification, a ring that may be resized, a region's memory.
+//! 1. An object's mutex: a QP's modification, a ring that may be resized, a region's memory, and
+//!    in the abstraction the node's description.
 //! 2. The command queue's mutex.
 //! 3. An object's event gate, in the abstraction. Consumers' handlers run under it.
 //! 4. A kernel CQ's spinlock.

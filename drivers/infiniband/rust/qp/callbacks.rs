@@ -3,7 +3,8 @@
 //! The core's entry points for queue pairs.
 
 use super::{
-    mask, Capacity, Modification, Operations, QpAttributes, QpFlags, QpInit, QpMask, QpType,
+    mask, Capacity, Modification, Operations, QpAttributes, QpFlags, QpInit, QpMask, QpState,
+    QpType,
 };
 use crate::{
     bindings,
@@ -16,7 +17,7 @@ use crate::{
     restrack::Details,
     srq::SrqObject,
     udata::Udata,
-    work::{QueueId, ReceiveRequests, SendRequests},
+    work::{Queue, ReceiveRequests, SendRequests},
     xrcd::XrcdObject,
     Driver,
 };
@@ -86,14 +87,18 @@ unsafe extern "C" fn create<T: Driver>(
         }
         let has_srq = !raw.srq.is_null();
         // SAFETY: The SRQ is a live one of our device.
-        let shared_queue = has_srq.then(|| unsafe { SrqObject::<T>::state(raw.srq) }.0.extra);
+        let srq = has_srq.then(|| &unsafe { SrqObject::<T>::state(raw.srq) }.0.extra);
+        let signal_all = raw.sq_sig_type == bindings::IB_SIGNAL_ALL_WR;
         let routes = Routes {
-            send: (QueueId::new(), raw.send_cq.addr()),
+            send: (Queue::own(), raw.send_cq.addr()),
             receive: (
-                shared_queue.unwrap_or_else(QueueId::new),
+                srq.map_or_else(Queue::own, Queue::share),
                 raw.recv_cq.addr(),
             ),
+            is_datagram: matches!(qp_type, QpType::Ud | QpType::Smi | QpType::Gsi),
+            signal_all,
         };
+        let wanted = Capacity::load(&raw.cap);
         let keeper = Keeper::new(qp, routes)?;
         let flags = QpFlags(raw.create_flags);
         // SAFETY: Each object is null, or a live one of our device.
@@ -105,8 +110,8 @@ unsafe extern "C" fn create<T: Driver>(
                 receive_cq: CqObject::<T>::optional(raw.recv_cq),
                 srq: SrqObject::<T>::optional(raw.srq),
                 xrcd: XrcdObject::<T>::optional(raw.xrcd),
-                capacity: Capacity::load(&raw.cap),
-                signal_all: raw.sq_sig_type == bindings::IB_SIGNAL_ALL_WR,
+                capacity: wanted,
+                signal_all,
                 flags,
                 port: raw.port_num,
                 events: QpEvents(keeper.0.clone()),
@@ -123,8 +128,11 @@ unsafe extern "C" fn create<T: Driver>(
         // SAFETY: The core allocated `size_ib_qp` bytes, and frees them after `destroy`.
         let data = unsafe { QpObject::<T>::init(qp, state, data) }?;
         let capacity = data.capacity();
-        // For a consumer that uses its RDMA read and write helpers, the core divides by this.
-        if raw.cap.max_rdma_ctxs != 0 && capacity.max_send_sge == 0 {
+        // Consumers size their arrays by the answer and fill them as far as they asked. For one
+        // that uses its RDMA read and write helpers, the core divides by the number of SGEs.
+        if !capacity.covers(wanted, qp_type, has_srq)
+            || (raw.cap.max_rdma_ctxs != 0 && capacity.max_send_sge == 0)
+        {
             // SAFETY: The object is initialized, and after our failure the core only frees it.
             unsafe { QpObject::<T>::drop_in_place(qp) };
             return Err(EINVAL);
@@ -173,7 +181,13 @@ unsafe extern "C" fn modify<T: Driver>(
             core_mask,
             attributes,
             udata,
-        })
+        })?;
+        if mask.contains(QpMask::STATE) && attributes.settings.qp_state == QpState::Reset as u32 {
+            let routes = &state.keeper.0.extra;
+            routes.send.0.end_all();
+            routes.receive.0.end_all();
+        }
+        Ok(())
     })
 }
 
@@ -219,13 +233,16 @@ unsafe extern "C" fn post_send<T: Driver>(
 ) -> c_int {
     // SAFETY: The consumer passes a live QP.
     let (data, state) = unsafe { parts::<T>(qp) };
-    let is_datagram = matches!(state.qp_type, QpType::Ud | QpType::Smi | QpType::Gsi);
-    let queue = state.keeper.0.extra.send.0;
+    let routes = &state.keeper.0.extra;
     // SAFETY: The consumer passes a list of requests for that QP.
     unsafe {
-        SendRequests::post(list, failed, queue, is_datagram, |requests| {
-            data.post_send(requests)
-        })
+        SendRequests::post(
+            list,
+            failed,
+            &routes.send.0,
+            routes.is_datagram,
+            |requests| data.post_send(requests),
+        )
     }
 }
 
@@ -244,7 +261,7 @@ unsafe extern "C" fn post_receive<T: Driver>(
         false => data.post_receive(requests),
     };
     // SAFETY: The consumer passes a list of requests for that QP.
-    unsafe { ReceiveRequests::post(list, failed, state.keeper.0.extra.receive.0, post) }
+    unsafe { ReceiveRequests::post(list, failed, &state.keeper.0.extra.receive.0, post) }
 }
 
 /// # Safety

@@ -2,10 +2,11 @@
 
 //! Send requests.
 
-use super::{outcome, sges, QueueId, Sge, WorkId};
+use super::{list::List, sges, Expected, Queue, Sge, WorkId};
 use crate::{
     ah::AhObject,
     bindings,
+    completion::Opcode,
     mr::{Access, MrObject},
     Driver,
 };
@@ -97,6 +98,20 @@ pub enum Operation<'a, T: Driver> {
     Register(FastRegistration<'a, T>),
 }
 
+impl<T: Driver> Operation<'_, T> {
+    fn completes_as(&self) -> Opcode {
+        match self {
+            Self::Send(..) => Opcode::Send,
+            Self::Write(..) => Opcode::Write,
+            Self::Read(_) => Opcode::Read,
+            Self::CompareSwap { .. } => Opcode::CompareSwap,
+            Self::FetchAdd(..) => Opcode::FetchAdd,
+            Self::LocalInvalidate(_) => Opcode::LocalInvalidate,
+            Self::Register(_) => Opcode::Register,
+        }
+    }
+}
+
 /// A request for a send queue.
 pub struct SendRequest<'a, T: Driver> {
     /// What to do.
@@ -127,13 +142,12 @@ impl<'a, T: Driver> SendRequest<'a, T> {
 ///
 /// # Invariants
 ///
-/// `next` is null or a well-formed list for a QP of a device registered for `T`, during `'a`.
+/// `list` is for a QP of a device registered for `T`, whose type `is_datagram` describes.
 pub struct SendRequests<'a, T> {
-    next: *const bindings::ib_send_wr,
-    queue: QueueId,
+    list: List<'a, bindings::ib_send_wr>,
     is_datagram: bool,
     /// Hands out `T`'s objects, which may be written through, so it must not be covariant in `T`.
-    _list: PhantomData<&'a mut T>,
+    _driver: PhantomData<&'a mut T>,
 }
 
 impl<'a, T: Driver> SendRequests<'a, T> {
@@ -145,39 +159,35 @@ impl<'a, T: Driver> SendRequests<'a, T> {
     pub(crate) unsafe fn post(
         list: *const bindings::ib_send_wr,
         failed: *mut *const bindings::ib_send_wr,
-        queue: QueueId,
+        queue: &Queue,
         is_datagram: bool,
         post: impl FnOnce(&mut SendRequests<'_, T>) -> Result,
     ) -> c_int {
-        // INVARIANT: The caller vouches for the list.
+        // INVARIANT: The caller vouches for the QP.
         let mut requests = SendRequests {
-            next: list,
-            queue,
+            // SAFETY: The caller vouches for the list.
+            list: unsafe { List::new(list, queue) },
             is_datagram,
-            _list: PhantomData,
+            _driver: PhantomData,
         };
         let result = post(&mut requests);
         // SAFETY: The caller vouches for `failed`.
-        unsafe { outcome(result, requests.next, failed) }
+        unsafe { requests.list.outcome(result, failed) }
     }
 
     /// The next request, or `EINVAL` if it is malformed or of a kind that is not supported.
     pub fn peek(&self) -> Option<Result<SendRequest<'_, T>>> {
-        // SAFETY: By the invariant the request is well formed.
-        (!self.next.is_null()).then(|| unsafe { self.decode(self.next) })
+        // SAFETY: The request is of the list.
+        self.list.peek().map(|raw| unsafe { self.decode(raw) })
     }
 
-    /// Takes the next request, which the driver has put in its queue.
+    /// Takes the next request, which the driver has put in its queue, unless [`Self::peek`] fails
+    /// on it. A QP's requests complete in the order in which they are accepted.
     pub fn accept(&mut self) -> Option<WorkId> {
-        // SAFETY: By the invariant the request is null or valid.
-        let request = unsafe { self.next.as_ref() }?;
-        self.next = request.next;
-        // SAFETY: Either member of the union is 64 bits that the consumer set.
-        let value = unsafe { request.__bindgen_anon_1.wr_id };
-        Some(WorkId {
-            value,
-            queue: self.queue,
-        })
+        let request = self.peek()?.ok()?;
+        let signaled = request.flags.contains(SendFlags::SIGNALED);
+        let expected = Expected::new(request.operation.completes_as(), request.sges, signaled);
+        self.list.accept(expected)
     }
 
     /// # Safety
