@@ -198,6 +198,17 @@ impl Id {
         Some(Context(context.keeping(&self.0)))
     }
 
+    /// For the calls that follow the identifier's device without looking whether it has one.
+    fn raw_with_device(&self, call: &'static str) -> Result<*mut sys::rdma_cm_id> {
+        match field!(self.0, verbs).is_null() {
+            true => Err(Error::new(
+                format!("{call} before an address is resolved"),
+                libc::EINVAL,
+            )),
+            false => Ok(self.0.raw()),
+        }
+    }
+
     pub fn bind(&self, address: SocketAddr) -> Result {
         // SAFETY: The identifier is live, and the address is as long as its family says.
         let code = unsafe { sys::rdma_bind_addr(self.0.raw(), RawAddress::new(address).pointer()) };
@@ -219,8 +230,9 @@ impl Id {
     }
 
     pub fn resolve_route(&self, timeout: Duration) -> Result {
-        // SAFETY: The identifier is live.
-        let code = unsafe { sys::rdma_resolve_route(self.0.raw(), milliseconds(timeout)) };
+        let id = self.raw_with_device("rdma_resolve_route")?;
+        // SAFETY: The identifier is live, and has a device.
+        let code = unsafe { sys::rdma_resolve_route(id, milliseconds(timeout)) };
         check_errno("rdma_resolve_route", code).map(drop)
     }
 
@@ -237,16 +249,18 @@ impl Id {
     /// Sends the request.
     pub fn connect(&self, qp: &Qp, private_data: &[u8]) -> Result {
         let mut parameters = parameters(qp, private_data)?;
-        // SAFETY: The identifier and the private data are live.
-        let code = unsafe { sys::rdma_connect(self.0.raw(), &mut parameters) };
+        let id = self.raw_with_device("rdma_connect")?;
+        // SAFETY: The identifier and the private data are live, and there is a device.
+        let code = unsafe { sys::rdma_connect(id, &mut parameters) };
         check_errno("rdma_connect", code).map(drop)
     }
 
     /// Sends the reply.
     pub fn accept(&self, qp: &Qp, private_data: &[u8]) -> Result {
         let mut parameters = parameters(qp, private_data)?;
-        // SAFETY: The identifier and the private data are live.
-        let code = unsafe { sys::rdma_accept(self.0.raw(), &mut parameters) };
+        let id = self.raw_with_device("rdma_accept")?;
+        // SAFETY: The identifier and the private data are live, and there is a device.
+        let code = unsafe { sys::rdma_accept(id, &mut parameters) };
         check_errno("rdma_accept", code).map(drop)
     }
 

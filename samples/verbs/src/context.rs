@@ -9,7 +9,10 @@ use crate::{
 };
 use std::{
     ffi::{CStr, OsStr},
-    os::unix::ffi::OsStrExt,
+    os::{
+        fd::{AsRawFd, RawFd},
+        unix::ffi::OsStrExt,
+    },
     path::PathBuf,
     ptr, slice,
 };
@@ -98,6 +101,13 @@ impl Address {
 #[derive(Clone)]
 pub struct Context(pub(crate) Handle<sys::ibv_context>);
 
+/// The uverbs file.
+impl AsRawFd for Context {
+    fn as_raw_fd(&self) -> RawFd {
+        field!(self.0, cmd_fd)
+    }
+}
+
 impl Context {
     /// Opens the device called `name`, or else the first one.
     pub fn open(name: Option<&str>) -> Result<Self> {
@@ -130,6 +140,7 @@ impl Context {
         let original = field!(self.0, cmd_fd);
         // SAFETY: Duplicating a descriptor touches no memory.
         let fd = check_errno("dup", unsafe { libc::dup(original) })?;
+        // Some failures close `fd` and others do not, so after one it can only be left alone.
         // SAFETY: The new context takes over `fd`, which nothing else knows.
         let imported = unsafe {
             Handle::adopt(
@@ -138,10 +149,7 @@ impl Context {
                 sys::ibv_close_device,
             )
         };
-        imported.map(Self).inspect_err(|_| {
-            // SAFETY: After a failure `fd` is still ours.
-            unsafe { libc::close(fd) };
-        })
+        imported.map(Self)
     }
 
     pub fn name(&self) -> String {
