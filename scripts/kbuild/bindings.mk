@@ -1,8 +1,10 @@
 # SPDX-License-Identifier: GPL-2.0
 # Generates the bindings of ib_core, on top of those of the kernel crate.
+# Each file gets its name once it is whole, or a killed build would leave one that looks up to date.
 
 quiet_cmd_rdma_known_types = GEN     $@
-      cmd_rdma_known_types = $(AWK) -f $(src)/scripts/kbuild/known-types.awk $< > $@
+      cmd_rdma_known_types = $(AWK) -f $(src)/scripts/kbuild/known-types.awk $< > $@.new; \
+	mv $@.new $@
 
 $(obj)/known-types: $(objtree)/rust/bindings/bindings_generated.rs \
 		$(src)/scripts/kbuild/known-types.awk FORCE
@@ -17,12 +19,13 @@ rdma_bindgen_cflags = -Wp,-MMD,$(depfile) $(NOSTDINC_FLAGS) $(LINUXINCLUDE) \
 # The opaque types are those whose layout bindgen gets wrong. Its layout assertions stay on, to
 # catch any other.
 quiet_cmd_rdma_bindgen = BINDGEN $@
-      cmd_rdma_bindgen = $(BINDGEN) $< -o $@ --rust-target 1.85 --use-core \
+      cmd_rdma_bindgen = $(BINDGEN) $< -o $@.new --rust-target 1.85 --use-core \
 	--ctypes-prefix ffi --with-derive-default --no-debug '.*' --no-doc-comments \
 	--no-prepend-enum-name --default-non-copy-union-style manually_drop \
 	--allowlist-file '.*/include/(uapi/)?rdma/.*' --allowlist-function 'rdma_helper_.*' \
 	--opaque-type ib_user_mad_reg_req --opaque-type sock --opaque-type 'socket_lock_t.*' \
-	--blocklist-type '__kernel_s?size_t' $$(cat $(obj)/known-types) -- $(rdma_bindgen_cflags)
+	--blocklist-type '__kernel_s?size_t' $$(cat $(obj)/known-types) -- $(rdma_bindgen_cflags); \
+	mv $@.new $@
 
 $(obj)/rdma_generated.rs: $(src)/$(ferro-rdma)/helpers.c $(obj)/known-types FORCE
 	$(call if_changed_dep,rdma_bindgen)
