@@ -74,13 +74,33 @@ fn check_version(source: &Path) -> Result<(), String> {
         setting("IBVERBS_PABI_VERSION")?,
     );
     if version.split('.').next() == Some(RELEASE) && abi == PRIVATE_ABI {
-        return Ok(());
+        return check_installed(version);
     }
     Err(format!(
         "{} is rdma-core {version} (private ABI {abi}), but the provider supports only \
          rdma-core {RELEASE}.x (private ABI {PRIVATE_ABI})",
         source.display()
     ))
+}
+
+/// Bindings from one release would corrupt the structures of another.
+fn check_installed(source_version: &str) -> Result<(), String> {
+    let query = Command::new("pkg-config")
+        .args(["--modversion", "libibverbs"])
+        .output()
+        .map_err(|error| format!("cannot run pkg-config: {error}"))?;
+    if !query.status.success() {
+        return Err("pkg-config finds no libibverbs: install its development files".into());
+    }
+    // The library's own two numbers come before those of rdma-core.
+    let installed = String::from_utf8_lossy(&query.stdout);
+    match installed.trim().splitn(3, '.').last().unwrap_or_default() {
+        version if version == source_version => Ok(()),
+        version => Err(format!(
+            "RDMA_CORE_SOURCE is rdma-core {source_version}, but the installed libibverbs is from \
+             {version}; the provider supports only rdma-core {RELEASE}.x, and needs its exact source"
+        )),
+    }
 }
 
 /// Makes the part of rdma-core's build-time include tree that `driver.h` needs.
