@@ -5,5 +5,6 @@
 pub mod bench;
 pub mod demo;
 pub mod fault;
+pub mod package;
 pub mod run;
 pub mod test;

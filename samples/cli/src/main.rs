@@ -32,6 +32,7 @@ fn dispatch() -> anyhow::Result<u8> {
         Request::Fault(socket, orders) => commands::fault::fault(&socket, &orders).map(|()| 0),
         Request::Demo => commands::demo::demo().map(|()| 0),
         Request::Bench(plan) => commands::bench::bench(&plan).map(|()| 0),
+        Request::Package(wanted) => commands::package::package(&wanted).map(|()| 0),
         Request::Test(selection) => commands::test::test(&selection),
         Request::Shell(options) => commands::run::shell(&options),
     }

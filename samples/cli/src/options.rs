@@ -3,6 +3,7 @@
 //! The command line.
 
 use crate::bench::options::Plan;
+use crate::commands::package::Wanted;
 use anyhow::{anyhow, bail, ensure, Context, Result};
 use ferro_cli::control::Order;
 use lexopt::prelude::*;
@@ -145,6 +146,7 @@ pub enum Request {
     Fault(PathBuf, Vec<Order>),
     Demo,
     Bench(Plan),
+    Package(Wanted),
     Test(Selection),
 }
 
@@ -179,6 +181,7 @@ impl Request {
                 Some((orders, Some(socket))) => Ok(Self::Fault(socket, orders)),
                 Some(_) => bail!("fault needs --control SOCKET, as the run was given it"),
             },
+            "package" => Wanted::parse(parser).map(Self::Package),
             "test" => Self::test(parser, false),
             "soak" => Self::test(parser, true),
             "run" => {
@@ -304,7 +307,7 @@ impl std::fmt::Display for HelpWanted {
 pub fn unexpected(argument: lexopt::Arg) -> anyhow::Error {
     match argument {
         Long("help") | Short('h') => anyhow!(HelpWanted),
-        other => anyhow!("{}; see scripts/ferro --help", other.unexpected()),
+        other => anyhow!("{}; see --help", other.unexpected()),
     }
 }
 

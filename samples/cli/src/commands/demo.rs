@@ -63,6 +63,8 @@ pub fn demo() -> Result<()> {
         trace.check()?;
     }
     cluster.check()?;
-    println!("\nNext: scripts/ferro run -- ibv_devinfo, or scripts/ferro shell --nodes 2");
+    let ferro = crate::paths::from_bootstrap("FERRO_COMMAND")?;
+    let ferro = ferro.display();
+    println!("\nNext: {ferro} run -- ibv_devinfo, or {ferro} shell --nodes 2");
     Ok(())
 }

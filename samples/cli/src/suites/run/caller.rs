@@ -132,7 +132,7 @@ impl Drop for Caller {
 }
 
 impl Ended {
-    fn wait(run: Child) -> Result<Self> {
+    pub fn wait(run: Child) -> Result<Self> {
         let output = run.wait_with_output()?;
         let status = output.status.code().context("the run was killed")?;
         Ok(Self {
