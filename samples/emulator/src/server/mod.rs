@@ -27,16 +27,40 @@ use rustix::{
 use socket::Socket;
 use std::{
     io,
-    os::unix::net::UnixListener,
+    os::unix::net::{UnixListener, UnixStream},
     time::{Duration, Instant},
 };
 
 /// While there is work, the sockets are looked at this often.
 const SOCKET_INTERVAL: Nanos = 30_000;
 
-struct Guest {
+/// One vfio-user connection.
+pub struct Guest {
     socket: Socket,
     function: Function,
+}
+
+impl Guest {
+    pub fn new(stream: UnixStream) -> io::Result<Self> {
+        Ok(Self {
+            socket: Socket::new(stream)?,
+            function: Function::new(),
+        })
+    }
+
+    /// Sends waiting replies, or else serves what has arrived. False if the guest has gone.
+    pub fn attend(&mut self, hca: &mut Hca) -> io::Result<bool> {
+        let Self { socket, function } = self;
+        let open = socket.has_output()
+            || socket.receive(|message, reply| function.serve(hca, message, reply))?;
+        socket.flush()?;
+        Ok(open)
+    }
+
+    /// Raises the interrupts that the adapter has for it.
+    pub fn interrupt(&mut self, hca: &mut Hca) {
+        self.function.raise(hca.take_interrupts());
+    }
 }
 
 /// An adapter's socket. It has one guest at a time, and takes another when that one has gone.
@@ -59,18 +83,12 @@ impl Slot {
 
     /// Does what the socket is ready for. False if the guest has gone.
     fn attend(&mut self, hca: &mut Hca) -> io::Result<bool> {
-        let Some(Guest { socket, function }) = &mut self.guest else {
-            self.guest = Some(Guest {
-                socket: Socket::new(self.listener.accept()?.0)?,
-                function: Function::new(),
-            });
-            hca.power_cycle();
-            return Ok(true);
-        };
-        let open = socket.has_output()
-            || socket.receive(|message, reply| function.serve(hca, message, reply))?;
-        socket.flush()?;
-        Ok(open)
+        if let Some(guest) = &mut self.guest {
+            return guest.attend(hca);
+        }
+        self.guest = Some(Guest::new(self.listener.accept()?.0)?);
+        hca.power_cycle();
+        Ok(true)
     }
 }
 
@@ -110,7 +128,7 @@ pub fn serve(
             let next = fabric.work();
             for (node, slot) in slots.iter_mut().enumerate() {
                 if let Some(guest) = &mut slot.guest {
-                    guest.function.raise(fabric.hca(node).take_interrupts());
+                    guest.interrupt(fabric.hca(node));
                 }
             }
             let time = now();

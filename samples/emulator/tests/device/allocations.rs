@@ -2,34 +2,7 @@
 
 //! The data path allocates nothing.
 
-#![allow(unsafe_code)]
-
-use crate::pair::*;
-use std::{
-    alloc::{GlobalAlloc, Layout, System},
-    cell::Cell,
-};
-
-thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
-
-struct Counting;
-
-// SAFETY: Each call goes to the system's allocator unchanged.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: The caller's promise.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        // SAFETY: The caller's promise; `alloc` took the block from the same allocator.
-        unsafe { System.dealloc(block, layout) }
-    }
-}
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
+use crate::{heap, pair::*};
 
 #[test]
 fn messages_cost_no_allocation_once_the_queues_have_grown() {
@@ -51,11 +24,9 @@ fn messages_cost_no_allocation_once_the_queues_have_grown() {
                     b.receive(0, &[b.sge(0, bytes)]);
                     a.post(request(opcode, b.at(0)), &[a.sge(0, bytes)]);
                 }
-                let before = ALLOCATIONS.get();
-                a.node.subnet.run_for(SECOND);
-                let count = ALLOCATIONS.get() - before;
+                let ((), usage) = heap::measure(|| a.node.subnet.run_for(SECOND));
                 assert_eq!(a.statuses(), [Ended::Success; 16]);
-                count
+                usage.allocations
             });
             assert!(counts[0] > 0, "allocations are not counted");
             assert_eq!(counts[1], 0, "{qp_type} {opcode:?} of {bytes} bytes");

@@ -42,12 +42,28 @@ macro_rules! with {
     };
 }
 
-pub fn ram_file() -> File {
+pub fn sealed_file(bytes: u64) -> File {
     let file =
         File::from(memfd_create("ram", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING).unwrap());
-    file.set_len(RAM_BYTES).unwrap();
+    file.set_len(bytes).unwrap();
     fcntl_add_seals(&file, SealFlags::SHRINK).unwrap();
     file
+}
+
+pub fn ram_file() -> File {
+    sealed_file(RAM_BYTES)
+}
+
+/// The whole file, from bus address zero.
+pub fn window_on(file: &File) -> Window {
+    Window {
+        address: 0,
+        bytes: file.metadata().unwrap().len(),
+        file: Rc::new(Mapping::new(file).unwrap()),
+        offset: 0,
+        readable: true,
+        writable: true,
+    }
 }
 
 pub struct Subnet {
@@ -62,11 +78,16 @@ impl Subnet {
     }
 
     pub fn boot_on(fabric: Fabric) -> [Rc<Node>; 2] {
+        Self::boot_in(fabric, [(); 2].map(|()| window_on(&ram_file())))
+    }
+
+    /// The memory must be zeros.
+    pub fn boot_in(fabric: Fabric, rams: [Window; 2]) -> [Rc<Node>; 2] {
         let subnet = Rc::new(Self {
             fabric: fabric.into(),
             now: Cell::new(1),
         });
-        [0, 1].map(|index| Node::boot(&subnet, index))
+        [0, 1].map(|index| Node::boot(&subnet, index, rams[index].clone()))
     }
 
     /// Runs one quantum.
@@ -160,15 +181,7 @@ pub struct Node {
 }
 
 impl Node {
-    fn boot(subnet: &Rc<Subnet>, index: usize) -> Rc<Self> {
-        let whole_ram = Window {
-            address: 0,
-            bytes: RAM_BYTES,
-            file: Rc::new(Mapping::new(&ram_file()).unwrap()),
-            offset: 0,
-            readable: true,
-            writable: true,
-        };
+    pub fn boot(subnet: &Rc<Subnet>, index: usize, whole_ram: Window) -> Rc<Self> {
         let ram = Rc::new(Memory::default());
         let ring = Ring::for_events(16).unwrap();
         let node = Rc::new(Self {
@@ -242,6 +255,10 @@ impl Node {
         self.write(slot, &[header.as_bytes(), request].concat());
         self.write_register(CONTROL_BAR, COMMAND_DOORBELL, count + 1);
         slot
+    }
+
+    pub fn submitted(&self) -> u32 {
+        self.submitted.get()
     }
 
     /// Whether the last command, which is in this slot, has been executed.
@@ -331,7 +348,11 @@ impl Node {
     }
 
     pub fn create_srq(&self, pd: u32, xrcd: u32, cq: u32) -> (u32, Queue) {
-        let queue = self.queue(Ring::for_receives(256, 4).unwrap());
+        self.create_srq_of(256, pd, xrcd, cq)
+    }
+
+    pub fn create_srq_of(&self, depth: u32, pd: u32, xrcd: u32, cq: u32) -> (u32, Queue) {
+        let queue = self.queue(Ring::for_receives(depth, 4).unwrap());
         let (cookie, ring) = (queue.address, queue.ring.shape());
         let request = with!(CreateSrq {
             cookie,

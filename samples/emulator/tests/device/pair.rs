@@ -57,14 +57,18 @@ pub struct Options {
     pub user_context: bool,
     pub cq_entries: Option<u32>,
     pub flags: QpFlags,
+    pub pd: Option<u32>,
+    pub depth: Option<u32>,
+    pub buffer_bytes: Option<u32>,
 }
 
 impl End {
     pub fn new(node: &Rc<Node>, qp_type: QpType, options: Options) -> Self {
-        let pd = node.allocate(ObjectKind::Pd);
+        let pd = options.pd.unwrap_or_else(|| node.allocate(ObjectKind::Pd));
+        let depth = options.depth.unwrap_or(256);
         let cq = node.create_cq(options.cq_entries.unwrap_or(1024));
-        let sends = node.queue(Ring::for_sends(256, 4, 256).unwrap());
-        let mut receives = node.queue(Ring::for_receives(256, 4).unwrap());
+        let sends = node.queue(Ring::for_sends(depth, 4, 256).unwrap());
+        let mut receives = node.queue(Ring::for_receives(depth, 4).unwrap());
         let mut request = with!(CreateQp {
             cookie: sends.address,
             qp_type: qp_type as u8,
@@ -79,13 +83,13 @@ impl End {
             (request.pd, request.send_cq) = (pd, cq.number);
         } else {
             request.xrcd = node.allocate(ObjectKind::Xrcd);
-            (srq, receives) = node.create_srq(pd, request.xrcd, cq.number);
+            (srq, receives) = node.create_srq_of(depth, pd, request.xrcd, cq.number);
         }
         if qp_type.receives() {
             request.receive_cq = cq.number;
         }
         if options.srq && qp_type.receives() {
-            (srq, receives) = node.create_srq(pd, NO_OBJECT, NO_OBJECT);
+            (srq, receives) = node.create_srq_of(depth, pd, NO_OBJECT, NO_OBJECT);
             request.srq = srq;
         }
         let rings = QpRings {
@@ -98,10 +102,11 @@ impl End {
                 .send
                 .map(|_| extent(sends.address, rings.bytes() as u64)),
         );
-        let buffer = node.pages(BUFFER.into());
+        let bytes = options.buffer_bytes.unwrap_or(BUFFER).into();
+        let buffer = node.pages(bytes);
         Self {
             qpn: node.run_with(request, &extents).unwrap().number,
-            key: node.register(pd, buffer, BUFFER.into(), ALL_RIGHTS),
+            key: node.register(pd, buffer, bytes, ALL_RIGHTS),
             node: node.clone(),
             context: request.context,
             qp_type,
@@ -264,16 +269,19 @@ pub fn request(opcode: Op, operands: impl ferro_abi::Layout) -> SendHeader {
     header
 }
 
+pub fn peer_type(qp_type: QpType) -> QpType {
+    match qp_type {
+        QpType::XrcInitiator => QpType::XrcTarget,
+        same => same,
+    }
+}
+
 /// A requester and a responder on two nodes, in the reset state.
 pub fn unconnected(qp_type: QpType, options: Options) -> (End, End) {
     let [first, second] = Subnet::boot();
-    let peer_type = match qp_type {
-        QpType::XrcInitiator => QpType::XrcTarget,
-        same => same,
-    };
     (
         End::new(&first, qp_type, options),
-        End::new(&second, peer_type, options),
+        End::new(&second, peer_type(qp_type), options),
     )
 }
 

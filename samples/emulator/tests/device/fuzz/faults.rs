@@ -1,0 +1,189 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! Fault specs, plans and control requests, and then traffic under the rules that were accepted.
+
+use super::{input::Input, scene::Scene};
+use crate::pair::*;
+use ferro_emulator::{
+    faults::{Action, Plan, Rule, Shape, Upset},
+    server::obey,
+};
+
+const SHAPE: Shape = Shape { nodes: 2, ports: 2 };
+const NUMBERS: [&str; 10] = [
+    "1",
+    "2",
+    "0",
+    "3",
+    "0x100",
+    "0x202",
+    "10000",
+    "-1",
+    "18446744073709551615",
+    "node1",
+];
+const TIMES: [&str; 7] = ["1ms", "0s", "1ns", "20 µs", "86400s", "1e30s", "nanms"];
+const CHANCES: [&str; 6] = ["0.5", "1", "0", "30 %", "nan", "1e-400"];
+/// Rules that suit most traffic, which few random ones do.
+const BROAD: [&str; 8] = [
+    "relax",
+    "drop probability=20%",
+    "duplicate every=2",
+    "reorder probability=0.5",
+    "corrupt crc=good",
+    "rnr owner=any every=2",
+    "complete queue=receive owner=any nth=2",
+    "fail-srq owner=any",
+];
+
+pub fn run(input: &mut Input<'_>) -> usize {
+    let mut scene = Scene::new(input);
+    // A link may flap 10,000 times in no time.
+    scene.max_quanta = 20_000;
+    // A rule may choose the bystanders too.
+    scene.sides[1].add_queues(&scene.bystanders.0);
+    scene.sides[1].add_queues(&scene.bystanders.1);
+    let (mut accepted, mut rules) = (0, Vec::new());
+    while !input.is_empty() {
+        match input.below(16) {
+            0 | 1 => accepted += usize::from(order(input, &scene, &mut rules)),
+            2 if !rules.iter().any(stops_commands) => scene.steer(input),
+            3 => {
+                // It may hang, so nothing waits for it.
+                let opcode = input.pick(&[Opcode::QueryPort, Opcode::QueryDevice]) as u16;
+                let node = &scene.sides[input.below(2)].node;
+                node.submit(with!(CommandHeader { opcode }), &[1, 0, 0, 0, 0, 0, 0, 0]);
+                scene.settle();
+            }
+            _ => scene.use_queues(input, false),
+        }
+    }
+    scene.wait(4);
+    obey(&mut scene.subnet.fabric.borrow_mut(), ["clear"].into_iter()).unwrap();
+    scene.sides.iter().for_each(|side| side.check_memory());
+    scene.check_reboot();
+    accepted
+}
+
+fn stops_commands(rule: &Rule) -> bool {
+    matches!(
+        rule.action,
+        Action::HangCommand(_) | Action::Upset(Upset::Fatal)
+    )
+}
+
+/// A request is carried out whole, or refused with a reason and without any effect.
+fn order(input: &mut Input<'_>, scene: &Scene, rules: &mut Vec<Rule>) -> bool {
+    let (mut words, known) = (Vec::new(), rules.len());
+    loop {
+        match input.below(8) {
+            0..=3 => {
+                let text = spec(input);
+                rules.extend(Rule::parse(&text, SHAPE));
+                words.extend(["fault".into(), text]);
+            }
+            4 | 5 => {
+                let text = plan(input);
+                rules.extend(Plan::parse("p", &text, SHAPE).unwrap_or_default().rules);
+                words.extend(["plan".into(), "p".into(), text]);
+            }
+            6 => words.extend(["seed".into(), input.pick(&NUMBERS).into()]),
+            _ => words.push(
+                input
+                    .pick(&["clear", "check", "report", "objects", "fault", ""])
+                    .into(),
+            ),
+        }
+        if !input.rarely() {
+            break;
+        }
+    }
+    for rule in &rules[known..] {
+        let again = Rule::parse(&rule.text, SHAPE);
+        assert_eq!(
+            again.ok().as_ref(),
+            Some(rule),
+            "its text means something else"
+        );
+    }
+    let mut fabric = scene.subnet.fabric.borrow_mut();
+    fabric.set_time(scene.subnet.now.get());
+    let before = fabric.report();
+    let outcome = obey(&mut fabric, words.iter().map(String::as_str));
+    if let Err(error) = &outcome {
+        let message = format!("{error:#}");
+        let is_one_line = !message.is_empty() && !message.contains(char::is_control);
+        assert!(is_one_line, "{words:?} gets {message:?}");
+        assert_eq!(fabric.report(), before, "{words:?}");
+    }
+    outcome.is_ok()
+}
+
+/// One of the words that the refusal of `spec` offers, so that new ones need no list here.
+fn offered(input: &mut Input<'_>, spec: &str) -> Option<String> {
+    let message = format!("{:#}", Rule::parse(spec, SHAPE).err()?);
+    let (list, _) = message.split_once("one of ")?.1.split_once(';')?;
+    Some(input.pick(&Vec::from_iter(list.split(", "))).into())
+}
+
+/// A kind and its settings.
+fn rule(input: &mut Input<'_>) -> (String, Vec<(String, String)>) {
+    let kind = offered(input, "?").unwrap();
+    let settings = (0..input.pick(&[1, 0, 1, 2, 3, 5])).map(|_| {
+        let key = offered(input, &format!("{kind} ?=?")).unwrap();
+        let value = offered(input, &format!("{kind} {key}=?")).unwrap_or_else(|| {
+            let values: &[_] = match &*key {
+                "at" | "time" => &TIMES,
+                "probability" => &CHANCES,
+                _ => &NUMBERS,
+            };
+            input.pick(values).into()
+        });
+        (key, value)
+    });
+    let settings = settings.collect();
+    (kind, settings)
+}
+
+fn spec(input: &mut Input<'_>) -> String {
+    if input.below(4) == 1 {
+        let text = input.pick(&BROAD).into();
+        return edited(input, text);
+    }
+    let (mut text, settings) = rule(input);
+    for (key, value) in settings {
+        text.extend([input.pick(&[" ", ",", ": "]), &key, "=", &value]);
+    }
+    edited(input, text)
+}
+
+fn plan(input: &mut Input<'_>) -> String {
+    let starts = [
+        "version = 1\n",
+        "version = 1\nseed = 7\n",
+        "\u{feff}version=1\r\n",
+        "",
+    ];
+    let mut text = String::from(input.pick(&starts));
+    for _ in 0..input.pick(&[1, 2, 0]) {
+        let (kind, settings) = rule(input);
+        text += &format!("[[fault]]\nkind = {kind:?}\n");
+        for (key, value) in settings {
+            let quote = input.pick(&["\"", "'", ""]);
+            text += &format!("{key} = {quote}{value}{quote}\n");
+        }
+    }
+    edited(input, text)
+}
+
+/// Replaces any number of stretches with the input's own bytes, and most often none.
+fn edited(input: &mut Input<'_>, text: String) -> String {
+    let mut bytes = text.into_bytes();
+    while input.byte() % 4 == 3 {
+        let start = input.below(bytes.len() + 1);
+        let end = bytes.len().min(start + input.pick(&[0, 1, 4, 255]));
+        let most = input.pick(&[1, 0, 2, 8, 255]);
+        bytes.splice(start..end, input.bytes(most));
+    }
+    String::from_utf8_lossy(&bytes).into()
+}
