@@ -5,7 +5,8 @@
 use anyhow::{bail, ensure, Context, Result};
 use lexopt::prelude::*;
 use lexopt::Parser;
-use std::fs::File;
+use rustix::fs::{flock, FlockOperation};
+use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
@@ -21,6 +22,7 @@ pub enum Order {
     Seed(String),
     Clear,
     Report,
+    Objects,
 }
 
 impl Order {
@@ -36,6 +38,7 @@ impl Order {
                 Long("seed") => orders.push(Self::Seed(parser.value()?.string()?)),
                 Long("clear") => orders.push(Self::Clear),
                 Long("report") => orders.push(Self::Report),
+                Long("objects") => orders.push(Self::Objects),
                 Long("help") | Short('h') => return Ok(None),
                 Value(word) => match (word.string()?, orders.last_mut()) {
                     // A spec needs no quotes.
@@ -69,6 +72,7 @@ pub fn request(orders: &[Order], locate: impl Fn(&Path) -> Result<PathBuf>) -> R
             Order::Seed(seed) => words.extend(["seed".into(), seed.clone()]),
             Order::Clear => words.push("clear".into()),
             Order::Report => words.push("report".into()),
+            Order::Objects => words.push("objects".into()),
             Order::Plan(path) => {
                 let text = read_plan(&locate(path)?);
                 let text = text.with_context(|| format!("cannot read the plan {path:?}"))?;
@@ -111,6 +115,33 @@ pub fn ask(mut stream: impl Read + Write, words: &[String]) -> Result<String> {
         }
     }
     bail!("the emulator hung up")
+}
+
+/// A guest's serial port to the emulator. It takes one process at a time.
+pub struct GuestPort {
+    port: File,
+    _turn: File,
+}
+
+impl GuestPort {
+    /// Waits until no other process has the port.
+    pub fn open() -> Result<Self> {
+        let turn =
+            File::create("/run/ferro-fault.lock").context("cannot lock; run this as root")?;
+        flock(&turn, FlockOperation::LockExclusive)?;
+        let mut ports = fs::read_dir("/sys/class/virtio-ports")?.map_while(Result::ok);
+        let ours = ports.find(|port| {
+            fs::read_to_string(port.path().join("name"))
+                .is_ok_and(|name| name.trim() == "ferro.faults")
+        });
+        let path = Path::new("/dev").join(ours.context("this guest has no HCA")?.file_name());
+        let port = File::options().read(true).write(true).open(path)?;
+        Ok(Self { port, _turn: turn })
+    }
+
+    pub fn ask(&self, orders: &[Order]) -> Result<String> {
+        ask(&self.port, &request(orders, |path| Ok(path.into()))?)
+    }
 }
 
 #[cfg(test)]

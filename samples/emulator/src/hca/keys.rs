@@ -110,6 +110,11 @@ impl Keys {
         }
     }
 
+    /// How many regions there are, and how many windows.
+    pub fn counts(&self) -> [u32; 2] {
+        self.counts
+    }
+
     /// Checks an access. One of no bytes needs no key.
     #[inline]
     pub fn grant(&self, user: User, target: Target, right: Access) -> Result<Grant<'_>, Cause> {

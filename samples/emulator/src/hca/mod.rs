@@ -8,6 +8,7 @@
 pub mod dma;
 pub mod limits;
 
+mod census;
 mod commands;
 mod cq;
 mod events;

@@ -44,6 +44,10 @@ impl Groups {
         });
     }
 
+    pub fn attachments(&self) -> usize {
+        self.0.values().map(Vec::len).sum()
+    }
+
     /// The lowest QP number above `qpn` in the group.
     pub fn member_after(&self, gid: &Gid, qpn: u32) -> Option<u32> {
         let members = self.0.get(gid)?;

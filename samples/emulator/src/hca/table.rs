@@ -63,6 +63,10 @@ impl<T> Table<T> {
         self.slots[slot].1.take()
     }
 
+    pub fn count(&self) -> usize {
+        self.slots.len() - self.free.len()
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = (u32, &T)> {
         (self.slots.iter()).filter_map(|(number, object)| Some((*number, object.as_deref()?)))
     }

@@ -90,7 +90,7 @@ fn converse(
 /// Carries out all of a request or none of it, and returns the text of the reply.
 pub fn obey<'a>(fabric: &mut Fabric, mut request: impl Iterator<Item = &'a str>) -> Result<String> {
     let (mut all, mut seed) = (Plan::default(), None);
-    let [mut clear, mut check, mut report, mut sync] = [false; 4];
+    let [mut clear, mut check, mut report, mut objects, mut sync] = [false; 5];
     while let Some(word) = request.next() {
         let mut argument = || {
             request
@@ -108,8 +108,11 @@ pub fn obey<'a>(fabric: &mut Fabric, mut request: impl Iterator<Item = &'a str>)
             "clear" => clear = true,
             "check" => check = true,
             "report" => report = true,
+            "objects" => objects = true,
             "sync" => sync = true,
-            _ => bail!("{word:?} is none of fault, plan, seed, clear, check, report and sync"),
+            _ => bail!(
+                "{word:?} is none of fault, plan, seed, clear, check, report, objects and sync"
+            ),
         }
     }
     all.seed = seed.or(all.seed);
@@ -127,8 +130,17 @@ pub fn obey<'a>(fabric: &mut Fabric, mut request: impl Iterator<Item = &'a str>)
         tell(vec![SYNC_LINE.into()]);
         fabric.check_capture()?;
     }
-    let lines = fabric.report().into_iter().filter(|_| report);
-    Ok(lines.map(|line| line + "\n").collect())
+    let mut lines = if report { fabric.report() } else { Vec::new() };
+    if objects {
+        lines.extend((0..fabric.shape().nodes).map(|node| objects_of(fabric, node)));
+    }
+    Ok(lines.into_iter().map(|line| line + "\n").collect())
+}
+
+fn objects_of(fabric: &mut Fabric, node: usize) -> String {
+    let counts = fabric.hca(node).census();
+    let counts = counts.map(|(kind, count)| format!("{kind}={count}"));
+    format!("node{node} {}", counts.join(" "))
 }
 
 pub(super) fn tell(notes: Vec<String>) {

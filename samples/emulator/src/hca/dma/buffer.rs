@@ -14,6 +14,10 @@ impl Quota {
     pub fn new(extents: usize) -> Self {
         Self(Rc::new(Cell::new(extents)))
     }
+
+    pub fn left(&self) -> usize {
+        self.0.get()
+    }
 }
 
 /// An extent, by the offset in the buffer at which it ends.
