@@ -17,6 +17,7 @@ const MIB: usize = 1 << 20;
 const SMALL: usize = 64;
 /// Large enough that the device, and not this thread, sets the pace.
 const BLOCK: usize = 256 << 10;
+const SHORT_WAIT: Duration = Duration::from_micros(80);
 const STREAM_TIME: Duration = Duration::from_secs(1);
 
 /// A write from the first half of a region to its second.
@@ -123,19 +124,29 @@ pub fn behind_bulk(rig: &Rig) -> Result<()> {
     post_bulk()?;
     next_completion(&bulk_cq)?;
 
-    let mut times = Vec::new();
-    post_bulk()?;
-    for _ in 0..MESSAGES {
+    let beside_bulk = |sample: &mut dyn FnMut() -> Result<f64>| -> Result<Vec<f64>> {
+        let mut samples = Vec::with_capacity(MIB);
         post_bulk()?;
-        loop {
-            times.push(probe()?);
-            if let Some(completion) = bulk_cq.poll()? {
-                succeeded(completion)?;
-                break;
+        for _ in 0..MESSAGES {
+            post_bulk()?;
+            loop {
+                samples.push(sample()?);
+                if let Some(completion) = bulk_cq.poll()? {
+                    succeeded(completion)?;
+                    break;
+                }
             }
         }
-    }
-    next_completion(&bulk_cq)?;
+        next_completion(&bulk_cq).map(|_| samples)
+    };
+    let mut times = beside_bulk(&mut { probe })?;
+    // A wait that needs no device shows how long the host keeps this thread from running.
+    let mut stalls = beside_bulk(&mut || {
+        let start = Instant::now();
+        while start.elapsed() < SHORT_WAIT {}
+        Ok(start.elapsed().as_secs_f64() * 1e6)
+    })?;
+    report("stall", quantile(&mut stalls, 1.0), "us");
     report("alone", quantile(&mut alone, 0.5), "us");
     for (name, share) in [("median", 0.5), ("p99", 0.99), ("worst", 1.0)] {
         report(name, quantile(&mut times, share), "us");

@@ -42,6 +42,7 @@ const RUNS: [(&str, &[Figure]); 3] = [
             ("median", "us", "64 B write beside 1 GiB, median"),
             ("p99", "us", P99),
             ("worst", "us", WORST),
+            ("stall", "us", "80 us of spinning beside 1 GiB, worst"),
         ],
     ),
 ];
