@@ -39,11 +39,10 @@ impl System {
         let system = Self {
             root: root.trim_end().into(),
         };
-        output_of(
-            Command::new("cp")
-                .arg("-aT")
-                .args([&original, &system.root]),
-        )?;
+        // Not `--archive`: an ACL there names a group that a plain user's namespace lacks.
+        let mut copy = Command::new("cp");
+        copy.args(["-RT", "--no-dereference", "--preserve=timestamps"]);
+        output_of(copy.args([&original, &system.root]))?;
         Ok(system)
     }
 
