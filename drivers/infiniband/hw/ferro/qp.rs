@@ -88,9 +88,16 @@ impl Qp<'_> {
             attach: attach.into(),
             ..Default::default()
         };
+        // uverbs checks its users' memberships, but a kernel consumer may name one that it lacks.
+        let may_be_mistaken = matches!(self.queues, Queues::Kernel(_));
         match control.run(command) {
-            // The core will not destroy a QP that it believes to be attached.
-            Err(_) if !attach && control.is_dead() => Ok(()),
+            Err(EINVAL) if may_be_mistaken => Err(EINVAL),
+            // The core never tries again, and will not destroy a QP that it believes to be attached.
+            Err(error) if !attach => {
+                let number = self.handle.number;
+                control.give_up(fmt!("it did not detach QP {}: {:?}", number, error));
+                Ok(())
+            }
             result => result.map(drop),
         }
     }
