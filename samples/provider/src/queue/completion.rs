@@ -50,6 +50,14 @@ impl CompletionQueue {
         self.advance(removed);
     }
 
+    /// Marks a new ring with an index that this queue cannot have. Returns a test of whether the
+    /// device has since moved there, which overwrites the mark.
+    pub fn watch_move(&self, new: &SharedRing) -> impl Fn(&SharedRing) -> bool {
+        let mark = self.taken.wrapping_sub(1);
+        (new.words.get(Word::DeviceIndex)).store(mark, Ordering::Relaxed);
+        move |new| new.words.get(Word::DeviceIndex).load(Ordering::Acquire) != mark
+    }
+
     /// Follows the device to a ring into which it has copied this one.
     pub fn move_to(&mut self, ring: SharedRing) {
         self.ring = ring;

@@ -8,7 +8,7 @@ use super::{
     is_within, plain, Message,
 };
 use crate::{
-    error::{check, pointer, status, Result, EINVAL, EOPNOTSUPP},
+    error::{check, pointer, status, Result, EINVAL, EIO, EOPNOTSUPP},
     queue::completion::{self, CompletionQueue},
     raw::{
         buffer::{Buffer, Resource},
@@ -175,8 +175,15 @@ pub unsafe extern "C" fn resize(handle: *mut sys::ibv_cq, entries: c_int) -> c_i
         let (mut request, mut reply) = (Message::new(request), plain());
 
         let (mut poller, mut arming) = (cq.poller.lock(), cq.arming.lock());
+        let has_moved = poller.queue.watch_move(&ring);
         // SAFETY: The verbs contract.
-        check(unsafe { command!(ibv_cmd_resize_cq(handle, entries), request, reply) })?;
+        let code = unsafe { command!(ibv_cmd_resize_cq(handle, entries), request, reply) };
+        // ib_core can still fail once the device has moved, when it copies its reply.
+        if !has_moved(&ring) {
+            return check(code).and(Err(EIO));
+        }
+        // SAFETY: The verbs contract.
+        unsafe { (*handle).cqe = geometry.depth() as c_int };
         *arming = ring.words;
         poller.queue.move_to(ring);
         poller.buffer = buffer;

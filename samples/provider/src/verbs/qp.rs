@@ -117,18 +117,27 @@ pub unsafe extern "C" fn modify(
         true => reply.bytes(),
         false => size_of_val(&reply.standard),
     };
-    // Only the extended command lets every bit of the mask through to the kernel.
-    // SAFETY: The verbs contract; the messages have at least the sizes given.
-    let outcome = check(unsafe {
-        sys::ibv_cmd_modify_qp_ex(
-            handle,
-            attributes,
-            mask,
-            request.start(),
-            request.bytes(),
-            reply.start(),
-            reply_bytes,
-        )
+    // Only the extended command has room for a reason, and lets a rate limit through to be refused.
+    // The plain one has no reply, so it cannot fail after the QP has changed.
+    let outcome = check(if explaining || mask as u32 >= sys::IBV_QP_RATE_LIMIT {
+        // SAFETY: The verbs contract; the messages have at least the sizes given.
+        unsafe {
+            sys::ibv_cmd_modify_qp_ex(
+                handle,
+                attributes,
+                mask,
+                request.start(),
+                request.bytes(),
+                reply.start(),
+                reply_bytes,
+            )
+        }
+    } else {
+        let mut request = plain();
+        // SAFETY: The verbs contract; the request has the size given.
+        unsafe {
+            sys::ibv_cmd_modify_qp(handle, attributes, mask, request.start(), request.bytes())
+        }
     });
 
     let mask = QpMask(mask as u32);
