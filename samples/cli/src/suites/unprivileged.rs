@@ -1,0 +1,32 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! A user without privileges who misuses rings, doorbells, keys and limits harms only themselves.
+
+use super::checked;
+use crate::commands::test::Harness;
+use anyhow::{ensure, Context, Result};
+use std::time::Duration;
+
+const LIMIT: Duration = Duration::from_secs(2 * 3600);
+
+pub fn cases(harness: &mut Harness) -> Result<()> {
+    misuse(harness, "misuse/node0", "");
+    Ok(())
+}
+
+pub fn soak(harness: &mut Harness) -> Result<()> {
+    misuse(harness, "long-misuse/node0", " --long");
+    Ok(())
+}
+
+/// Runs on node0, where no IOMMU would hide a device that reaches too far.
+fn misuse(harness: &mut Harness, name: &str, options: &str) {
+    let command = format!("ferro-unprivileged --seed {}{options}", harness.seed);
+    harness.guest_case(name, &checked::unmanaged(), |cluster| {
+        let running = cluster.nodes[0].start(command.split(' '))?;
+        let output = running.wait(LIMIT)?.success().context(command)?.stdout;
+        ensure!(output.contains("rounds beside it"), "nothing ran");
+        print!("{output}");
+        Ok(())
+    });
+}

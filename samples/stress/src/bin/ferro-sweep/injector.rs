@@ -1,0 +1,180 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! The two ways to fail the nth step of a call.
+
+use anyhow::{bail, Context, Result};
+use ferro_cli::control::Order;
+use ferro_stress::census::Census;
+use std::{
+    cell::Cell,
+    fs::{self, File},
+    ops::Range,
+    os::unix::fs::FileExt,
+    path::{Path, PathBuf},
+};
+
+/// More steps than any call has.
+const NEVER: u32 = 1 << 20;
+
+pub trait Injector {
+    /// Makes the nth step from now fail, counting from 1. With `None` it only counts them.
+    fn arm(&self, nth: Option<u32>) -> Result<()>;
+
+    /// Says how many steps it has failed, or counted.
+    fn disarm(&self) -> Result<u32>;
+
+    /// Whether steps include copies to and from user space.
+    fn fails_copies(&self) -> bool;
+}
+
+/// The emulator's `fail-command` fault.
+pub struct Commands<'a> {
+    census: &'a Census,
+    selector: String,
+}
+
+impl<'a> Commands<'a> {
+    /// All but `query-device`, which the driver sends by the clock.
+    pub fn any(census: &'a Census) -> Self {
+        let selector = format!("node={}", census.node);
+        Self { census, selector }
+    }
+
+    pub fn named(census: &'a Census, command: &str) -> Self {
+        let selector = format!("node={} command={command}", census.node);
+        Self { census, selector }
+    }
+}
+
+impl Injector for Commands<'_> {
+    fn arm(&self, nth: Option<u32>) -> Result<()> {
+        let fault = match nth {
+            Some(nth) => format!("fail-command {} nth={nth}", self.selector),
+            None => format!("hang-command {} every=1 time=1us", self.selector),
+        };
+        self.census.emulator.ask(&[Order::Fault(fault)]).map(drop)
+    }
+
+    fn disarm(&self) -> Result<u32> {
+        let report = self.census.emulator.ask(&[Order::Clear, Order::Report])?;
+        match Vec::from_iter(report.split_whitespace())[..] {
+            [.., "never", "fired"] => Ok(0),
+            [.., "fired", "once"] => Ok(1),
+            [.., "fired", count, "times"] => Ok(count.parse()?),
+            _ => bail!("unreadable report: {report}"),
+        }
+    }
+
+    fn fails_copies(&self) -> bool {
+        false
+    }
+}
+
+pub enum Scope {
+    All,
+    /// Only what is within a few stack frames of the driver's code.
+    Driver,
+}
+
+/// The kernel's fault injection: slab and page allocations, and user copies, of this thread.
+pub struct Kernel {
+    fail_nth: File,
+    is_counting: Cell<bool>,
+    /// Settings, and what to put back in them.
+    saved: Vec<(PathBuf, String)>,
+}
+
+impl Kernel {
+    pub fn new(scope: Scope) -> Result<Self> {
+        let fail_nth = File::options()
+            .read(true)
+            .write(true)
+            .open("/proc/thread-self/fail-nth")
+            .context("this kernel has no fault injection; use --kernel debug")?;
+        let mut this = Self {
+            fail_nth,
+            is_counting: Cell::new(false),
+            saved: Vec::new(),
+        };
+        let symbols = fs::read_to_string("/proc/kallsyms")?;
+        // The DMA checker would turn itself off at its first failed allocation.
+        let spared = code_of(&symbols, |line| line.ends_with(" add_dma_entry"))?;
+        let driver = code_of(&symbols, |line| line.ends_with("[ferro]"))?;
+        for (kind, depth) in [
+            ("failslab", 8),
+            ("fail_page_alloc", 12),
+            ("fail_usercopy", 4),
+        ] {
+            // A stack dump for each failure would be slow, and would bury real reports.
+            this.set(kind, "verbose", 0)?;
+            this.set(kind, "reject-start", spared.start)?;
+            this.set(kind, "reject-end", spared.end)?;
+            if let Scope::Driver = scope {
+                this.set(kind, "stacktrace-depth", depth)?;
+                this.set(kind, "require-start", driver.start)?;
+                this.set(kind, "require-end", driver.end)?;
+            }
+        }
+        this.set("failslab", "ignore-gfp-wait", 0)?;
+        for setting in ["ignore-gfp-wait", "ignore-gfp-highmem", "min-order"] {
+            this.set("fail_page_alloc", setting, 0)?;
+        }
+        Ok(this)
+    }
+
+    fn set(&mut self, kind: &str, setting: &str, value: u64) -> Result<()> {
+        let path = Path::new("/sys/kernel/debug").join(kind).join(setting);
+        let old = fs::read_to_string(&path).with_context(|| format!("{path:?}"))?;
+        fs::write(&path, value.to_string())?;
+        self.saved.push((path, old));
+        Ok(())
+    }
+}
+
+/// The addresses from the first of the chosen functions to the end of the last.
+fn code_of(symbols: &str, is_chosen: impl Fn(&str) -> bool) -> Result<Range<u64>> {
+    let address = |line: &str| u64::from_str_radix(line.get(..16)?, 16).ok();
+    let is_code = |line: &&str| matches!(line.get(17..18), Some("t" | "T"));
+    let chosen = symbols.lines().filter(|line| is_chosen(line));
+    let starts: Vec<_> = chosen.filter(is_code).filter_map(address).collect();
+    let first = *starts.iter().min().context("a symbol is missing")?;
+    let last = *starts.iter().max().unwrap_or(&first);
+    let later = symbols.lines().filter_map(address).filter(|&at| at > last);
+    Ok(first..later.min().unwrap_or(u64::MAX))
+}
+
+impl Injector for Kernel {
+    fn arm(&self, nth: Option<u32>) -> Result<()> {
+        self.is_counting.set(nth.is_none());
+        let text = nth.unwrap_or(NEVER).to_string();
+        Ok(self.fail_nth.write_all_at(text.as_bytes(), 0)?)
+    }
+
+    fn disarm(&self) -> Result<u32> {
+        // Each of these calls makes a copy that may be the nth step, which disarms as well.
+        let mut text = [0; 16];
+        let length = self.fail_nth.read_at(&mut text, 0);
+        let _ = self.fail_nth.write_at(b"0", 0);
+        let left: u32 = match length {
+            Err(error) if error.raw_os_error() == Some(libc::EFAULT) => 1,
+            length => String::from_utf8_lossy(&text[..length?]).trim().parse()?,
+        };
+        Ok(match self.is_counting.get() {
+            true => NEVER - left,
+            false => (left == 0).into(),
+        })
+    }
+
+    fn fails_copies(&self) -> bool {
+        true
+    }
+}
+
+impl Drop for Kernel {
+    fn drop(&mut self) {
+        for (path, old) in &self.saved {
+            // Without `fail-nth` none of them fails anything.
+            let _ = fs::write(path, old);
+        }
+    }
+}

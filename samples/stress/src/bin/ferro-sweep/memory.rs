@@ -1,0 +1,168 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! Contexts, domains, regions, windows and address handles.
+
+use crate::{trial::Trial, verb, Verb};
+use anyhow::{ensure, Result};
+use ferro_abi::command::MAX_EXTENTS_PER_COMMAND;
+use ferro_stress::loopback::{next_success, same_bytes, Loopback, ALL_RIGHTS, QKEY};
+use ferro_verbs::{
+    pattern, Access, Binding, Context, Destination, Memory, Mr, MwType, Op, QpType, Remote, SendWr,
+    PAGE,
+};
+use std::fs::File;
+
+pub fn verbs() -> Vec<Verb> {
+    vec![
+        verb("context", context),
+        verb("pd", pd),
+        verb("xrcd", |rig, trial| {
+            let xrcd = trial.create(|| rig.context.private_xrcd())?;
+            Ok(xrcd.create_target().map(drop)?)
+        }),
+        verb("xrcd/shared", |rig, trial| {
+            // An exclusive second call shows that the failed one left no domain on the file.
+            let file = File::create("/tmp/ferro-sweep.xrcd")?;
+            let xrcd = trial.create(|| rig.context.shared_xrcd(&file, true, true))?;
+            Ok(xrcd.create_target().map(drop)?)
+        }),
+        verb("mr", |rig, trial| region(rig, trial, 3)),
+        verb("mr/scattered", |rig, trial| {
+            region(rig, trial, 2 * MAX_EXTENTS_PER_COMMAND as usize)
+        }),
+        verb("rereg/memory", new_memory),
+        verb("rereg/access", new_access),
+        verb("rereg/pd", new_pd),
+        verb("mw/1", |rig, trial| window(rig, trial, MwType::TYPE_1)),
+        verb("mw/2", |rig, trial| window(rig, trial, MwType::TYPE_2)),
+        verb("ah", address_handle).without_commands(),
+    ]
+}
+
+/// libibverbs lists the devices first, and has its own ideas of which error to give.
+fn context(_: &Loopback, trial: &Trial) -> Result<()> {
+    let opened = trial.attempt(|| Context::open(None).map_err(|error| error.errno))?;
+    let context = opened.or_else(|_| Context::open(None))?;
+    let rig = Loopback::on(context.alloc_pd()?, context)?;
+    rig.echo(&rig.looped_qp(QpType::UC)?, None)
+}
+
+fn pd(rig: &Loopback, trial: &Trial) -> Result<()> {
+    let pd = trial.create(|| rig.context.alloc_pd())?;
+    let rig = Loopback::on(pd, rig.context.clone())?;
+    rig.echo(&rig.looped_qp(QpType::UC)?, None)
+}
+
+fn filled_page(seed: u64) -> Result<Memory> {
+    let memory = Memory::new(PAGE)?;
+    memory.write(0, &pattern::bytes(PAGE, seed));
+    Ok(memory)
+}
+
+/// Fails unless a peer in the rig's PD reads these bytes there.
+fn serves(rig: &Loopback, at: Remote, bytes: &[u8]) -> Result<()> {
+    same_bytes(&rig.read_page(&rig.looped_qp(QpType::RC)?, at)?, bytes)
+}
+
+fn region(rig: &Loopback, trial: &Trial, pages: usize) -> Result<()> {
+    let memory = Memory::new(pages * PAGE)?;
+    // Neighbours that are touched far apart in time are not neighbours on the bus.
+    for page in (0..pages).step_by(2).chain((1..pages).step_by(2)) {
+        memory.write(page * PAGE, &page.to_le_bytes());
+    }
+    let mr = trial.create(|| rig.pd.register(&memory, ALL_RIGHTS))?;
+    let last = (pages - 1) * PAGE;
+    serves(rig, mr.at(last), &mr.read(last, PAGE))
+}
+
+/// Tries a re-registration, after which the region must be wholly old or wholly new.
+///
+/// ib_core copies its reply after the driver is done, and cannot undo the change if that fails. So
+/// ibv_rereg_mr(3) promises nothing of the region after an error; we allow this one case.
+fn reregister(
+    trial: &Trial,
+    mut mr: Mr,
+    change: impl Fn(&mut Mr) -> ferro_verbs::Result,
+    is_old: impl Fn() -> Result<()>,
+    is_new: impl Fn() -> Result<()>,
+) -> Result<()> {
+    if trial.verb(|| change(&mut mr))?.is_none() {
+        match is_old() {
+            Err(_) if trial.failed_a_copy() => return is_new(),
+            verdict => verdict?,
+        }
+        change(&mut mr)?;
+    }
+    is_new()
+}
+
+fn new_memory(rig: &Loopback, trial: &Trial) -> Result<()> {
+    let (old, new) = (filled_page(1)?, filled_page(2)?);
+    let mr = rig.pd.register(&old, ALL_RIGHTS)?;
+    let rkey = mr.at(0).rkey;
+    let is = |memory: &Memory| {
+        let addr = memory.address();
+        serves(rig, Remote { addr, rkey }, &memory.to_vec())
+    };
+    let change = |mr: &mut Mr| mr.reregister(None, Some(&new), None);
+    reregister(trial, mr, change, || is(&old), || is(&new))
+}
+
+/// The driver must pin the pages anew, for writing.
+fn new_access(rig: &Loopback, trial: &Trial) -> Result<()> {
+    let memory = filled_page(3)?;
+    let mr = rig.pd.register(&memory, Access::REMOTE_READ)?;
+    let (at, word) = (mr.at(0), mr.sge(0, 8));
+    let is_writable = || -> Result<bool> {
+        serves(rig, at, &memory.to_vec())?;
+        let qp = rig.looped_qp(QpType::RC)?;
+        qp.post_send(&[SendWr::new(Op::Write(at), word, &Destination::Connected)])?;
+        Ok(next_success(&rig.cq).is_ok())
+    };
+    let is = |wanted| {
+        ensure!(is_writable()? == wanted, "writable should be {wanted}");
+        Ok(())
+    };
+    let change = |mr: &mut Mr| mr.reregister(None, None, Some(ALL_RIGHTS));
+    reregister(trial, mr, change, || is(false), || is(true))
+}
+
+fn new_pd(rig: &Loopback, trial: &Trial) -> Result<()> {
+    let other = Loopback::on(rig.context.alloc_pd()?, rig.context.clone())?;
+    let mr = rig.pd.register(&filled_page(4)?, ALL_RIGHTS)?;
+    let (at, bytes) = (mr.at(0), mr.to_vec());
+    let is_in = |rig| serves(rig, at, &bytes);
+    let change = |mr: &mut Mr| mr.reregister(Some(&other.pd), None, None);
+    reregister(trial, mr, change, || is_in(rig), || is_in(&other))
+}
+
+fn window(rig: &Loopback, trial: &Trial, kind: MwType) -> Result<()> {
+    let mr = rig.pd.register(&filled_page(5)?, ALL_RIGHTS)?;
+    let qp = rig.looped_qp(QpType::RC)?;
+    let mw = trial.create(|| rig.pd.alloc_mw(kind))?;
+    let binding = Binding {
+        mr: &mr,
+        offset: 0,
+        len: PAGE,
+        access: Access::REMOTE_READ,
+    };
+    if kind == MwType::TYPE_1 {
+        qp.bind(0, &mw, binding)?;
+    } else {
+        let (mw, rkey) = (&mw, mw.rkey());
+        let bind = Op::Bind { mw, rkey, binding };
+        qp.post_send(&[SendWr::new(bind, Vec::new(), &Destination::Connected)])?;
+    }
+    next_success(&rig.cq)?;
+    let (addr, rkey) = (mr.address(), mw.rkey());
+    same_bytes(&rig.read_page(&qp, Remote { addr, rkey })?, &mr.to_vec())
+}
+
+fn address_handle(rig: &Loopback, trial: &Trial) -> Result<()> {
+    let qp = rig.looped_qp(QpType::UD)?;
+    let path = rig.address.global_path_to(rig.address.lid, rig.address.gid);
+    let ah = trial.create(|| rig.pd.create_ah(path))?;
+    qp.post_recv(&rig.receive())?;
+    let (qp_num, qkey) = (qp.number(), QKEY);
+    rig.deliver(&qp, &Destination::Datagram { ah, qp_num, qkey })
+}

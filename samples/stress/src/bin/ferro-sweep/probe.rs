@@ -1,0 +1,109 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! Binding the driver, which probes in the thread that asks for it.
+
+use crate::{
+    injector::Injector,
+    trial::{Sweep, Trial},
+};
+use anyhow::{ensure, Context, Result};
+use ferro_stress::{
+    census::{Census, Counts},
+    loopback::{wait_for, Loopback},
+};
+use ferro_verbs::QpType;
+use std::{
+    fs::{self, File},
+    io::Write,
+    path::Path,
+};
+
+const DRIVER: &str = "/sys/bus/pci/drivers/ferro";
+const DEVICE: &str = "/sys/class/infiniband/ferro0";
+/// This count depends on where the kernel finds pages for its own rings.
+const EXTENTS: &str = "device extents";
+
+/// The HCA's PCI function, and the counts while it is bound and idle.
+pub struct Function<'a> {
+    census: &'a Census,
+    address: String,
+    idle: Counts,
+}
+
+impl<'a> Function<'a> {
+    pub fn new(census: &'a Census) -> Result<Self> {
+        let link = fs::read_link(format!("{DEVICE}/device"))?;
+        let address = link.file_name().context("no PCI address")?;
+        Ok(Self {
+            census,
+            address: address.to_string_lossy().into(),
+            idle: census.take()?.without(EXTENTS),
+        })
+    }
+
+    pub fn unbind(&self) -> Result<()> {
+        fs::write(format!("{DRIVER}/unbind"), &self.address).context("cannot unbind")?;
+        self.is_unbound()
+    }
+
+    fn is_unbound(&self) -> Result<()> {
+        let address = &self.address;
+        for path in [
+            DEVICE.into(),
+            format!("{DRIVER}/{address}"),
+            format!("/sys/kernel/debug/ferro-{address}"),
+            format!("/sys/bus/pci/devices/{address}/msi_irqs"),
+        ] {
+            ensure!(!Path::new(&path).exists(), "{path} is left");
+        }
+        let contexts = self.census.take()?.of("device contexts");
+        ensure!(contexts == 0, "the device is left running");
+        Ok(())
+    }
+
+    /// Binds the driver, which must work and hold as much as it did at first.
+    pub fn restore(&self) -> Result<()> {
+        fs::write(format!("{DRIVER}/bind"), &self.address).context("cannot bind")?;
+        wait_for("an active port", || {
+            let state = fs::read_to_string(format!("{DEVICE}/ports/1/state"))?;
+            Ok(state.contains("ACTIVE").then_some(()))
+        })?;
+        let rig = Loopback::open()?;
+        rig.echo(&rig.looped_qp(QpType::RC)?, None)?;
+        drop(rig);
+        (self.census.take()?.without(EXTENTS)).must_equal(&self.idle)
+    }
+
+    /// Starts and ends unbound.
+    fn probe(&self, trial: &Trial) -> Result<()> {
+        let mut file = File::options().write(true).open(format!("{DRIVER}/bind"))?;
+        let outcome = trial.attempt(|| {
+            let written = file.write_all(self.address.as_bytes());
+            written.map_err(|error| error.raw_os_error().unwrap_or(0))
+        })?;
+        if outcome.is_err() {
+            return self.is_unbound();
+        }
+        // ib_core goes on without a client that failed, so only the driver itself must work.
+        fs::read_to_string(format!("{DEVICE}/ports/1/lid")).context("the port is mute")?;
+        self.unbind()
+    }
+}
+
+pub fn run(sweep: &mut Sweep, name: &str, injector: &dyn Injector) -> Result<()> {
+    let census = sweep.census.clone();
+    let function = Function::new(&census)?;
+    function.unbind()?;
+    sweep.run(name, injector, |trial| function.probe(trial))?;
+    function.restore()
+}
+
+/// Fails only the first step, which must fail the probe.
+pub fn fail_first(census: &Census, injector: &dyn Injector) -> Result<()> {
+    let function = Function::new(census)?;
+    function.unbind()?;
+    let trial = Trial::new(census, injector, Some(1));
+    function.probe(&trial)?;
+    ensure!(trial.was_refused(), "probe outlived its first command");
+    function.restore()
+}

@@ -1,0 +1,276 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! Queues whose rings and doorbell the program writes itself, past the provider.
+
+use anyhow::{Context as _, Result};
+use ferro_abi::{
+    completion::{Completion, Queue},
+    registers::QP_DOORBELL,
+    ring::{Ring, Word},
+    user::DOORBELL_MMAP_OFFSET,
+    work::{ReceiveHeader, SendFlags, SendHeader, SendOpcode, Sge},
+};
+use ferro_stress::loopback::{wait_for, Loopback, ALL_RIGHTS};
+use ferro_verbs::{
+    Allocator, Context, Cq, CqInit, Memory, Mr, Pd, Qp, QpInit, QpType, Srq, State, PAGE,
+};
+use std::{
+    io,
+    os::fd::AsRawFd,
+    ptr,
+    sync::atomic::{fence, Ordering},
+};
+use zerocopy::{FromZeros, IntoBytes};
+
+pub const DEPTH: u32 = 16;
+pub const OWN_BYTES: usize = 4 * PAGE;
+
+/// A mapping of a context's uverbs file.
+pub struct Doorbell {
+    start: *mut libc::c_void,
+    bytes: usize,
+}
+
+impl Doorbell {
+    pub fn map(context: &Context, offset: u64, bytes: usize) -> io::Result<Self> {
+        let (access, file) = (libc::PROT_READ | libc::PROT_WRITE, context.as_raw_fd());
+        let (anywhere, offset) = (ptr::null_mut(), offset as i64);
+        // SAFETY: The kernel picks an unused address.
+        match unsafe { libc::mmap(anywhere, bytes, access, libc::MAP_SHARED, file, offset) } {
+            libc::MAP_FAILED => Err(io::Error::last_os_error()),
+            start => Ok(Self { start, bytes }),
+        }
+    }
+
+    pub fn of(context: &Context) -> io::Result<Self> {
+        Self::map(context, DOORBELL_MMAP_OFFSET, PAGE)
+    }
+
+    /// Tries to stretch the mapping over the next context's page.
+    pub fn grow(&mut self) -> io::Result<()> {
+        let bytes = self.bytes + PAGE;
+        // SAFETY: The mapping is ours, and nothing else points into it.
+        match unsafe { libc::mremap(self.start, self.bytes, bytes, libc::MREMAP_MAYMOVE) } {
+            libc::MAP_FAILED => return Err(io::Error::last_os_error()),
+            start => (self.start, self.bytes) = (start, bytes),
+        }
+        Ok(())
+    }
+
+    /// Writes at the offset, rounded down to suit the type.
+    pub fn write<T: IntoBytes>(&self, offset: usize, value: T) {
+        let place = self.start.cast::<T>();
+        // SAFETY: The place is aligned and within the mapping, to which no reference exists.
+        unsafe { (place.add(offset % self.bytes / size_of::<T>())).write_volatile(value) }
+    }
+
+    pub fn ring(&self, qpn: u32) {
+        self.write(QP_DOORBELL, qpn);
+    }
+}
+
+impl Drop for Doorbell {
+    fn drop(&mut self) {
+        // SAFETY: The mapping is ours.
+        unsafe { libc::munmap(self.start, self.bytes) };
+    }
+}
+
+#[derive(Clone)]
+pub struct RawRing {
+    pub memory: Memory,
+    pub geometry: Ring,
+}
+
+impl RawRing {
+    fn new(buffer: &Memory, offset: usize, geometry: Option<Ring>) -> Result<Self> {
+        let geometry = geometry.context("no such ring")?;
+        let memory = buffer.slice(offset, geometry.bytes());
+        Ok(Self { memory, geometry })
+    }
+
+    pub fn load(&self, word: Word) -> u32 {
+        let mut value = 0u32;
+        (self.memory).read_into(self.geometry.word_offset(word), value.as_mut_bytes());
+        fence(Ordering::SeqCst);
+        value
+    }
+
+    pub fn store(&self, word: Word, value: u32) {
+        fence(Ordering::SeqCst);
+        (self.memory).write(self.geometry.word_offset(word), value.as_bytes());
+        fence(Ordering::SeqCst);
+    }
+
+    pub fn overwrite(&self, index: u32, entry: &[u8]) {
+        self.memory.write(self.geometry.entry_offset(index), entry);
+    }
+
+    pub fn post(&self, entry: &[u8]) {
+        let index = self.load(Word::SoftwareIndex);
+        self.overwrite(index, entry);
+        self.store(Word::SoftwareIndex, index.wrapping_add(1));
+    }
+
+    /// What a completion queue holds.
+    pub fn completions(&self) -> impl Iterator<Item = Completion> + '_ {
+        (0..self.load(Word::DeviceIndex).min(self.geometry.depth())).map(|index| {
+            let mut entry = Completion::new_zeroed();
+            (self.memory).read_into(self.geometry.entry_offset(index), entry.as_mut_bytes());
+            entry
+        })
+    }
+}
+
+pub fn sge(address: u64, bytes: u32, key: u32) -> Sge {
+    Sge {
+        address,
+        bytes,
+        key,
+        reserved: [],
+    }
+}
+
+/// The header of a signalled request with one SGE.
+pub fn header(opcode: SendOpcode, operands: impl IntoBytes + zerocopy::Immutable) -> SendHeader {
+    let mut header = SendHeader {
+        opcode: opcode as u8,
+        flags: SendFlags::SIGNALED,
+        count: 1,
+        ..Default::default()
+    };
+    let bytes = operands.as_bytes();
+    header.operands.as_mut_bytes()[..bytes.len()].copy_from_slice(bytes);
+    header
+}
+
+pub fn send_entry(header: SendHeader, sges: &[Sge]) -> Vec<u8> {
+    [header.as_bytes(), sges.as_bytes()].concat()
+}
+
+pub fn receive_entry(count: u16, sge: Sge) -> Vec<u8> {
+    let header = ReceiveHeader {
+        sges: count,
+        ..Default::default()
+    };
+    [header.as_bytes(), sge.as_bytes()].concat()
+}
+
+/// A QP with a CQ of its own.
+pub struct End {
+    pub qp: Qp,
+    pub cq: Cq,
+    pub sends: RawRing,
+    /// The QP's own, or its SRQ's.
+    pub receives: RawRing,
+    pub completions: RawRing,
+    pub srq: Option<Srq>,
+}
+
+impl End {
+    /// Waits for the first completion of a queue.
+    pub fn completion(&self, queue: Queue) -> Result<Completion> {
+        wait_for("a completion", || {
+            let mut all = self.completions.completions();
+            Ok(all.find(|entry| entry.queue == queue as u8))
+        })
+    }
+}
+
+/// A context whose rings are in reach.
+pub struct User {
+    pub rig: Loopback,
+    pub doorbell: Doorbell,
+    /// The region lies between two pages that no key covers.
+    pub own: Mr,
+    surroundings: Memory,
+    allocator: Allocator,
+    parent: Pd,
+}
+
+impl User {
+    pub fn new() -> Result<Self> {
+        let (rig, allocator) = (Loopback::open()?, Allocator::default());
+        let surroundings = Memory::new(OWN_BYTES + 2 * PAGE)?;
+        Ok(Self {
+            doorbell: Doorbell::of(&rig.context)?,
+            own: (rig.pd).register(&surroundings.slice(PAGE, OWN_BYTES), ALL_RIGHTS)?,
+            parent: rig.pd.parent(false, Some(&allocator))?,
+            surroundings,
+            allocator,
+            rig,
+        })
+    }
+
+    /// An SGE in the user's own region.
+    pub fn sge(&self, offset: usize, bytes: u32) -> Sge {
+        sge(self.own.at(offset).addr, bytes, self.own.lkey())
+    }
+
+    pub fn plain_send(&self) -> Vec<u8> {
+        send_entry(header(SendOpcode::Send, ()), &[self.sge(0, 64)])
+    }
+
+    pub fn plain_receive(&self) -> Vec<u8> {
+        receive_entry(1, self.sge(PAGE, PAGE as u32))
+    }
+
+    fn newest_buffer(&self) -> Result<Memory> {
+        self.allocator.buffers().pop().context("no ring")
+    }
+
+    /// A QP in RESET.
+    pub fn end(&self, kind: QpType, with_srq: bool) -> Result<End> {
+        let cq = self.rig.context.create_cq_with(CqInit {
+            entries: 2 * DEPTH,
+            extended: true,
+            parent: Some(&self.parent),
+            ..CqInit::default()
+        })?;
+        let geometry = Ring::for_completions(cq.capacity());
+        let completions = RawRing::new(&self.newest_buffer()?, 0, geometry)?;
+        let srq = (with_srq.then(|| self.parent.create_srq(DEPTH, 1))).transpose()?;
+        let shared = self.newest_buffer()?;
+        let qp = self.parent.create_qp(QpInit {
+            srq: srq.as_ref(),
+            ..QpInit::new(kind, &cq, DEPTH)
+        })?;
+        let own = self.newest_buffer()?;
+        let sends = RawRing::new(&own, 0, Ring::for_sends(DEPTH, 1, 0))?;
+        let receives = match with_srq {
+            true => RawRing::new(&shared, 0, Ring::for_receives(DEPTH, 1)),
+            false => RawRing::new(&own, sends.memory.size(), Ring::for_receives(DEPTH, 1)),
+        }?;
+        Ok(End {
+            qp,
+            cq,
+            sends,
+            receives,
+            completions,
+            srq,
+        })
+    }
+
+    /// A sender and a receiver in RTS.
+    pub fn pair(&self, kind: QpType, with_srq: bool) -> Result<(End, End)> {
+        let (a, b) = (self.end(kind, false)?, self.end(kind, with_srq)?);
+        a.qp.bring_up(self.rig.towards(&b.qp), State::RTS)?;
+        b.qp.bring_up(self.rig.towards(&a.qp), State::RTS)?;
+        Ok((a, b))
+    }
+
+    pub fn send(&self, end: &End, entry: &[u8]) {
+        end.sends.post(entry);
+        self.doorbell.ring(end.qp.number());
+    }
+
+    /// Fails if a write has strayed, a read has reached the bystander, or a new QP does not work.
+    pub fn is_sound(&self) -> Result<()> {
+        for offset in [0, PAGE + OWN_BYTES] {
+            let page = self.surroundings.read(offset, PAGE);
+            anyhow::ensure!(page == [0; PAGE], "a write went outside the region");
+        }
+        crate::bystander::has_no_canary(&self.own)?;
+        self.rig.echo(&self.rig.looped_qp(QpType::RC)?, None)
+    }
+}

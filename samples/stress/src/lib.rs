@@ -1,0 +1,6 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! What the guest programs share.
+
+pub mod census;
+pub mod loopback;
