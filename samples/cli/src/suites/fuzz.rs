@@ -81,7 +81,9 @@ fn fuzz(program: &Path, target: &str, seed: u32) -> Result<String> {
         .spawn()?;
     let mut tail = VecDeque::new();
     for line in BufReader::new(fuzzer.stderr.take().expect("it is piped")).split(b'\n') {
-        tail.push_back(String::from_utf8_lossy(&line?).into_owned());
+        let line = String::from_utf8_lossy(&line?).into_owned();
+        // A run ends with a long list of quoted strings for a dictionary.
+        tail.extend(Some(line).filter(|line| !line.starts_with('"')));
         tail.drain(..tail.len().saturating_sub(LINES_SHOWN));
     }
     let (status, log) = (fuzzer.wait()?, Vec::from(tail).join("\n"));
