@@ -8,7 +8,11 @@ use crate::{
     process::readable,
     sys, Context, Element, Error, Opcode, Pd, Result, Status,
 };
-use std::{ptr, time::Duration};
+use std::{
+    ptr,
+    sync::{Arc, RwLock},
+    time::Duration,
+};
 
 /// `struct ibv_wc`. After an error only `id`, `status` and `qp_num` mean anything.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -91,6 +95,8 @@ pub struct Cq {
     pub(crate) handle: Handle<sys::ibv_cq>,
     extended: bool,
     timestamps: bool,
+    /// Shared during a resize, which the provider serialises, and exclusive while the size is read.
+    sizing: Arc<RwLock<()>>,
 }
 
 impl Context {
@@ -153,23 +159,34 @@ impl Context {
         let handle = unsafe { Handle::adopt("ibv_create_cq", cq, sys::ibv_destroy_cq) }?;
         let handle = handle.keeping(&(init.channel.cloned(), init.parent.cloned(), self.clone()));
         Ok(Cq {
-            handle,
             extended: init.extended,
             timestamps: init.timestamps,
+            ..Cq::plain(handle, Arc::default())
         })
     }
 }
 
 impl Cq {
+    pub(crate) fn plain(handle: Handle<sys::ibv_cq>, sizing: Arc<RwLock<()>>) -> Self {
+        Self {
+            handle,
+            extended: false,
+            timestamps: false,
+            sizing,
+        }
+    }
+
     pub fn element(&self) -> Element {
         Element::Object(self.handle.raw() as usize)
     }
 
     pub fn capacity(&self) -> u32 {
+        let _steady = self.sizing.write();
         field!(self.handle, cqe) as u32
     }
 
     pub fn resize(&self, entries: u32) -> Result {
+        let _changing = self.sizing.read();
         // SAFETY: The queue is live.
         check("ibv_resize_cq", unsafe {
             sys::ibv_resize_cq(self.handle.raw(), entries as i32)

@@ -3,7 +3,15 @@
 //! Shared ownership of one libibverbs object.
 
 use crate::{Error, Result};
-use std::{any::Any, cell::RefCell, ffi::c_int, mem, ptr, rc::Rc, thread};
+use std::{
+    any::Any,
+    cell::RefCell,
+    ffi::c_int,
+    mem, ptr,
+    rc::Rc,
+    sync::atomic::{AtomicPtr, Ordering},
+    thread,
+};
 
 pub(crate) type Destroy<T> = unsafe extern "C" fn(*mut T) -> c_int;
 
@@ -14,6 +22,8 @@ struct Owner<T> {
     object: *mut T,
     verb: &'static str,
     destroy: Destroy<T>,
+    /// Whether another thread's handle destroys the object.
+    is_lent: bool,
     parents: RefCell<Vec<Box<dyn Any>>>,
 }
 
@@ -36,8 +46,28 @@ impl<T> Handle<T> {
             object,
             verb,
             destroy,
+            is_lent: false,
             parents,
         })))
+    }
+
+    /// Makes handles that leave the object alone when they drop.
+    ///
+    /// # Safety
+    ///
+    /// The object outlives them, and what is done through them is thread-safe.
+    pub(crate) unsafe fn lender(&self) -> impl Fn() -> Self + Send + Sync + use<T> {
+        let (verb, destroy) = (self.0.verb, self.0.destroy);
+        let object = AtomicPtr::new(self.raw());
+        move || {
+            Self(Rc::new(Owner {
+                object: object.load(Ordering::Relaxed),
+                verb,
+                destroy,
+                is_lent: true,
+                parents: RefCell::default(),
+            }))
+        }
     }
 
     /// Keeps `parent` alive until the object has been destroyed.
@@ -63,6 +93,17 @@ impl<T> Handle<T> {
         Ok(())
     }
 
+    /// The error with which `verb`, the destructor, must refuse.
+    pub(crate) fn refusal(&self, verb: &str) -> c_int {
+        // SAFETY: The object is live. Should this free it, the process ends before any other use.
+        let code = unsafe { (self.0.destroy)(self.0.object) };
+        if code == 0 {
+            eprintln!("{verb} destroyed an object that is in use");
+            std::process::abort();
+        }
+        code
+    }
+
     pub(crate) fn raw(&self) -> *mut T {
         self.0.object
     }
@@ -76,7 +117,7 @@ impl<T> Clone for Handle<T> {
 
 impl<T> Drop for Owner<T> {
     fn drop(&mut self) {
-        if self.object.is_null() {
+        if self.object.is_null() || self.is_lent {
             return;
         }
         // SAFETY: By `adopt`'s contract; this was the last reference.
@@ -97,7 +138,7 @@ impl<T> Drop for Owner<T> {
 macro_rules! field {
     ($handle:expr, $field:ident) => {{
         let object = $handle.raw();
-        // SAFETY: A handle's object is live, and only this thread's verbs write its public fields.
+        // SAFETY: A handle's object is live, and no other thread's verb is writing this field.
         unsafe { (*object).$field }
     }};
 }

@@ -3,8 +3,8 @@
 //! Safe ownership of libibverbs objects, for tests and examples. It works on any device.
 //!
 //! Objects are reference-counted and keep alive whatever they were made from, so they may be
-//! dropped in any order. They stay on the thread that made them. Arguments reach libibverbs
-//! unchecked, so that a test can see how a device refuses them.
+//! dropped in any order. They stay on the thread that made them, unless they have a [`Lease`].
+//! Arguments reach libibverbs unchecked, so that a test can see how a device refuses them.
 //!
 //! # Panics
 //!
@@ -18,6 +18,8 @@ mod domain;
 mod error;
 mod event;
 mod handle;
+mod in_use;
+mod lease;
 mod memory;
 mod names;
 pub mod pattern;
@@ -39,6 +41,7 @@ pub use cq::{Channel, Completion, Cq, CqInit};
 pub use domain::{Ah, Allocator, Pd, Xrcd};
 pub use error::{errno, Error, Result};
 pub use event::{Element, Event};
+pub use lease::{Lease, Shared};
 pub use memory::{Memory, HUGE_PAGE, PAGE};
 pub use names::*;
 pub use qp::{Qp, QpCap, QpInit};
