@@ -41,6 +41,8 @@ fn sweep(harness: &mut Harness, node: usize, part: &str, sample: Option<u32>) {
         let running = cluster.nodes[node].start(command.split(' '))?;
         let output = running.wait(LIMIT)?.success().context(command)?.stdout;
         ensure!(output.contains(" steps, "), "nothing was swept");
+        let is_scattered = node == 1 || !output.contains("mr/scattered: 1 steps");
+        ensure!(is_scattered, "no region took several commands");
         print!("{output}");
         Ok(())
     });

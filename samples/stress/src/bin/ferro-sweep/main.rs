@@ -30,6 +30,10 @@ Usage: ferro-sweep PART [--sample N] [--seed N] [--only TEXT]
   --sample N      try N points of each, chosen by the seed, and the last
   --only TEXT     try the verbs whose names contain the text";
 
+/// Only the driver's own allocations are failed in this verb. If one fails in Linux 7.3's
+/// `create_xrc_qp_user`, ib_core keeps its hold on the XRCD, which can then never be closed.
+const XRC_TARGET: &str = "qp/xrc-recv";
+
 /// Makes what a verb needs, passes the call to the trial, and shows that the outcome works.
 type Scenario = Box<dyn Fn(&Loopback, &Trial) -> Result<()>>;
 
@@ -57,7 +61,7 @@ fn verb(name: &str, scenario: impl Fn(&Loopback, &Trial) -> Result<()> + 'static
     }
 }
 
-fn verbs(sweep: &mut Sweep, injector: &dyn Injector) -> Result<()> {
+fn verbs(sweep: &mut Sweep, injector: &dyn Injector, is_wanted: fn(&Verb) -> bool) -> Result<()> {
     let census = sweep.census.clone();
     let at_first = census.take()?;
     let rig = Loopback::open()?;
@@ -66,8 +70,7 @@ fn verbs(sweep: &mut Sweep, injector: &dyn Injector) -> Result<()> {
     ensure!(with_rig.of("device cqs") > at_first.of("device cqs"));
     ensure!(with_rig.of("pinned bytes") > 0);
     let all = [memory::verbs(), queues::verbs(), qp::verbs()];
-    let is_wanted = |verb: &&Verb| verb.reports_commands || injector.fails_copies();
-    for verb in all.iter().flatten().filter(is_wanted) {
+    for verb in all.iter().flatten().filter(|verb| is_wanted(verb)) {
         sweep.run(&verb.name, injector, |trial| {
             (verb.scenario)(&rig, trial)?;
             census.take()?.must_equal(&with_rig)
@@ -98,8 +101,15 @@ fn main() -> Result<()> {
         only,
     };
     match part.as_str() {
-        "verbs" => verbs(&mut sweep, &Kernel::new(Scope::All)?),
-        "verb-commands" => verbs(&mut sweep, &commands),
+        "verbs" => {
+            verbs(&mut sweep, &Kernel::new(Scope::All)?, |verb| {
+                verb.name != XRC_TARGET
+            })?;
+            verbs(&mut sweep, &Kernel::new(Scope::Driver)?, |verb| {
+                verb.name == XRC_TARGET
+            })
+        }
+        "verb-commands" => verbs(&mut sweep, &commands, |verb| verb.reports_commands),
         "fatal-commands" => fatal::run(&mut sweep),
         "probe" => probe::run(&mut sweep, &part, &Kernel::new(Scope::Driver)?),
         "probe-all" => probe::run(&mut sweep, &part, &Kernel::new(Scope::All)?),

@@ -28,7 +28,7 @@ pub fn verbs() -> Vec<Verb> {
         }),
         verb("mr", |rig, trial| region(rig, trial, 3)),
         verb("mr/scattered", |rig, trial| {
-            region(rig, trial, 2 * MAX_EXTENTS_PER_COMMAND as usize)
+            region(rig, trial, MAX_EXTENTS_PER_COMMAND as usize * 3 / 2)
         }),
         verb("rereg/memory", new_memory),
         verb("rereg/access", new_access),
@@ -65,8 +65,10 @@ fn serves(rig: &Loopback, at: Remote, bytes: &[u8]) -> Result<()> {
 }
 
 fn region(rig: &Loopback, trial: &Trial, pages: usize) -> Result<()> {
+    // SAFETY: The call touches no memory.
+    ensure!(unsafe { libc::prctl(libc::PR_SET_THP_DISABLE, 1u64, 0u64, 0u64, 0u64) } == 0);
     let memory = Memory::new(pages * PAGE)?;
-    // Neighbours that are touched far apart in time are not neighbours on the bus.
+    // Without huge pages, neighbours that are touched far apart in time lie apart on the bus.
     for page in (0..pages).step_by(2).chain((1..pages).step_by(2)) {
         memory.write(page * PAGE, &page.to_le_bytes());
     }
