@@ -23,14 +23,24 @@ use anyhow::{ensure, Context, Result};
 use process::Process;
 use std::fs;
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::thread;
 
 /// Dropping a cluster ends its processes, guests first, and removes its files.
 pub struct Cluster {
     pub nodes: Vec<Node>,
     pub emulator: Option<Emulator>,
-    _directory: Directory,
+    /// Whether the emulator was ended on purpose.
+    emulator_ended: AtomicBool,
+    site: Site,
+}
+
+/// What a guest boots from, and is plugged into.
+struct Site {
+    options: Options,
+    shares: Vec<Share>,
+    ethernet: ethernet::Switch,
+    directory: Directory,
 }
 
 /// A cluster's sockets, logs and copies of the built files. `/run` is private to this process.
@@ -50,6 +60,13 @@ impl Directory {
 
     fn file(&self, node: usize, purpose: &str) -> PathBuf {
         self.0.join(format!("node{node}.{purpose}"))
+    }
+
+    /// The same, without what an earlier guest of that node has left there.
+    fn vacant(&self, node: usize, purpose: &str) -> PathBuf {
+        let path = self.file(node, purpose);
+        let _ = fs::remove_file(&path);
+        path
     }
 }
 
@@ -80,9 +97,13 @@ impl Cluster {
         let emulator = has_hca
             .then(|| Emulator::start(options, &directory))
             .transpose()?;
-        ethernet::start((0..options.nodes).map(|node| directory.file(node, "ethernet")))?;
-        let boot = |index| Node::boot(index, options, &shares, &directory);
-        let nodes = side_by_side(0..options.nodes, boot);
+        let site = Site {
+            options: options.clone(),
+            shares,
+            ethernet: ethernet::Switch::new(options.nodes),
+            directory,
+        };
+        let nodes = side_by_side(0..options.nodes, |index| Node::boot(index, &site));
         // Guests fail too when the emulator does, but it has the reason.
         emulator
             .as_ref()
@@ -91,7 +112,8 @@ impl Cluster {
         let cluster = Self {
             nodes: nodes?,
             emulator,
-            _directory: directory,
+            emulator_ended: false.into(),
+            site,
         };
         if options.hca == Hca::Active {
             let started = cluster.start_subnet(options.subnet_manager);
@@ -107,10 +129,27 @@ impl Cluster {
         self.emulator.as_ref().context("the cluster has no HCA")
     }
 
+    /// Kills the emulator, and leaves the guests running.
+    pub fn end_emulator(&self) -> Result<()> {
+        let process = &self.emulator()?.process;
+        process.alive()?;
+        self.emulator_ended.store(true, Ordering::Relaxed);
+        process.end();
+        Ok(())
+    }
+
+    /// Gives a node that was powered off a new guest, and waits for the subnet to take it in.
+    pub fn boot_again(&self, index: usize) -> Result<()> {
+        let node = &self.nodes[index];
+        node.boot_again(&self.site)?;
+        self.join_subnet(node, self.site.options.subnet_manager)
+    }
+
     /// Fails, with the reason, if the emulator or a guest has stopped.
     pub fn alive(&self) -> Result<()> {
         self.emulator
             .as_ref()
+            .filter(|_| !self.emulator_ended.load(Ordering::Relaxed))
             .map(|emulator| emulator.process.alive())
             .transpose()?;
         self.nodes.iter().try_for_each(Node::alive)

@@ -9,22 +9,31 @@ pub mod checked;
 mod clients;
 mod cm;
 mod conformance;
+mod endurance;
 mod explain;
 mod faults;
+mod fuzz;
 mod host;
 mod hpc;
+mod injection;
 mod kbuild;
 mod kunit;
 mod lint;
 mod mask;
+mod model;
+mod packages;
 mod pyverbs;
+mod reboot;
 mod reload;
 mod run;
 mod service;
+mod setup;
 mod storage;
 mod subnet;
 mod tap;
+mod teardown;
 mod transports;
+mod unprivileged;
 
 use crate::commands::test::Suite;
 use anyhow::{ensure, Context, Result};
@@ -42,20 +51,26 @@ pub const GROUPS: &[&[Suite]] = groups! {
     cases:
     lint host kbuild;
     storage;
-    reload;
+    reload model unprivileged injection;
     subnet hpc cm;
     pyverbs;
     conformance kunit;
     transports clients mask abi bypass;
     explain faults capture;
     run;
+    packages setup;
 };
 
 /// The long forms.
 pub const SOAK_GROUPS: &[&[Suite]] = groups! {
     soak:
-    reload;
+    fuzz;
+    endurance;
+    teardown reboot;
+    reload unprivileged injection model;
     conformance;
+    packages;
+    setup;
 };
 
 /// Runs a command in the root that must succeed, and returns its stdout.

@@ -4,8 +4,9 @@
 
 use std::io::{self, BufReader, Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::PathBuf;
+use std::path::Path;
 use std::sync::mpsc::{self, SyncSender};
+use std::sync::{Arc, Mutex};
 use std::thread;
 
 /// A locally administered address; the last byte is the node's number.
@@ -21,28 +22,33 @@ pub fn address(node: usize) -> String {
     format!("{prefix}{node:02x}")
 }
 
-/// Listens on one socket for each node. The threads end when the guests do.
-pub fn start(sockets: impl Iterator<Item = PathBuf>) -> io::Result<()> {
-    let listeners = sockets
-        .map(UnixListener::bind)
-        .collect::<io::Result<Vec<_>>>()?;
-    let (ports, queues): (Vec<_>, Vec<_>) = listeners
-        .iter()
-        .map(|_| mpsc::sync_channel::<Vec<u8>>(QUEUE))
-        .unzip();
-    for (node, (listener, queue)) in listeners.into_iter().zip(queues).enumerate() {
-        let ports = ports.clone();
+/// The way to a node, once it has been plugged in.
+type Port = Mutex<Option<SyncSender<Vec<u8>>>>;
+
+pub struct Switch(Arc<[Port]>);
+
+impl Switch {
+    pub fn new(nodes: usize) -> Self {
+        Self((0..nodes).map(|_| Port::default()).collect())
+    }
+
+    /// Listens for a node's guest, in place of any earlier one. The threads end when the guests do.
+    pub fn plug(&self, node: usize, socket: &Path) -> io::Result<()> {
+        let listener = UnixListener::bind(socket)?;
+        let (port, queue) = mpsc::sync_channel::<Vec<u8>>(QUEUE);
+        *self.0[node].lock().unwrap() = Some(port);
+        let ports = self.0.clone();
         thread::spawn(move || {
             let (mut guest, _) = listener.accept()?;
             let incoming = guest.try_clone()?;
             thread::spawn(move || queue.iter().try_for_each(|frame| guest.write_all(&frame)));
             switch(node, incoming, &ports)
         });
+        Ok(())
     }
-    Ok(())
 }
 
-fn switch(from: usize, guest: UnixStream, ports: &[SyncSender<Vec<u8>>]) -> io::Result<()> {
+fn switch(from: usize, guest: UnixStream, ports: &[Port]) -> io::Result<()> {
     let mut guest = BufReader::new(guest);
     loop {
         let mut header = [0; HEADER];
@@ -59,7 +65,8 @@ fn switch(from: usize, guest: UnixStream, ports: &[SyncSender<Vec<u8>>]) -> io::
             .and_then(<[u8]>::first);
         for (to, port) in ports.iter().enumerate() {
             if to != from && only.is_none_or(|&node| usize::from(node) == to) {
-                let _ = port.try_send(frame.clone());
+                let port = port.lock().unwrap();
+                let _ = port.as_ref().map(|port| port.try_send(frame.clone()));
             }
         }
     }

@@ -6,44 +6,46 @@ use super::console::{Console, MARK};
 use super::link::{Job, Link};
 use super::process::Process;
 use super::running::Running;
-use super::{qemu, Directory};
-use crate::options::{Hca, Options};
-use crate::paths::Share;
+use super::{qemu, Site};
+use crate::options::Hca;
 use anyhow::{anyhow, bail, ensure, Context, Error, Result};
 use ferro_cli::{Message, Spawn};
 use std::ffi::OsStr;
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{io, thread};
 
 /// Deadlines only turn a hang into a message, so they allow for a debug kernel on a busy host.
 pub(super) const BOOT_LIMIT: Duration = Duration::from_secs(900);
-const COMMAND_LIMIT: Duration = Duration::from_secs(300);
+pub(super) const COMMAND_LIMIT: Duration = Duration::from_secs(300);
 /// For the last words of a guest that has stopped.
 const CONSOLE_LIMIT: Duration = Duration::from_secs(2);
 
 pub struct Node {
     pub name: String,
+    pub index: usize,
+    guest: Mutex<Arc<Guest>>,
+}
+
+/// One boot of a node.
+struct Guest {
     qemu: Process,
     console: Arc<Console>,
     link: Arc<Link>,
 }
 
-impl Node {
-    pub(super) fn boot(
-        index: usize,
-        options: &Options,
-        shares: &[Share],
-        directory: &Directory,
-    ) -> Result<Self> {
-        let name = format!("node{index}");
-        let listener = UnixListener::bind(directory.file(index, "agent"))?;
-        let command = qemu::command(index, options, shares, directory)?;
+impl Guest {
+    fn boot(name: &str, index: usize, site: &Site) -> Result<Arc<Self>> {
+        let (options, directory) = (&site.options, &site.directory);
+        site.ethernet
+            .plug(index, &directory.vacant(index, "ethernet"))?;
+        let listener = UnixListener::bind(directory.vacant(index, "agent"))?;
+        let command = qemu::command(index, options, &site.shares, directory)?;
         let log = directory.file(index, "log");
         let (qemu, serial) =
             Process::start(format!("{name}'s QEMU"), command, log, options.verbose)?;
-        let console = Console::watch(name.clone(), serial, options.verbose);
+        let console = Console::watch(name.into(), serial, options.verbose);
         let link = Link::open(accept(&listener, &qemu)?, BOOT_LIMIT).map_err(|error| {
             console.await_mark(usize::MAX, CONSOLE_LIMIT);
             let cause = match error.downcast_ref().map(io::Error::kind) {
@@ -53,24 +55,51 @@ impl Node {
             };
             anyhow!("{name} did not boot: {cause}{}", console.tail())
         })?;
-        let node = Self {
-            name,
+        Ok(Arc::new(Self {
             qemu,
             console,
             link,
-        };
+        }))
+    }
+}
 
-        for (index, share) in shares.iter().enumerate() {
+impl Node {
+    pub(super) fn boot(index: usize, site: &Site) -> Result<Self> {
+        let name = format!("node{index}");
+        let guest = Guest::boot(&name, index, site)?.into();
+        let node = Self { name, index, guest };
+        node.set_up(site).map(|()| node)
+    }
+
+    /// Ends the guest without warning, unless its kernel has something to report.
+    pub fn power_off(&self) -> Result<()> {
+        self.check_kernel()?;
+        self.guest().qemu.end();
+        Ok(())
+    }
+
+    pub(super) fn boot_again(&self, site: &Site) -> Result<()> {
+        let guest = Guest::boot(&self.name, self.index, site)?;
+        *self.guest.lock().unwrap() = guest;
+        self.set_up(site)
+    }
+
+    fn guest(&self) -> Arc<Guest> {
+        self.guest.lock().unwrap().clone()
+    }
+
+    fn set_up(&self, site: &Site) -> Result<()> {
+        for (index, share) in site.shares.iter().enumerate() {
             // Uncached, so that the host and the other nodes see each write at once.
             let mount = "mount --mkdir -t 9p -o trans=virtio,cache=none,msize=512000";
             let tag = qemu::share_tag(index);
             let words = mount.split(' ').chain([tag.as_str()]).map(OsStr::new);
-            node.run(words.chain([share.guest.as_os_str()]))?;
+            self.run(words.chain([share.guest.as_os_str()]))?;
         }
-        if options.hca == Hca::Active {
-            node.run_or_show_console(["ferro-up", "driver"])?;
+        if site.options.hca == Hca::Active {
+            self.run_or_show_console(["ferro-up", "driver"])?;
         }
-        Ok(node)
+        Ok(())
     }
 
     /// Loads the driver as a user would, and waits for the ports.
@@ -81,7 +110,7 @@ impl Node {
 
     fn run_or_show_console(&self, argv: [&str; 2]) -> Result<()> {
         let output = self.run(argv).map(drop);
-        output.map_err(|error| anyhow!("{error}{}", self.console.tail()))
+        output.map_err(|error| anyhow!("{error}{}", self.guest().console.tail()))
     }
 
     /// Starts a job whose messages go to `listener`.
@@ -90,19 +119,23 @@ impl Node {
         spawn: Spawn,
         listener: impl FnMut(Message) + Send + 'static,
     ) -> Result<Job> {
-        self.link
+        self.guest()
+            .link
             .spawn(spawn, Box::new(listener))
             .map_err(|_| self.stopped())
     }
 
     /// Starts a command in `/tmp`, with no input.
     pub fn start(&self, argv: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Result<Running> {
-        Running::start(
-            self,
-            argv.into_iter()
-                .map(|word| word.as_ref().to_owned())
-                .collect(),
-        )
+        let running = self.converse(argv)?;
+        running.end_input();
+        Ok(running)
+    }
+
+    /// Starts a command in `/tmp` that answers each line of input with a line.
+    pub fn converse(&self, argv: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Result<Running> {
+        let words = argv.into_iter().map(|word| word.as_ref().to_owned());
+        Running::start(self, words.collect())
     }
 
     /// Runs a command that must succeed, and returns its stdout.
@@ -116,18 +149,19 @@ impl Node {
     }
 
     pub(super) fn alive(&self) -> Result<()> {
-        self.qemu.alive().map_err(|_| self.stopped())
+        self.guest().qemu.alive().map_err(|_| self.stopped())
     }
 
     /// Fails if the kernel has reported a bug before this call.
     pub fn check_kernel(&self) -> Result<()> {
-        let seen = self.console.marks();
+        let console = &self.guest().console;
+        let seen = console.marks();
         // The command may have quietened the console.
         self.shell(&format!(
             "echo 5 >/proc/sys/kernel/printk; echo '<1>{MARK}' >/dev/kmsg"
         ))?;
-        let caught_up = self.console.await_mark(seen, COMMAND_LIMIT);
-        if let Some(report) = self.console.report() {
+        let caught_up = console.await_mark(seen, COMMAND_LIMIT);
+        if let Some(report) = console.report() {
             bail!("{}'s kernel reported a bug: {report}", self.name);
         }
         ensure!(caught_up, "{}'s console has stopped", self.name);
@@ -136,11 +170,12 @@ impl Node {
 
     /// Says why the agent no longer answers.
     pub(super) fn stopped(&self) -> Error {
-        self.console.await_mark(usize::MAX, CONSOLE_LIMIT);
-        match (self.console.report(), self.qemu.alive()) {
+        let Guest { console, qemu, .. } = &*self.guest();
+        console.await_mark(usize::MAX, CONSOLE_LIMIT);
+        match (console.report(), qemu.alive()) {
             (Some(report), _) => anyhow!("{}'s kernel crashed: {report}", self.name),
-            (None, Err(error)) => anyhow!("{error}{}", self.console.tail()),
-            (None, Ok(())) => anyhow!("{} stopped answering{}", self.name, self.console.tail()),
+            (None, Err(error)) => anyhow!("{error}{}", console.tail()),
+            (None, Ok(())) => anyhow!("{} stopped answering{}", self.name, console.tail()),
         }
     }
 }

@@ -56,6 +56,14 @@ impl Process {
         ended.map_or(Ok(()), |_| Err(self.failure()))
     }
 
+    /// Kills the process, and waits until it has gone.
+    pub fn end(&self) {
+        if let Ok(mut child) = self.child.lock() {
+            let _ = child.kill();
+            let _ = child.wait();
+        }
+    }
+
     /// Waits for a process that is known to be ending, and says how it ended.
     pub fn failure(&self) -> Error {
         let status = match self.child.lock().unwrap().wait() {
@@ -76,9 +84,6 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        if let Ok(child) = self.child.get_mut() {
-            let _ = child.kill();
-            let _ = child.wait();
-        }
+        self.end();
     }
 }

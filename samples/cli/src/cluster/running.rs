@@ -2,8 +2,9 @@
 
 //! A command in a guest whose output is collected.
 
+use super::node::COMMAND_LIMIT;
 use super::{Job, Node};
-use anyhow::{bail, ensure, Result};
+use anyhow::{bail, ensure, Context, Result};
 use ferro_cli::{Message, Spawn};
 use std::ffi::{OsStr, OsString};
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -45,7 +46,6 @@ impl<'a> Running<'a> {
             terminal: false,
         };
         let job = node.spawn(spawn, move |message| drop(sender.send(message)))?;
-        job.send(Message::Input(Vec::new()));
         Ok(Self {
             node,
             title,
@@ -110,6 +110,46 @@ impl<'a> Running<'a> {
                 self.title
             );
         }
+    }
+
+    /// Sends a line, whose answer must be taken before the next.
+    pub fn tell(&self, line: &str) {
+        self.job.send(Message::Input(format!("{line}\n").into()));
+    }
+
+    /// Takes the next line of the command's stdout.
+    pub fn answer(&mut self) -> Result<String> {
+        let deadline = Instant::now() + COMMAND_LIMIT;
+        loop {
+            if let Some(end) = self.stdout.iter().position(|&byte| byte == b'\n') {
+                let line = Vec::from_iter(self.stdout.drain(..=end));
+                return Ok(String::from_utf8_lossy(&line[..end]).into_owned());
+            }
+            let (title, output) = (&self.title, self.texts().concat());
+            if let Some(status) = self.status {
+                bail!("{title} exited with {status}\n{}", output.trim_end());
+            }
+            ensure!(
+                Instant::now() < deadline,
+                "{title} did not answer\n{output}"
+            );
+            self.ends_within(TURN)?;
+        }
+    }
+
+    pub fn ask(&mut self, line: &str) -> Result<String> {
+        self.tell(line);
+        self.answer().with_context(|| format!("asking {line:?}"))
+    }
+
+    pub(super) fn end_input(&self) {
+        self.job.send(Message::Input(Vec::new()));
+    }
+
+    /// Ends the command's input, upon which it must succeed.
+    pub fn finish(self) -> Result<()> {
+        self.end_input();
+        self.wait(COMMAND_LIMIT)?.success().map(drop)
     }
 
     /// Kills the command, and waits until it has gone.

@@ -4,7 +4,7 @@
 
 use super::service::{by_rdma, managed, says, SERVER};
 use super::{checked, cm};
-use crate::cluster::Cluster;
+use crate::cluster::{Cluster, Node};
 use crate::commands::test::Harness;
 use crate::traffic::Flow;
 use anyhow::{ensure, Context, Result};
@@ -15,9 +15,9 @@ const DATA_MIB: u64 = 8;
 const LIMIT: Duration = Duration::from_secs(300);
 const SUBSYSTEM: &str = "nqn.2026-01.test:ferro";
 
-/// Offers a RAM disk on node0 and connects node1 to it, as `/dev/nvme0n1`.
-pub fn attach_disk(cluster: &Cluster) -> Result<()> {
-    cluster.nodes[0].shell(&format!(
+/// Offers a RAM disk at an IPv4 address.
+pub fn offer_disk(node: &Node, address: &str) -> Result<()> {
+    node.shell(&format!(
         "cd /sys/kernel/config/nvmet 2>/dev/null && exit
          modprobe brd rd_nr=1 rd_size={kib}; modprobe nvmet-rdma
          mount -t configfs configfs /sys/kernel/config; cd /sys/kernel/config/nvmet
@@ -25,21 +25,38 @@ pub fn attach_disk(cluster: &Cluster) -> Result<()> {
          echo 1 >$disk/attr_allow_any_host
          printf /dev/ram0 >$disk/namespaces/1/device_path; echo 1 >$disk/namespaces/1/enable
          cd ports/1; echo rdma >addr_trtype; echo ipv4 >addr_adrfam
-         echo {SERVER} >addr_traddr; echo 4420 >addr_trsvcid
+         echo {address} >addr_traddr; echo 4420 >addr_trsvcid
          ln -s /sys/kernel/config/nvmet/$disk subsystems/",
         kib = DATA_MIB << 10
-    ))?;
-    // Guests that share a busy host could miss the default keep-alive time of 5 s.
-    cluster.nodes[1].shell(&format!(
-        "modprobe nvme-rdma; nvme connect -t rdma -a {SERVER} -n {SUBSYSTEM} --keep-alive-tmo 60
-         until [ -b /dev/nvme0n1 ]; do sleep 0.05; done"
     ))?;
     Ok(())
 }
 
-pub fn detach_disk(cluster: &Cluster) -> Result<()> {
-    let output = cluster.nodes[1].run(["nvme", "disconnect", "-n", SUBSYSTEM])?;
+/// Connects to the disk of the node with that index, with further options of `nvme connect`.
+pub fn connect(host: &Node, target: usize, options: &str) -> Result<()> {
+    // Guests that share a busy host could miss the default keep-alive time of 5 s.
+    host.shell(&format!(
+        "modprobe nvme-rdma
+         nvme connect -t rdma -a 198.51.100.{} -n {SUBSYSTEM} --keep-alive-tmo 60 {options}
+         until [ -b /dev/nvme?n1 ]; do sleep 0.05; done",
+        target + 1
+    ))?;
+    Ok(())
+}
+
+pub fn disconnect(host: &Node) -> Result<()> {
+    let output = host.run(["nvme", "disconnect", "-n", SUBSYSTEM])?;
     says(&output, &["disconnected 1 controller"])
+}
+
+/// Gives node1 a disk of node0's, as `/dev/nvme0n1`.
+pub fn attach_disk(cluster: &Cluster) -> Result<()> {
+    offer_disk(&cluster.nodes[0], SERVER)?;
+    connect(&cluster.nodes[1], 0, "")
+}
+
+pub fn detach_disk(cluster: &Cluster) -> Result<()> {
+    disconnect(&cluster.nodes[1])
 }
 
 /// fio reads back what it wrote. Comparing the two ends shows that it went to the right place.

@@ -1,0 +1,41 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! A node loses power under user and kernel traffic, and boots again.
+
+use super::service::managed;
+use super::teardown::load::Load;
+use super::{checked, storage};
+use crate::cluster::Cluster;
+use crate::commands::test::Harness;
+use anyhow::Result;
+
+/// The peer has no time to say goodbye, and comes back with the same addresses.
+fn reboot(cluster: &Cluster, victim: usize) -> Result<()> {
+    let mut load = Load::start(cluster, victim)?;
+    cluster.nodes[victim].power_off()?;
+    load.survivor.ask("lose-peer")?;
+    // Its disk was in its memory, so the one that comes back is another.
+    let survivor = &cluster.nodes[1 - victim];
+    survivor.shell("while grep -qx live /sys/class/nvme/*/state; do sleep 0.1; done")?;
+    storage::disconnect(survivor)?;
+
+    cluster.boot_again(victim)?;
+    load.replace_victim()?;
+    load.resume()?;
+    load.finish()?;
+    cluster.on_each(storage::disconnect).map(drop)
+}
+
+/// node0 takes the subnet manager with it. A reboot wipes what the checkers know, so each case has
+/// guests of its own.
+pub fn soak(harness: &mut Harness) -> Result<()> {
+    harness.guest_case("short/peer", &managed(2), |cluster| reboot(cluster, 1));
+    for victim in [1, 0] {
+        let name = format!("debug/node{victim}");
+        harness.guest_case(&name, &checked::managed(), |cluster| {
+            reboot(cluster, victim)
+        });
+        harness.shut_down();
+    }
+    Ok(())
+}

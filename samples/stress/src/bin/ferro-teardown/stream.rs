@@ -1,0 +1,190 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! One end of a checked RC stream between two guests, either of which may lose its device.
+
+use crate::flood::WRITABLE;
+use crate::{holds, Poisoned};
+use anyhow::{bail, ensure, Context as _, Result};
+use ferro_verbs::{
+    errno, pattern, Access, Completion, Context, Cq, Destination, EventType, Memory, Mr, Op,
+    Opcode, Qp, QpAttr, QpInit, QpType, RecvWr, Remote, SendWr, Srq, State, Status, PAGE,
+};
+use std::time::Duration;
+
+const BYTES: usize = 64 << 10;
+/// A round writes its bytes this often, reads them back, and sends their start.
+const WRITES: usize = 60;
+const DEPTH: u32 = 64;
+const RECEIVES: u32 = 4;
+
+pub struct Stream {
+    context: Context,
+    cq: Cq,
+    srq: Srq,
+    qp: Qp,
+    /// Has never had work, so that its first post must ring the doorbell.
+    idle: Qp,
+    outbox: Mr,
+    inbox: Mr,
+    echo: Mr,
+    messages: Mr,
+    first_psn: u32,
+    peer: Remote,
+    is_under_way: bool,
+    pub rounds: u64,
+    pub received: u64,
+    /// The status of the first request that failed.
+    pub failure: Option<Status>,
+}
+
+impl Stream {
+    pub fn open() -> Result<Self> {
+        let context = Context::open(None)?;
+        let (pd, cq) = (context.alloc_pd()?, context.create_cq(4 * DEPTH)?);
+        let srq = pd.create_srq(2 * RECEIVES, 1)?;
+        let register = |bytes| pd.register(&Memory::new(bytes)?, WRITABLE | Access::REMOTE_READ);
+        let stream = Self {
+            qp: pd.create_qp(QpInit {
+                srq: Some(&srq),
+                ..QpInit::new(QpType::RC, &cq, DEPTH)
+            })?,
+            idle: pd.create_qp(QpInit::new(QpType::RC, &cq, RECEIVES))?,
+            outbox: register(BYTES)?,
+            inbox: register(BYTES)?,
+            echo: register(BYTES)?,
+            messages: register(RECEIVES as usize * PAGE)?,
+            context,
+            cq,
+            srq,
+            // A new device gives out the old one's QP numbers.
+            first_psn: fastrand::u32(..1 << 24),
+            peer: Remote::default(),
+            is_under_way: false,
+            rounds: 0,
+            received: 0,
+            failure: None,
+        };
+        crate::flood::connect(&stream.context, &stream.idle, stream.idle.number())?;
+        (0..RECEIVES.into()).try_for_each(|slot| stream.post_receive(slot))?;
+        Ok(stream)
+    }
+
+    /// What the peer's [`Self::connect`] takes.
+    pub fn address(&self) -> Result<String> {
+        let (lid, Remote { addr, rkey }) = (self.context.port(1)?.lid, self.inbox.at(0));
+        Ok(format!(
+            "{lid} {} {} {addr} {rkey}",
+            self.qp.number(),
+            self.first_psn
+        ))
+    }
+
+    pub fn connect(&mut self, address: &str) -> Result<()> {
+        let [lid, qp, psn, addr, rkey] = Vec::from_iter(address.split(' '))[..] else {
+            bail!("{address:?} is no address");
+        };
+        let path = self.context.address(1)?.path_to(lid.parse()?, [0; 16]);
+        let attr = QpAttr {
+            timeout: 14,
+            sq_psn: self.first_psn,
+            rq_psn: psn.parse()?,
+            ..QpAttr::towards(path, qp.parse()?)
+        };
+        (self.peer.addr, self.peer.rkey) = (addr.parse()?, rkey.parse()?);
+        Ok(self.qp.bring_up(attr, State::RTS)?)
+    }
+
+    fn post_receive(&self, slot: u64) -> ferro_verbs::Result {
+        let sge = self.messages.sge(slot as usize * PAGE, PAGE);
+        self.srq.post_recv(&[RecvWr::new(slot, sge)])
+    }
+
+    fn request(&self, op: Op<'static>, from: &Mr, bytes: usize) -> SendWr<'static> {
+        SendWr::new(op, from.sge(0, bytes), &Destination::Connected)
+    }
+
+    /// Checks what has completed, and starts a round if none is under way. It never waits.
+    pub fn step(&mut self) -> Result<()> {
+        while let Some(done) = self.cq.poll()? {
+            self.on_completion(done)?;
+        }
+        if self.is_under_way || self.failure.is_some() {
+            return Ok(());
+        }
+        self.is_under_way = true;
+        self.outbox.write(0, &pattern::bytes(BYTES, self.rounds));
+        let write = self.request(Op::Write(self.peer), &self.outbox, BYTES);
+        let mut round = vec![write.unsignalled(); WRITES];
+        round.push((self.request(Op::Read(self.peer), &self.echo, BYTES)).unsignalled());
+        round.push(self.request(Op::Send, &self.outbox, PAGE));
+        Ok(self.qp.post_send(&round)?)
+    }
+
+    fn on_completion(&mut self, done: Completion) -> Result<()> {
+        if done.status != Status::SUCCESS {
+            self.failure.get_or_insert(done.status);
+        } else if done.opcode == Opcode::RECV {
+            let message = self.messages.slice(done.id as usize * PAGE, PAGE);
+            holds(&message, &pattern::bytes(PAGE, self.received)).context("a wrong message")?;
+            self.received += 1;
+            self.post_receive(done.id)?;
+        } else {
+            holds(&self.echo, &pattern::bytes(BYTES, self.rounds)).context("a wrong echo")?;
+            self.rounds += 1;
+            self.is_under_way = false;
+        }
+        Ok(())
+    }
+
+    /// Takes the events that are waiting, and says whether one was the device's death.
+    pub fn has_died(&self) -> Result<bool> {
+        while let Some(event) = self.context.next_event(Duration::ZERO)? {
+            if event.kind() == EventType::DEVICE_FATAL {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// Uses each ring and the doorbell page, and returns the clock that is in that page.
+    fn touch(&self) -> Result<u64> {
+        let request = self.request(Op::Write(self.inbox.at(0)), &self.outbox, BYTES);
+        self.idle.post_send(&[request])?;
+        self.idle
+            .post_recv(&[RecvWr::new(0, self.inbox.sge(0, BYTES))])?;
+        self.post_receive(0)?;
+        self.cq.arm(false)?;
+        self.cq.poll_many(u16::MAX >> 8)?;
+        Ok(self.context.clock()?)
+    }
+}
+
+/// A stream whose device has died.
+pub struct Remains {
+    stream: Stream,
+    memory: [Poisoned; 3],
+}
+
+impl Remains {
+    pub fn of(stream: Stream) -> Result<Self> {
+        let memory = [&stream.inbox, &stream.echo, &stream.messages].map(|mr| Poisoned::new(mr));
+        stream.touch()?;
+        let refusal = stream.context.alloc_pd().err().map(|error| error.errno);
+        ensure!(
+            refusal == Some(errno::EIO),
+            "ibv_alloc_pd gave {refusal:?}, not EIO"
+        );
+        Ok(Self { stream, memory })
+    }
+
+    /// Once the driver has let go of the device, the doorbell page must be plain memory, or it
+    /// would belong to some context of the device that is there now.
+    pub fn bury(self) -> Result<()> {
+        let clock = self.stream.touch()?;
+        ensure!(
+            clock == 0,
+            "the doorbell page is still the device's: it reads {clock:#x}"
+        );
+        self.memory.iter().try_for_each(Poisoned::check)
+    }
+}
