@@ -11,11 +11,11 @@
 
 use crate::bindings;
 use kernel::{
-    new_spinlock_irq,
     prelude::*,
+    static_lock_class,
     sync::{
         atomic::{Acquire, Atomic, Relaxed, Release},
-        Arc, SpinLockIrq,
+        Arc, LockClassKey, SpinLockIrq,
     },
 };
 
@@ -93,15 +93,23 @@ impl<C, X> Gate<C, X> {
     }
 }
 
+/// The name and class of every gate's lock. Lockdep wants one address for the name, and generic or
+/// inlined code would have a copy of it in each crate.
+#[inline(never)]
+fn gate_class() -> (&'static CStr, Pin<&'static LockClassKey>) {
+    (c"rdma::event::Gate", static_lock_class!())
+}
+
 /// The object's own end of a [`Gate`]. Dropping it closes the gate.
 pub(crate) struct Keeper<C, X = ()>(pub(crate) Arc<Gate<C, X>>);
 
 impl<C, X> Keeper<C, X> {
     pub(crate) fn new(target: *mut C, extra: X) -> Result<Self> {
+        let (name, class) = gate_class();
         let gate = pin_init!(Gate {
             target,
             state: Atomic::new(WAITING),
-            delivery <- new_spinlock_irq!(()),
+            delivery <- SpinLockIrq::new((), name, class),
             extra,
         });
         Arc::pin_init(gate, GFP_KERNEL).map(Self)

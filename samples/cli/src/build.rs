@@ -28,6 +28,17 @@ pub fn everything(kernel: Kernel) -> Result<()> {
     side_by_side(&[&["programs"], &["module", kernel.name()]])
 }
 
+/// As [`everything`], without the programs that only test and measure.
+pub fn for_demo() -> Result<()> {
+    let programs = [
+        "programs",
+        "--exclude=ferro-conformance",
+        "--exclude=ferro-measure",
+        "--exclude=ferro-stress",
+    ];
+    side_by_side(&[&programs, &["module", Kernel::Stock.name()]])
+}
+
 /// Builds the stock kernel's missing siw module, which guests then find in `/opt/ferro`.
 pub fn siw() -> Result<()> {
     side_by_side(&[&["siw"]])

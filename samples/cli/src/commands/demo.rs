@@ -17,7 +17,7 @@ pub fn demo() -> Result<()> {
         nodes: 2,
         ..Options::default()
     };
-    build::for_cluster(&options)?;
+    build::for_demo()?;
 
     println!("1. Two guests boot Debian's kernel, and load the Rust driver for their HCAs\n");
     let started = Instant::now();

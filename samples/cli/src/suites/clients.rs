@@ -23,6 +23,8 @@ const PERFTESTS: [&str; 6] = [
 ];
 /// The smallest, one byte more than the MTU, and the largest, each with a number of messages.
 const PERFTEST_SIZES: [(u64, u64); 3] = [(2, 200), (4097, 200), (8 << 20, 5)];
+/// Without a pattern perftest calls `rand` for each byte of its buffers, which takes seconds.
+const PATTERN_FILE: &str = "/tmp/pattern";
 const CHECKED_SIZES: [u64; 8] = [2, 255, 1024, 4096, 4097, 65_537, 1 << 20, 8 << 20];
 
 fn pairs() -> Vec<(String, Pair)> {
@@ -37,7 +39,10 @@ fn pairs() -> Vec<(String, Pair)> {
         ));
         for program in PERFTESTS {
             for (size, messages) in PERFTEST_SIZES {
-                let pair = Pair::perftest(program, &transport.to_uppercase(), messages, size);
+                let mut pair = Pair::perftest(program, &transport.to_uppercase(), messages, size);
+                if size > 1 << 20 {
+                    pair.command += &format!(" --payload_file_path={PATTERN_FILE}");
+                }
                 pairs.push((format!("{program}-{transport}-{size}"), pair));
             }
         }
@@ -53,6 +58,9 @@ pub fn cases(harness: &mut Harness) -> Result<()> {
         };
         for (name, pair) in pairs() {
             harness.guest_case(&format!("{place}/{name}"), &shape, |cluster| {
+                if pair.command.contains(PATTERN_FILE) {
+                    cluster.on_each(|node| node.shell(&format!("printf 0x5a3cc3a5 >{PATTERN_FILE}")))?;
+                }
                 pair.run(cluster).map(drop)
             });
         }

@@ -63,10 +63,9 @@ impl Keys {
             }
             Cause::OutOfBounds => {
                 let end = u128::from(target.address - region.iova) + u128::from(target.bytes);
-                format!(
-                    "{wanted} ends {} bytes past it",
-                    end - u128::from(region.bytes)
-                )
+                // The key may have been bound to something larger since.
+                let excess = end.checked_sub(region.bytes.into())?;
+                format!("{wanted} ends {excess} bytes past it")
             }
             Cause::WrongQp => "it was bound through another QP".into(),
             _ => "a window's key cannot be an lkey".into(),
