@@ -59,7 +59,9 @@ pub fn cases(harness: &mut Harness) -> Result<()> {
         for (name, pair) in pairs() {
             harness.guest_case(&format!("{place}/{name}"), &shape, |cluster| {
                 if pair.command.contains(PATTERN_FILE) {
-                    cluster.on_each(|node| node.shell(&format!("printf 0x5a3cc3a5 >{PATTERN_FILE}")))?;
+                    cluster.on_each(|node| {
+                        node.shell(&format!("printf 0x5a3cc3a5 >{PATTERN_FILE}"))
+                    })?;
                 }
                 pair.run(cluster).map(drop)
             });
