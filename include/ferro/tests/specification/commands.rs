@@ -8,8 +8,9 @@ use ferro_abi::{command::*, counters::Counters, memory::*, port::PortInfo, qp::*
 #[test]
 fn device() {
     encodes! {
-        CommandHeader[32] { extents_address: LONG, extents: 1, status: 2, done: 3, opcode: 0x51 }
-            => "8877665544332211 01000000 02000000 03000000 5100";
+        CommandHeader[32] {
+            extents_address: LONG, extents: 1, status: 2, done: 3, opcode: 0x51, polling: 4
+        } => "8877665544332211 01000000 02000000 03000000 5100 04";
         Extent[16] { address: LONG, bytes: 0x1000 } => "8877665544332211 0010000000000000";
         Done[8] {} => "";
         Created[8] { number: 0x010203 } => "03020100";
