@@ -2,9 +2,13 @@
 
 //! Wrappers that verbs drivers need and that the `kernel` crate lacks. None is about RDMA.
 
+#[cfg(CONFIG_DEBUG_FS)]
+mod controls;
 mod periodic;
 mod signal;
 
+#[cfg(CONFIG_DEBUG_FS)]
+pub use controls::{Control, Controls};
 pub use periodic::{Periodic, Task};
 pub use signal::Signal;
 

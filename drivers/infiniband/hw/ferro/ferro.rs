@@ -17,6 +17,7 @@ mod ah;
 mod context;
 mod control;
 mod cq;
+#[cfg(CONFIG_DEBUG_FS)]
 mod debugfs;
 mod device;
 mod dma;
@@ -46,7 +47,8 @@ use rdma::support::Periodic;
 
 /// Everything that lasts while a device is bound, in the order in which it is torn down.
 struct Binding<'a> {
-    _debugfs: debugfs::Files<'a>,
+    #[cfg(CONFIG_DEBUG_FS)]
+    _debugfs: rdma::support::Controls<debugfs::Files<'a>>,
     /// Unregistering destroys objects and drains queues, which needs all that follows.
     _registration: rdma::Registration<'a, device::Ferro<'a>>,
     _health: Pin<KBox<Periodic<health::Monitor<'a>>>>,
@@ -143,9 +145,9 @@ impl pci::Driver for FerroDriver {
                 GFP_KERNEL,
             )?;
             let _registration = rdma::Registration::new(device.as_ref(), config, driver)?;
-            let _debugfs = debugfs::Files::create(&hca)?;
             Ok(Binding {
-                _debugfs,
+                #[cfg(CONFIG_DEBUG_FS)]
+                _debugfs: debugfs::Files::create(&hca)?,
                 _registration,
                 _health,
                 _interrupts,

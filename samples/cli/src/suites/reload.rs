@@ -31,7 +31,11 @@ fn rounds(cluster: &Cluster, count: usize) -> Result<()> {
 }
 
 fn round(cluster: &Cluster, number: usize) -> Result<()> {
-    cluster.on_each(|node| node.shell("rmmod ferro; insmod /opt/ferro/ferro.ko"))?;
+    // A control that is open outlives the module. It must refuse a write, and close quietly.
+    let reload = "cd /sys/kernel/debug; exec 3>$(echo ferro-*/reset); rmmod ferro
+                  echo 1 2>&1 >&3 | grep 'I/O error\\|Input/output error'; exec 3>&-
+                  insmod /opt/ferro/ferro.ko";
+    cluster.on_each(|node| node.shell(reload))?;
     let pair = match number % 4 {
         0 => Pair::checked("rc", 1, &[2, 4097, 1 << 17]),
         1 => Pair::checked("xrc", 1, &[2, 4097, 1 << 17]),
