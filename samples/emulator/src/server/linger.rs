@@ -6,17 +6,17 @@
 //! holds it up. Nothing tells the two apart but trying, so each QP has a record of how waiting
 //! went after its requests. In a ping-pong on two cores it succeeds after one end and not the other.
 
-use crate::Nanos;
+use crate::{fabric::Fabric, Nanos};
 
 /// How long to wait. An emulated guest answers a message in a few microseconds.
-pub(super) const PATIENCE: Nanos = 20_000;
+const PATIENCE: Nanos = 20_000;
 /// After this many failures in a row, one chance in 2 to this power is taken.
 const MAX_FAILURES: u8 = 7;
 /// QPs that share a record only spoil each other's guesses.
 const RECORDS: usize = 64;
 
 #[derive(Clone, Copy, Default)]
-pub(super) struct Record {
+struct Record {
     failures: u8,
     /// Chances to let pass before the next try.
     pause: u8,
@@ -24,7 +24,7 @@ pub(super) struct Record {
 
 impl Record {
     /// Runs `wait` unless it has kept failing, and says whether it found work.
-    pub fn attempt(&mut self, wait: impl FnOnce() -> bool) -> bool {
+    fn attempt(&mut self, wait: impl FnOnce() -> bool) -> bool {
         if self.pause > 0 {
             self.pause -= 1;
             return false;
@@ -47,9 +47,26 @@ impl Records {
         Self([Record::default(); RECORDS])
     }
 
-    pub fn of(&mut self, node: usize, qpn: u32) -> &mut Record {
+    /// Waits for more work if that has paid after the last requester's, and says whether it came.
+    pub fn linger(&mut self, fabric: &mut Fabric, now: impl Fn() -> Nanos) -> bool {
+        let Some((node, qpn)) = fabric.take_last_requester() else {
+            return false;
+        };
         // Nodes number their QPs alike, so each starts at another record.
-        &mut self.0[(qpn as usize + 13 * node) % RECORDS]
+        self.0[(qpn as usize + 13 * node) % RECORDS].attempt(|| spin(fabric, now))
+    }
+}
+
+fn spin(fabric: &mut Fabric, now: impl Fn() -> Nanos) -> bool {
+    let end = now() + PATIENCE;
+    loop {
+        // The clock is read first, so that being preempted does not count as a failure.
+        let is_late = now() > end;
+        let found = fabric.poll_queues();
+        if found || is_late {
+            return found;
+        }
+        std::hint::spin_loop();
     }
 }
 

@@ -132,19 +132,7 @@ pub fn serve(
                 }
             }
             let time = now();
-            let linger = |fabric: &mut Fabric| loop {
-                // The clock is read first, so that being preempted does not count as a failure.
-                let is_late = now() > time + linger::PATIENCE;
-                let found = fabric.poll_queues();
-                if found || is_late {
-                    break found;
-                }
-                std::hint::spin_loop();
-            };
-            let is_busy = next.is_some_and(|at| at <= time)
-                || (fabric.take_last_requester()).is_some_and(|(node, qpn)| {
-                    records.of(node, qpn).attempt(|| linger(&mut fabric))
-                });
+            let is_busy = next.is_some_and(|at| at <= time) || records.linger(&mut fabric, now);
             if !is_busy {
                 break fabric.rest().or(next);
             }
