@@ -3,10 +3,10 @@
 //! Brings the built parts up to date. The recipes, logs and locks are in `scripts/setup`.
 
 use crate::options::{Hca, Kernel, Options};
-use crate::paths::{script, SOURCE};
+use crate::paths::{last_in_line, script};
 use anyhow::{ensure, Result};
 use std::io::{BufRead, BufReader};
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::thread;
 
 /// Builds what a cluster with these options needs, unless they say not to.
@@ -46,12 +46,8 @@ pub fn siw() -> Result<()> {
 
 /// Starts the longest step early. Whoever needs its result waits for its lock, or sees it fail again.
 pub fn debug_kernel_in_background() -> Result<()> {
-    let mut nice = Command::new("nice");
-    nice.args(["-n", "19"])
-        .arg(format!("{SOURCE}/scripts/setup/kernel"))
-        .arg("debug");
     // Through a pipe, progress comes as whole lines, which can mix with other output.
-    let mut build = nice
+    let mut build = last_in_line(script("setup/kernel").arg("debug"))
         .stdin(Stdio::null())
         .stdout(Stdio::null())
         .stderr(Stdio::piped())

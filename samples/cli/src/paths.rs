@@ -43,8 +43,19 @@ pub fn script(name: &str) -> Command {
 /// A program that gives way to the emulator. Guests spin while they wait for the emulator, and
 /// with equal weights the scheduler lets them finish their slices first.
 pub fn below_emulator(program: impl AsRef<OsStr>) -> Command {
+    nice("5", program)
+}
+
+/// The same command, for whatever time the processors have left.
+pub fn last_in_line(command: &Command) -> Command {
+    let mut last = nice("19", command.get_program());
+    last.args(command.get_args());
+    last
+}
+
+fn nice(niceness: &str, program: impl AsRef<OsStr>) -> Command {
     let mut nice = Command::new("nice");
-    nice.args(["-n", "5"]).arg(program);
+    nice.args(["-n", niceness]).arg(program);
     nice
 }
 
