@@ -50,12 +50,11 @@ macro_rules! groups {
 pub const GROUPS: &[&[Suite]] = groups! {
     cases:
     lint host kbuild;
-    storage;
-    reload model unprivileged injection;
-    subnet hpc cm;
+    reload model unprivileged injection storage reboot teardown;
+    subnet hpc cm endurance;
     pyverbs;
     conformance kunit;
-    transports clients mask abi bypass;
+    transports bypass clients mask abi;
     explain faults capture;
     run;
     packages setup;

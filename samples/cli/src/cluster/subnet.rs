@@ -14,6 +14,19 @@ impl Cluster {
             .map(drop)
     }
 
+    /// Gives a static subnet what `--sm opensm` would have, unless it has that already.
+    pub fn add_manager(&self) -> Result<()> {
+        let switch = "sed -n 's/SM=static/SM=opensm/p' /etc/ferro-cluster";
+        self.on_each(|node| match node.shell(switch)?.trim() {
+            "" => Ok(()),
+            line => {
+                node.shell(&format!("echo {line} >/etc/ferro-cluster"))?;
+                self.join_subnet(node, SubnetManager::OpenSm)
+            }
+        })
+        .map(drop)
+    }
+
     pub(super) fn join_subnet(&self, node: &Node, manager: SubnetManager) -> Result<()> {
         match manager {
             SubnetManager::None => node.run(["ferro-await", "link"]).map(drop),

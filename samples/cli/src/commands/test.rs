@@ -52,6 +52,13 @@ pub struct Harness {
 }
 
 impl Harness {
+    fn run_suite(&mut self, suite: &Suite) {
+        self.suite = suite.name;
+        if let Err(error) = (suite.cases)(self) {
+            self.record("*", Outcome::Failed(format!("{error:#}")));
+        }
+    }
+
     /// Declares a case that needs no guest.
     pub fn case(&mut self, name: &str, test: impl FnOnce(&mut Self) -> Result<()>) {
         if self.wants(name) && !self.lists(name) {
@@ -223,18 +230,18 @@ pub fn test(selection: &Selection) -> Result<u8> {
             seed,
             ..Harness::default()
         };
-        let taken = std::iter::from_fn(|| waiting.lock().ok()?.next()).flatten();
-        for suite in taken.filter(|suite| only.is_none_or(|name| name == suite.name)) {
-            harness.suite = suite.name;
-            let started = Instant::now();
-            if let Err(error) = (suite.cases)(&mut harness) {
-                harness.record("*", Outcome::Failed(format!("{error:#}")));
+        for group in std::iter::from_fn(|| waiting.lock().ok()?.next()) {
+            let is_wanted = |suite: &&Suite| only.is_none_or(|name| name == suite.name);
+            for suite in group.iter().filter(is_wanted) {
+                let started = Instant::now();
+                harness.run_suite(suite);
+                if filter.is_empty() && !list_only {
+                    println!("---- {} took {} s", suite.name, started.elapsed().as_secs());
+                }
             }
-            if filter.is_empty() && !list_only {
-                println!("---- {} took {} s", suite.name, started.elapsed().as_secs());
-            }
+            // Which group comes next depends on timing, so none may inherit guests.
+            harness.shut_down();
         }
-        harness.shut_down();
         harness.tally
     };
     let tallies: Vec<_> = std::thread::scope(|scope| {

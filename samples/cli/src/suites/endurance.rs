@@ -171,8 +171,12 @@ fn declare(
     harness.shut_down();
 }
 
-pub fn soak(harness: &mut Harness) -> Result<()> {
+pub fn cases(harness: &mut Harness) -> Result<()> {
     declare(harness, "short", [10, 50], [3, 7], drop);
+    Ok(())
+}
+
+pub fn soak(harness: &mut Harness) -> Result<()> {
     declare(harness, "long", [500, 10_000], [60, 30 * 60], |figures| {
         println!("{figures}")
     });

@@ -26,10 +26,14 @@ fn reboot(cluster: &Cluster, victim: usize) -> Result<()> {
     cluster.on_each(storage::disconnect).map(drop)
 }
 
+pub fn cases(harness: &mut Harness) -> Result<()> {
+    harness.guest_case("stock/node1", &managed(2), |cluster| reboot(cluster, 1));
+    Ok(())
+}
+
 /// node0 takes the subnet manager with it. A reboot wipes what the checkers know, so each case has
 /// guests of its own.
 pub fn soak(harness: &mut Harness) -> Result<()> {
-    harness.guest_case("short/peer", &managed(2), |cluster| reboot(cluster, 1));
     for victim in [1, 0] {
         let name = format!("debug/node{victim}");
         harness.guest_case(&name, &checked::managed(), |cluster| {

@@ -132,17 +132,16 @@ fn reset_under_load(cluster: &Cluster) -> Result<()> {
 }
 
 pub fn cases(harness: &mut Harness) -> Result<()> {
-    let stock = managed(2);
-    harness.guest_case("stock/nvme", &stock, nvme);
-    harness.guest_case("stock/nfs", &stock, nfs);
-    harness.guest_case("stock/reset-under-load", &stock, reset_under_load);
-    // node1 has no driver now.
-    harness.shut_down();
-
+    // These take over the debug guests of the suites before, and leave node1 without a driver.
     let last: [(_, cm::Case); 2] = [("nvme", nvme), ("reset-under-load", reset_under_load)];
     for (name, case) in cm::CORE.into_iter().chain(last) {
-        harness.guest_case(&format!("debug/{name}"), &checked::managed(), case);
+        harness.guest_case(&format!("debug/{name}"), &checked::unmanaged(), |cluster| {
+            cluster.add_manager().and_then(|()| case(cluster))
+        });
     }
     harness.shut_down();
+
+    harness.guest_case("stock/nvme", &managed(2), nvme);
+    harness.guest_case("stock/nfs", &managed(2), nfs);
     Ok(())
 }

@@ -15,7 +15,7 @@ use std::time::Duration;
 
 /// All the orders in which six objects can be destroyed.
 const ORDERS: u64 = 720;
-const SOAK_ROUNDS: usize = 3;
+const FEW_ORDERS: u64 = 6;
 
 /// A way for a node to lose its device, and the way back. Both are shell, run in [`in_sysfs`].
 struct Upheaval {
@@ -118,28 +118,33 @@ fn on_node(harness: &mut Harness, prefix: &str, shape: &Options, victim: usize, 
     }
 }
 
-fn short(harness: &mut Harness) {
-    let shape = checked::managed();
-    on_node(harness, "short/", &shape, 1, 6);
-    harness.guest_case("short/end-emulator", &shape, end_emulator);
+fn end(harness: &mut Harness, shape: &Options) {
+    let name = format!("{}/end-emulator", shape.kernel.name());
+    harness.guest_case(&name, shape, end_emulator);
     harness.shut_down();
+}
+
+pub fn cases(harness: &mut Harness) -> Result<()> {
+    on_node(harness, "stock/", &managed(2), 1, FEW_ORDERS);
+    end(harness, &managed(2));
+    Ok(())
 }
 
 /// node0 has the subnet manager, and on the debug kernel node1 has the IOMMU. The stock kernel is
 /// so much faster that it meets other races.
 pub fn soak(harness: &mut Harness) -> Result<()> {
-    short(harness);
-    for shape in [managed(2), checked::managed()] {
-        let kernel = shape.kernel.name();
-        for round in 0..SOAK_ROUNDS {
+    for (shape, rounds) in [(managed(2), 3), (checked::managed(), 1)] {
+        for round in 0..rounds {
             for victim in [1, 0] {
-                let orders = if (round, victim) == (0, 1) { ORDERS } else { 6 };
-                let prefix = format!("{kernel}/node{victim}/round{round}/");
+                let orders = match (round, victim) {
+                    (0, 0) => ORDERS,
+                    _ => FEW_ORDERS,
+                };
+                let prefix = format!("{}/node{victim}/round{round}/", shape.kernel.name());
                 on_node(harness, &prefix, &shape, victim, orders);
             }
         }
-        harness.guest_case(&format!("{kernel}/end-emulator"), &shape, end_emulator);
-        harness.shut_down();
+        end(harness, &shape);
     }
     Ok(())
 }

@@ -10,13 +10,15 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 const WORKERS: u64 = 2;
 /// More than fits in a command, so that the target uses RDMA reads as well as writes.
 const BYTES: usize = 64 << 10;
-/// Leaves a guest with one slow CPU some time for other things.
-const REST: Duration = Duration::from_millis(50);
+/// A worker rests twice as long as its last round took, within these bounds. That leaves a guest
+/// with one slow CPU some time for other things.
+const LEAST_REST: Duration = Duration::from_millis(20);
+const MOST_REST: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 struct Shared {
@@ -45,8 +47,10 @@ fn work(worker: u64, shared: &Shared) -> Result<()> {
     let (written, read) = room[start..][..2 * BYTES].split_at_mut(BYTES);
     let offset = worker * BYTES as u64;
     let mut disk = None;
+    let mut began = Instant::now();
     while !shared.stop.load(Relaxed) {
-        thread::sleep(REST);
+        thread::sleep((2 * began.elapsed()).clamp(LEAST_REST, MOST_REST));
+        began = Instant::now();
         pattern::fill(written, fastrand::u64(..));
         let round = disk.take().map_or_else(open, Ok).and_then(|file: File| {
             file.write_all_at(written, offset)?;
