@@ -8,7 +8,6 @@
 use crate::bindings;
 use kernel::{
     prelude::*,
-    str::CStrExt as _,
     uaccess::{UserSlice, UserSliceReader},
 };
 
