@@ -14,7 +14,7 @@ mod subnet;
 
 pub use emulator::Emulator;
 pub use link::Job;
-pub use node::Node;
+pub use node::{Node, COMMAND_LIMIT};
 pub use running::{Output, Running};
 
 use crate::options::{Hca, Options};

@@ -18,7 +18,7 @@ use std::{io, thread};
 
 /// Deadlines only turn a hang into a message, so they allow for a debug kernel on a busy host.
 pub(super) const BOOT_LIMIT: Duration = Duration::from_secs(900);
-pub(super) const COMMAND_LIMIT: Duration = Duration::from_secs(300);
+pub const COMMAND_LIMIT: Duration = Duration::from_secs(300);
 /// For the last words of a guest that has stopped.
 const CONSOLE_LIMIT: Duration = Duration::from_secs(2);
 

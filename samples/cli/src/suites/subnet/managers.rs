@@ -4,7 +4,7 @@
 
 use super::opensm::OpenSm;
 use super::probe::{eventually, lid, nodes, port, refused, Printout};
-use crate::cluster::{Cluster, Node, Running};
+use crate::cluster::{Cluster, Node, Running, COMMAND_LIMIT};
 use crate::traffic::{Counters, Pair};
 use anyhow::{ensure, Result};
 
@@ -17,12 +17,17 @@ pub fn cold_ports(cluster: &Cluster) -> Result<()> {
     // Directed routes need no manager.
     Printout::of(second, "smpquery -D nodedesc 0,1,1")?.shows(&["node0 ferro0"])?;
 
+    let waiter = second.start(["strace", "--trace=%process", "ferro-await", "port"])?;
     let _manager = OpenSm::master(first, &[])?;
     let lids = [lid(first)?, lid(second)?];
     ensure!(lids[0] != lids[1] && !lids.contains(&0), "LIDs {lids:?}");
     for node in [first, second] {
         port(node)?.shows(&["state 4: ACTIVE", &format!("sm_lid {:#x}\n", lids[0])])?;
     }
+    // Nodes that fork as they wait starve the manager of a large cluster.
+    let calls = waiter.wait(COMMAND_LIMIT)?.success()?.stderr;
+    let forks = calls.matches("clone(").count() + calls.matches("fork(").count();
+    ensure!(forks == 1, "ferro-await made these calls:\n{calls}");
     Pair::checked("rc", 1, &[4097]).run(cluster)?;
 
     cluster.on_each(|node| node.shell("ferro-up ipoib; ferro-await ipoib"))?;
