@@ -2,6 +2,7 @@
 
 //! A running cluster: the emulator, the guests and their management network.
 
+pub mod clock;
 mod console;
 mod emulator;
 mod ethernet;

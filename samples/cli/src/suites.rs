@@ -7,6 +7,7 @@ mod bypass;
 mod capture;
 pub mod checked;
 mod clients;
+mod clock;
 mod cm;
 mod conformance;
 mod endurance;
@@ -54,7 +55,7 @@ pub const GROUPS: &[&[Suite]] = groups! {
     subnet hpc cm endurance;
     pyverbs;
     conformance kunit;
-    transports bypass clients mask abi;
+    transports bypass clients clock mask abi;
     explain faults capture;
     run;
     packages setup;

@@ -59,8 +59,7 @@ impl Testbed {
         Ok(result)
     }
 
-    /// Fails if a kernel reported a bug, or kept bad time. A guest calibrates its cycle counter
-    /// while it boots, and both its clock and perftest's are only as good as that.
+    /// Fails if a kernel reported a bug, or kept bad time, which would spoil the figures.
     pub fn finish(self) -> Result<()> {
         self.cluster.check()?;
         for (node, start) in self.cluster.nodes.iter().zip(&self.clocks) {

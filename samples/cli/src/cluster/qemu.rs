@@ -2,7 +2,7 @@
 
 //! One guest's QEMU and kernel command lines.
 
-use super::{ethernet, Directory};
+use super::{clock, ethernet, Directory};
 use crate::options::{Hca, Kernel, Options};
 use crate::paths::{self, Share};
 use anyhow::Result;
@@ -172,8 +172,10 @@ fn kernel_command_line(node: usize, options: &Options) -> String {
         .contains(&node)
         .then_some(["intel_iommu=on", "iommu.strict=1"]);
     let debug = (options.kernel == Kernel::Debug).then_some(DEBUG_KERNEL_DEFAULTS);
-    let defaults = KERNEL_DEFAULTS
+    let clock = clock::parameter();
+    let defaults = [clock.as_str()]
         .into_iter()
+        .chain(KERNEL_DEFAULTS)
         .chain(debug.into_iter().flatten())
         .chain(iommu.into_iter().flatten());
     let given = options.kernel_args.iter().map(String::as_str);

@@ -2,6 +2,7 @@
 
 //! A disposable copy of a plain Debian system, and a guest that boots it as the manual says.
 
+use crate::cluster::clock;
 use crate::paths::{self, script, SOURCE};
 use crate::suites::output_of;
 use anyhow::{ensure, Context, Result};
@@ -114,6 +115,7 @@ impl System {
         );
         let parameters = "console=ttyS0 quiet panic=-1 oops=panic panic_on_warn=1 no_timer_check \
             tsc=reliable watchdog_thresh=60 mitigations=off kmemleak=off kunit.enable=0";
+        let parameters = &format!("{parameters} {}", clock::parameter());
         let mut qemu = Command::new("timeout");
         qemu.current_dir(self.root.join("root"))
             .args(["600", "sh", "-c", &from_manual("nice qemu-system")?, "sh"])
