@@ -15,12 +15,14 @@ const MAX_WAITING: usize = 1 << 16;
 
 /// When a frame is due, and its place among those that are due together.
 type Slot = (Nanos, u64);
+/// The node and QP that a frame comes from; the switch has neither.
+type Party = (Option<usize>, Option<u32>);
 
 pub(super) struct Impaired {
     injector: SharedInjector,
     waiting: BTreeMap<Slot, Frame>,
-    /// By node and QP, the packet that waits to be overtaken.
-    yielding: HashMap<(Option<usize>, Option<u32>), Slot>,
+    /// Each sender's packet that waits to be overtaken.
+    yielding: HashMap<Party, Slot>,
     serial: u64,
 }
 
@@ -50,11 +52,7 @@ impl Impaired {
         let psn = Psn::new(header.psn.since(first).into());
         let is_mad = header.service == Service::Ud && header.destination_qpn <= GSI_QPN;
         let site = Site::Packet {
-            place: (self.injector.borrow_mut()).place(
-                (node, qp.map(|qp| qp.qpn)),
-                is_response,
-                psn,
-            ),
+            place: (self.injector.borrow_mut()).place(party_of(frame), is_response, psn),
             is_response,
             has_payload: !frame.payload.is_empty(),
             class: frame.payload.get(1).copied().filter(|_| is_mad),
@@ -73,6 +71,14 @@ impl Impaired {
         self.waiting.insert((until, self.serial), frame);
         (until, self.serial)
     }
+}
+
+fn party_of(frame: &Frame) -> Party {
+    let node = match frame.from {
+        Source::Adapter(link) => Some(link.node),
+        Source::Switch { .. } => None,
+    };
+    (node, frame.sender.map(|sender| sender.facts.qpn))
 }
 
 impl Medium for Impaired {
@@ -99,7 +105,7 @@ impl Medium for Impaired {
                 _ => {}
             }
         }
-        let party = (occasion.node, occasion.qp.map(|qp| qp.qpn));
+        let party = party_of(&frame);
         let overtaken = (self.yielding.remove(&party)).and_then(|slot| self.waiting.remove(&slot));
         // A packet that overtakes does not wait for another, or the two would keep their order.
         let patience = patience.filter(|_| overtaken.is_none());
@@ -118,10 +124,48 @@ impl Medium for Impaired {
     fn release(&mut self, now: Nanos) -> Option<Frame> {
         let is_full = self.waiting.len() > MAX_WAITING;
         let due = (self.waiting.first_entry()).filter(|entry| is_full || entry.key().0 <= now)?;
-        Some(due.remove())
+        let (slot, frame) = due.remove_entry();
+        // Its QP may never send again.
+        if self.yielding.get(&party_of(&frame)) == Some(&slot) {
+            self.yielding.remove(&party_of(&frame));
+        }
+        Some(frame)
     }
 
     fn next_release(&self) -> Option<Nanos> {
         self.waiting.keys().next().map(|slot| slot.0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        faults::{Rule, Shape},
+        wire::{
+            mad::{class, Mad},
+            Route,
+        },
+    };
+
+    #[test]
+    fn a_packet_that_nothing_overtakes_leaves_no_trace() {
+        let injector = SharedInjector::default();
+        let rule = Rule::parse("reorder class=any", Shape { nodes: 1, ports: 1 });
+        injector.borrow_mut().add(rule.unwrap());
+        let mad = Mad::request(class::LID_ROUTED, 1, 0);
+        let frame = Frame {
+            from: Source::Switch { port: 1 },
+            packet: mad.packet(Route::of_smp(2, 1), 0),
+            payload: mad.0.into(),
+            sender: None,
+            damage: Damage::None,
+        };
+
+        let mut medium = Impaired::new(injector);
+        medium.accept(frame, 0);
+        assert!(medium.release(0).is_none() && medium.yielding.len() == 1);
+        assert!(medium.release(medium.next_release().unwrap()).is_some());
+        assert!(medium.waiting.is_empty() && medium.yielding.is_empty());
     }
 }
