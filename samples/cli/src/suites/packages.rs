@@ -181,7 +181,7 @@ fn command(Installed { system, .. }: &Installed) -> Result<()> {
 fn own_qemu(Installed { system, .. }: &Installed) -> Result<()> {
     let release = stock_release()?;
     let kernel = format!("usr/lib/modules/{release}/vmlinuz.unsigned");
-    system.pingpong(&system.root.join(kernel), &release, COLDPLUG)
+    system.pingpong(&system.root.join(kernel), COLDPLUG)
 }
 
 fn purge(Installed { system, before }: &Installed) -> Result<()> {
@@ -249,7 +249,7 @@ fn own_kernel() -> Result<()> {
         "{depends}"
     );
     system.shell("apt install ./debs/ferro-provider_* ./debs/ferro-emulator_*")?;
-    system.pingpong(&tree.join("arch/x86/boot/bzImage"), release, BY_MODALIAS)
+    system.pingpong(&tree.join("arch/x86/boot/bzImage"), BY_MODALIAS)
 }
 
 fn cloud_kernel() -> Result<()> {
@@ -278,7 +278,7 @@ fn cloud_kernel() -> Result<()> {
         "apt update; apt install --no-install-recommends ./debs/*.deb linux-binary-unsigned-{release}"
     ))?;
     let kernel = format!("usr/lib/modules/{release}/vmlinuz.unsigned");
-    system.pingpong(&system.root.join(kernel), &release, COLDPLUG)
+    system.pingpong(&system.root.join(kernel), COLDPLUG)
 }
 
 /// The packaged command builds everything anew, from a tree that it cannot write to.

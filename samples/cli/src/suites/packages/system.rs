@@ -69,7 +69,7 @@ impl System {
 
     /// Boots `kernel` on the system, with the system's own emulator. Once `load` has got the driver
     /// loaded, stock pingpong must pass, and the device must have counted its traffic.
-    pub fn pingpong(&self, kernel: &Path, release: &str, load: &str) -> Result<()> {
+    pub fn pingpong(&self, kernel: &Path, load: &str) -> Result<()> {
         let check = format!(
             "[ ! -e /sys/module/ferro ]
              {load}
@@ -83,8 +83,7 @@ impl System {
             port = 18515
         );
         fs::write(self.root.join("root/check"), check)?;
-        let mut initramfs = script("package/trial/initramfs");
-        output_of(initramfs.arg(&self.root).arg(release))?;
+        output_of(script("package/trial/initramfs").arg(&self.root))?;
 
         let serve = format!("exec {}", from_manual("ferro-emulator ")?);
         let mut emulator = self.command(&serve).stdout(Stdio::piped()).spawn()?;
@@ -109,10 +108,6 @@ impl System {
 
     /// The manual leaves the guest's disk, kernel and console to its reader, as `"$@"`.
     fn boot(&self, kernel: &Path) -> Result<String> {
-        let export = format!(
-            "local,mount_tag=system,security_model=none,readonly=on,path={}",
-            self.root.display()
-        );
         let parameters = "console=ttyS0 quiet panic=-1 oops=panic panic_on_warn=1 no_timer_check \
             tsc=reliable watchdog_thresh=60 mitigations=off kmemleak=off kunit.enable=0";
         let parameters = &format!("{parameters} {}", clock::parameter());
@@ -120,9 +115,7 @@ impl System {
         qemu.current_dir(self.root.join("root"))
             .args(["600", "sh", "-c", &from_manual("nice qemu-system")?, "sh"])
             .args(["-nodefaults", "-no-reboot", "-display", "none"])
-            .args([
-                "-serial", "stdio", "-virtfs", &export, "-append", parameters,
-            ])
+            .args(["-serial", "stdio", "-append", parameters])
             .arg("-kernel")
             .arg(kernel)
             .arg("-initrd")
