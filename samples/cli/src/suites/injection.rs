@@ -28,7 +28,7 @@ pub fn soak(harness: &mut Harness) -> Result<()> {
         }
     }
     sweep(harness, 0, "probe-commands", None);
-    sweep(harness, 0, "probe-all", None);
+    sweep(harness, 0, "probe-core", None);
     Ok(())
 }
 

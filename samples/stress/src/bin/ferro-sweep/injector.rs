@@ -74,6 +74,8 @@ pub enum Scope {
     All,
     /// Only what is within a few stack frames of the driver's code.
     Driver,
+    /// All that happens under the functions whose lines in `/proc/kallsyms` contain this.
+    Under(&'static str),
 }
 
 /// The kernel's fault injection: slab and page allocations, and user copies, of this thread.
@@ -99,7 +101,13 @@ impl Kernel {
         let symbols = fs::read_to_string("/proc/kallsyms")?;
         // The DMA checker would turn itself off at its first failed allocation.
         let spared = code_of(&symbols, |line| line.ends_with(" add_dma_entry"))?;
-        let driver = code_of(&symbols, |line| line.ends_with("[ferro]"))?;
+        let required = match scope {
+            Scope::All => None,
+            Scope::Driver => Some("[ferro]"),
+            Scope::Under(text) => Some(text),
+        };
+        let required = required.map(|text| code_of(&symbols, |line| line.contains(text)));
+        let required = required.transpose()?;
         for (kind, depth) in [
             ("failslab", 8),
             ("fail_page_alloc", 12),
@@ -111,8 +119,10 @@ impl Kernel {
             this.set(kind, "reject-end", spared.end)?;
             if let Scope::Driver = scope {
                 this.set(kind, "stacktrace-depth", depth)?;
-                this.set(kind, "require-start", driver.start)?;
-                this.set(kind, "require-end", driver.end)?;
+            }
+            if let Some(code) = &required {
+                this.set(kind, "require-start", code.start)?;
+                this.set(kind, "require-end", code.end)?;
             }
         }
         this.set("failslab", "ignore-gfp-wait", 0)?;

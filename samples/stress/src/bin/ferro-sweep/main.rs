@@ -24,7 +24,7 @@ Usage: ferro-sweep PART [--sample N] [--seed N] [--only TEXT]
   verb-commands   fail each device command of each verb
   fatal-commands  fail each command whose failure makes the driver give up on the device
   probe           fail each allocation that the driver makes in probe (debug kernel)
-  probe-all       the same, and those of ib_core and its clients
+  probe-core      the same for the PCI core, ib_core and its clients
   probe-commands  fail each device command in probe
 
   --sample N      try N points of each, chosen by the seed, and the last
@@ -33,6 +33,13 @@ Usage: ferro-sweep PART [--sample N] [--seed N] [--only TEXT]
 /// Only the driver's own allocations are failed in this verb. If one fails in Linux 7.3's
 /// `create_xrc_qp_user`, ib_core keeps its hold on the XRCD, which can then never be closed.
 const XRC_TARGET: &str = "qp/xrc-recv";
+
+/// What allocates for the driver in probe. `request_irq` is not here: Linux 7.3 ignores a failure
+/// to make an interrupt's files in `/proc`, and then warns when it cannot remove them.
+const CORES: [(&str, &str); 2] = [
+    ("probe/vectors", " pci_alloc_irq_vectors"),
+    ("probe/ib_core", "[ib_core]"),
+];
 
 /// Makes what a verb needs, passes the call to the trial, and shows that the outcome works.
 type Scenario = Box<dyn Fn(&Loopback, &Trial) -> Result<()>>;
@@ -112,7 +119,9 @@ fn main() -> Result<()> {
         "verb-commands" => verbs(&mut sweep, &commands, |verb| verb.reports_commands),
         "fatal-commands" => fatal::run(&mut sweep),
         "probe" => probe::run(&mut sweep, &part, &Kernel::new(Scope::Driver)?),
-        "probe-all" => probe::run(&mut sweep, &part, &Kernel::new(Scope::All)?),
+        "probe-core" => CORES.into_iter().try_for_each(|(name, code)| {
+            probe::run(&mut sweep, name, &Kernel::new(Scope::Under(code))?)
+        }),
         "probe-commands" => {
             probe::fail_first(&census, &Commands::named(&census, "query-device"))?;
             probe::run(&mut sweep, &part, &commands)
