@@ -4,7 +4,7 @@
 
 use super::{Damage, Frame, Medium, Source};
 use crate::{
-    faults::{Action, Fate, Occasion, SharedInjector, Site},
+    faults::{Action, Fate, Occasion, Party, SharedInjector, Site},
     wire::{mad::GSI_QPN, Psn, Service},
     Nanos,
 };
@@ -15,8 +15,6 @@ const MAX_WAITING: usize = 1 << 16;
 
 /// When a frame is due, and its place among those that are due together.
 type Slot = (Nanos, u64);
-/// The node and QP that a frame comes from; the switch has neither.
-type Party = (Option<usize>, Option<u32>);
 
 pub(super) struct Impaired {
     injector: SharedInjector,
@@ -41,10 +39,7 @@ impl Impaired {
             &frame.packet.header,
             frame.sender.map(|sender| sender.facts),
         );
-        let (node, port) = match frame.from {
-            Source::Adapter(link) => (Some(link.node), Some(link.port)),
-            Source::Switch { .. } => (None, None),
-        };
+        let (node, port) = node_and_port(frame).unzip();
         let is_response = header.body.is_response();
         let first = frame
             .sender
@@ -73,11 +68,15 @@ impl Impaired {
     }
 }
 
-fn party_of(frame: &Frame) -> Party {
-    let node = match frame.from {
-        Source::Adapter(link) => Some(link.node),
+fn node_and_port(frame: &Frame) -> Option<(usize, u8)> {
+    match frame.from {
+        Source::Adapter(link) => Some((link.node, link.port)),
         Source::Switch { .. } => None,
-    };
+    }
+}
+
+fn party_of(frame: &Frame) -> Party {
+    let (node, _) = node_and_port(frame).unzip();
     (node, frame.sender.map(|sender| sender.facts.qpn))
 }
 

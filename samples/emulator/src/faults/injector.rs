@@ -17,7 +17,7 @@ const TOLD: u64 = 20;
 const REMEMBERED: usize = 4096;
 
 /// A node and a QP number; either may be missing.
-type Party = (Option<usize>, Option<u32>);
+pub type Party = (Option<usize>, Option<u32>);
 
 #[derive(Debug)]
 struct Armed {

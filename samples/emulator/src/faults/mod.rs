@@ -10,7 +10,7 @@ mod rule;
 mod spec;
 pub mod words;
 
-pub use injector::Injector;
+pub use injector::{Injector, Party};
 pub use occasion::{Occasion, Place, QpFacts, Site};
 pub use plan::Plan;
 pub use rule::{Action, Class, Fate, Operation, Owner, Rule, Schedule, Selector, Upset};
