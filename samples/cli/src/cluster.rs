@@ -16,6 +16,7 @@ mod subnet;
 pub use emulator::Emulator;
 pub use link::Job;
 pub use node::{Node, COMMAND_LIMIT};
+pub use qemu::kernel_defaults;
 pub use running::{Output, Running};
 
 use crate::options::{Hca, Options};

@@ -153,6 +153,13 @@ fn export(tag: &str, path: &Path, read_only: &str) -> [OsString; 2] {
     ["-virtfs".into(), OsString::from_vec(value)]
 }
 
+/// The kernel parameters that suit any guest.
+pub fn kernel_defaults() -> impl Iterator<Item = String> {
+    [clock::parameter()]
+        .into_iter()
+        .chain(KERNEL_DEFAULTS.map(Into::into))
+}
+
 fn kernel_command_line(node: usize, options: &Options) -> String {
     let name = |parameter: &str| parameter.split('=').next().map(str::to_owned);
     let replaced = |default: &str| {
@@ -172,10 +179,10 @@ fn kernel_command_line(node: usize, options: &Options) -> String {
         .contains(&node)
         .then_some(["intel_iommu=on", "iommu.strict=1"]);
     let debug = (options.kernel == Kernel::Debug).then_some(DEBUG_KERNEL_DEFAULTS);
-    let clock = clock::parameter();
-    let defaults = [clock.as_str()]
-        .into_iter()
-        .chain(KERNEL_DEFAULTS)
+    let common = Vec::from_iter(kernel_defaults());
+    let defaults = common
+        .iter()
+        .map(String::as_str)
         .chain(debug.into_iter().flatten())
         .chain(iommu.into_iter().flatten());
     let given = options.kernel_args.iter().map(String::as_str);

@@ -2,7 +2,7 @@
 
 //! A disposable copy of a plain Debian system, and a guest that boots it as the manual says.
 
-use crate::cluster::clock;
+use crate::cluster::kernel_defaults;
 use crate::paths::{self, script, SOURCE};
 use crate::suites::output_of;
 use anyhow::{ensure, Context, Result};
@@ -108,9 +108,7 @@ impl System {
 
     /// The manual leaves the guest's disk, kernel and console to its reader, as `"$@"`.
     fn boot(&self, kernel: &Path) -> Result<String> {
-        let parameters = "console=ttyS0 quiet panic=-1 oops=panic panic_on_warn=1 no_timer_check \
-            tsc=reliable watchdog_thresh=60 mitigations=off kmemleak=off kunit.enable=0";
-        let parameters = &format!("{parameters} {}", clock::parameter());
+        let parameters = &(Vec::from_iter(kernel_defaults()).join(" ") + " panic_on_warn=1");
         let mut qemu = Command::new("timeout");
         qemu.current_dir(self.root.join("root"))
             .args(["600", "sh", "-c", &from_manual("nice qemu-system")?, "sh"])
