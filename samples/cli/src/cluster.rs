@@ -131,13 +131,10 @@ impl Cluster {
         self.emulator.as_ref().context("the cluster has no HCA")
     }
 
-    /// Kills the emulator, and leaves the guests running.
+    /// Ends the emulator, and leaves the guests running.
     pub fn end_emulator(&self) -> Result<()> {
-        let process = &self.emulator()?.process;
-        process.alive()?;
         self.emulator_ended.store(true, Ordering::Relaxed);
-        process.end();
-        Ok(())
+        self.emulator()?.process.terminate()
     }
 
     /// Gives a node that was powered off a new guest, and waits for the subnet to take it in.

@@ -8,9 +8,10 @@ use ferro_emulator::{
     server::{self, Control},
 };
 use lexopt::prelude::*;
+use signal_hook::consts::{SIGINT, SIGTERM};
 use std::{
     fs::{self, File},
-    os::unix::net::UnixListener,
+    os::unix::net::{UnixListener, UnixStream},
     path::{Path, PathBuf},
     process::ExitCode,
     time::SystemTime,
@@ -106,14 +107,27 @@ fn listen(paths: &[PathBuf]) -> Result<Vec<UnixListener>> {
         match UnixListener::bind(path) {
             Ok(listener) => listeners.push(listener),
             Err(error) => {
-                for made in &paths[..listeners.len()] {
-                    _ = fs::remove_file(made);
-                }
+                remove(&paths[..listeners.len()]);
                 bail!("cannot listen on {path:?}: {error}");
             }
         }
     }
     Ok(listeners)
+}
+
+fn remove(sockets: &[PathBuf]) {
+    for socket in sockets {
+        _ = fs::remove_file(socket);
+    }
+}
+
+/// Returns a socket that can be read once the program is asked to end.
+fn stop_signals() -> std::io::Result<UnixStream> {
+    let (reader, writer) = UnixStream::pair()?;
+    for signal in [SIGINT, SIGTERM] {
+        signal_hook::low_level::pipe::register(signal, writer.try_clone()?)?;
+    }
+    Ok(reader)
 }
 
 fn open_capture(path: &Path) -> std::io::Result<Capture> {
@@ -146,10 +160,14 @@ fn run() -> Result<()> {
     if let Some(path) = &options.capture {
         fabric.capture(open_capture(path).with_context(|| format!("cannot capture to {path:?}"))?);
     }
-    let mut listeners = listen(&[options.sockets, options.controls].concat())?;
+    let stop = stop_signals()?;
+    let paths = [options.sockets, options.controls].concat();
+    let mut listeners = listen(&paths)?;
     let control = Control::new(listeners.split_off(nodes))?;
     println!("ready");
-    server::serve(fabric, listeners, &control).context("cannot wait for guests")
+    let served = server::serve(fabric, listeners, &control, &stop);
+    remove(&paths);
+    served.context("cannot wait for guests")
 }
 
 fn main() -> ExitCode {

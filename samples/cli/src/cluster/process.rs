@@ -2,7 +2,8 @@
 
 //! A host process that must keep running for as long as its cluster does.
 
-use anyhow::{anyhow, Context, Error, Result};
+use anyhow::{anyhow, ensure, Context, Error, Result};
+use rustix::process::{kill_process, Pid, Signal};
 use std::fs::{self, File};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
@@ -62,6 +63,16 @@ impl Process {
             let _ = child.kill();
             let _ = child.wait();
         }
+    }
+
+    /// Asks a living process to end, as `kill` does, and waits until it has ended well.
+    pub fn terminate(&self) -> Result<()> {
+        self.alive()?;
+        let mut child = self.child.lock().unwrap();
+        kill_process(Pid::from_child(&child), Signal::TERM)?;
+        let status = child.wait()?;
+        ensure!(status.success(), "{} ended ({status})", self.name);
+        Ok(())
     }
 
     /// Waits for a process that is known to be ending, and says how it ended.

@@ -27,6 +27,7 @@ use rustix::{
 use socket::Socket;
 use std::{
     io,
+    net::Shutdown,
     os::unix::net::{UnixListener, UnixStream},
     time::{Duration, Instant},
 };
@@ -55,6 +56,15 @@ impl Guest {
             || socket.receive(|message, reply| function.serve(hca, message, reply))?;
         socket.flush()?;
         Ok(open)
+    }
+
+    /// Takes no more requests, and answers those already sent. QEMU would wait for such an answer
+    /// until its timeout, with the guest standing still.
+    fn dismiss(mut self, hca: &mut Hca) -> io::Result<()> {
+        let Self { socket, function } = &mut self;
+        socket.stream.shutdown(Shutdown::Read)?;
+        while socket.receive(|message, reply| function.serve(hca, message, reply))? {}
+        socket.flush()
     }
 
     /// Raises the interrupts that the adapter has for it.
@@ -92,11 +102,13 @@ impl Slot {
     }
 }
 
-/// Serves node `n` of the fabric on listener `n`, for ever. There are 1 to [`MAX_NODES`] of them.
+/// Serves node `n` of the fabric on listener `n`, until `stop` can be read. There are 1 to
+/// [`MAX_NODES`] listeners.
 pub fn serve(
     mut fabric: Fabric,
     listeners: Vec<UnixListener>,
     control: &Control,
+    stop: &UnixStream,
 ) -> io::Result<()> {
     let slot = |listener| Slot {
         listener,
@@ -108,8 +120,12 @@ pub fn serve(
     let mut records = linger::Records::new();
     let mut deadline: Option<Nanos> = Some(0);
     loop {
-        let ready = wait(&slots, control, deadline.map(|at| at.saturating_sub(now())))?;
+        let timeout = deadline.map(|at| at.saturating_sub(now()));
+        let ready = wait(&slots, control, stop, timeout)?;
         fabric.set_time(now());
+        if ready[slots.len() + 1] {
+            break;
+        }
         for (node, slot) in slots.iter_mut().enumerate().filter(|slot| ready[slot.0]) {
             match slot.attend(fabric.hca(node)) {
                 Ok(true) => continue,
@@ -143,20 +159,27 @@ pub fn serve(
         };
         control::tell(fabric.take_notes());
     }
+    for (node, slot) in slots.into_iter().enumerate() {
+        // It fails only for a guest that has gone too.
+        _ = slot.guest.map(|guest| guest.dismiss(fabric.hca(node)));
+    }
+    Ok(())
 }
 
-/// Says, by node, which sockets are ready, and after them whether the control socket is.
+/// Says, by node, which sockets are ready, and after them whether `control` and `stop` are.
 fn wait(
     slots: &[Slot],
     control: &Control,
+    stop: &UnixStream,
     timeout: Option<Nanos>,
-) -> io::Result<[bool; MAX_NODES + 1]> {
-    let mut fds: [_; MAX_NODES + 1] = std::array::from_fn(|n| match slots.get(n) {
+) -> io::Result<[bool; MAX_NODES + 2]> {
+    let mut fds: [_; MAX_NODES + 2] = std::array::from_fn(|n| match slots.get(n) {
         Some(slot) => slot.interest(),
-        None => PollFd::new(&control.bell, PollFlags::IN),
+        None if n == slots.len() => PollFd::new(&control.bell, PollFlags::IN),
+        None => PollFd::new(stop, PollFlags::IN),
     });
     let timeout = timeout.and_then(|nanos| Timespec::try_from(Duration::from_nanos(nanos)).ok());
-    match poll(&mut fds[..=slots.len()], timeout.as_ref()) {
+    match poll(&mut fds[..slots.len() + 2], timeout.as_ref()) {
         Ok(_) | Err(Errno::INTR) => Ok(fds.map(|fd| !fd.revents().is_empty())),
         Err(error) => Err(error.into()),
     }

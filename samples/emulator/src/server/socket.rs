@@ -9,6 +9,7 @@ use rustix::{
 use std::{
     io::{self, IoSliceMut, Write},
     mem::MaybeUninit,
+    net::Shutdown,
     os::{fd::OwnedFd, unix::net::UnixStream},
 };
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -133,6 +134,15 @@ impl Socket {
             }
         }
         Ok(Some(fds))
+    }
+}
+
+impl Drop for Socket {
+    /// Closing on unread bytes gives the client ECONNRESET, and on that QEMU 11 aborts.
+    fn drop(&mut self) {
+        if self.stream.shutdown(Shutdown::Read).is_ok() {
+            _ = io::copy(&mut self.stream, &mut io::sink());
+        }
     }
 }
 

@@ -7,6 +7,7 @@ use ferro_abi::registers::*;
 use rustix::{
     event::{eventfd, EventfdFlags},
     net::{sendmsg, SendAncillaryBuffer, SendAncillaryMessage, SendFlags},
+    process::{kill_process, waitid, Pid, Signal, WaitId, WaitIdOptions},
 };
 use std::{
     fs::File,
@@ -51,6 +52,15 @@ impl Emulator {
         let stream = UnixStream::connect(self.directory.path().join(name)).unwrap();
         (stream.set_read_timeout(Some(Duration::from_secs(60)))).unwrap();
         Client(stream)
+    }
+
+    /// The emulator meets at once all that `meanwhile` does.
+    fn paused(&self, meanwhile: impl FnOnce(Pid)) {
+        let pid = Pid::from_child(&self.child);
+        kill_process(pid, Signal::STOP).unwrap();
+        waitid(WaitId::Pid(pid), WaitIdOptions::STOPPED).unwrap();
+        meanwhile(pid);
+        kill_process(pid, Signal::CONT).unwrap();
     }
 }
 
@@ -145,6 +155,38 @@ fn a_client_that_breaks_the_protocol_loses_only_its_own_connection() {
     assert_eq!(bad.0.read(&mut [0]).unwrap(), 0);
     for client in [&mut good, &mut emulator.connect("a")] {
         assert_eq!(client.read(CONTROL_BAR, VERSION), DEVICE_ABI_VERSION);
+    }
+}
+
+#[test]
+fn a_dropped_client_with_more_to_say_gets_the_end_and_no_reset() {
+    let emulator = Emulator::start();
+    let mut bad = emulator.connect("a");
+    // More than the emulator reads at once.
+    emulator.paused(|_| bad.0.write_all(&[0xff; 80 << 10]).unwrap());
+    // The socket's next client shows that this one's connection is closed.
+    emulator.connect("a").read(CONTROL_BAR, VERSION);
+    assert_eq!(bad.0.read(&mut [0]).unwrap(), 0);
+}
+
+#[test]
+fn a_signal_ends_it_with_every_request_answered_and_no_socket_left() {
+    for signal in [Signal::INT, Signal::TERM] {
+        let mut emulator = Emulator::start();
+        let mut client = emulator.connect("a");
+        client.read(CONTROL_BAR, VERSION);
+        let header = [9u32 << 16, 32, 0, 0];
+        let request = [header.as_bytes(), &access(CONTROL_BAR, VERSION, 4)].concat();
+        emulator.paused(|pid| {
+            client.0.write_all(&request.repeat(3000)).unwrap();
+            kill_process(pid, signal).unwrap();
+        });
+        assert!(emulator.child.wait().unwrap().success());
+        let mut replies = Vec::new();
+        client.0.read_to_end(&mut replies).unwrap();
+        assert_eq!(replies.len(), 3000 * 36);
+        assert!(replies.ends_with(DEVICE_ABI_VERSION.as_bytes()));
+        assert_eq!(emulator.directory.path().read_dir().unwrap().count(), 0);
     }
 }
 
