@@ -1,10 +1,11 @@
 # SPDX-License-Identifier: GPL-2.0
 # Reads the kernel crate's bindings and tells bindgen to reuse the types that they define.
 # Forward declarations, whose one field is a placeholder, and bindgen's own types do not count.
+# Names share patterns, since bindgen is ten times slower with thousands of those.
 
 name != "" {
 	if ($0 !~ /_(unused|address):/ && name !~ /^_+[Bb]indgen|^__Incomplete/)
-		print "--blocklist-type", name
+		printf "%s%s", count++ % 500 ? "|" : "\n--blocklist-type ", name
 	name = ""
 }
 
