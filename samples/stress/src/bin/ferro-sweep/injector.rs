@@ -99,8 +99,9 @@ impl Kernel {
             saved: Vec::new(),
         };
         let symbols = fs::read_to_string("/proc/kallsyms")?;
-        // The DMA checker would turn itself off at its first failed allocation.
-        let spared = code_of(&symbols, |line| line.ends_with(" add_dma_entry"))?;
+        // When an insertion fails the DMA checker turns itself off, and Linux 7.3's
+        // `uverbs_alloc_api` leaks the tree's empty nodes.
+        let spared = code_of(&symbols, |line| line.ends_with(" radix_tree_insert"))?;
         let required = match scope {
             Scope::All => None,
             Scope::Driver => Some("[ferro]"),
