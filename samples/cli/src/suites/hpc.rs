@@ -2,11 +2,13 @@
 
 //! UCX, libfabric and Open MPI. They are told which transports to use, and nothing is tuned.
 
-use super::service::{by_rdma, managed, says, Service, SERVER};
+use super::service::{by_rdma, managed, numbers, says, Service, SERVER};
+use super::subnet::probe::eventually;
 use crate::cluster::Cluster;
 use crate::commands::test::Harness;
 use crate::traffic::Flow;
 use anyhow::{ensure, Result};
+use std::thread;
 
 const MESSAGES: u64 = 50;
 
@@ -74,7 +76,34 @@ fn libfabric(
         client: format!("{command} -P {port} {SERVER}"),
         flows: [Flow::new(10, size); 2],
     };
-    service.run(cluster).map(drop)
+    let run = || service.run(cluster).map(drop);
+    match endpoint {
+        "rdm" => without_disconnection(cluster, run),
+        _ => run(),
+    }
+}
+
+/// Runs `work`, whose ends connect once through rdma_cm, and keeps each from hearing the other go.
+///
+/// On hearing that, rxm destroys its QP before it polls again, and so can lose the peer's last
+/// message. The first message is held back until the connection stands and the CM can be cut off.
+fn without_disconnection(cluster: &Cluster, work: impl FnOnce() -> Result<()>) -> Result<()> {
+    let server = &cluster.nodes[0];
+    let counters = "/sys/class/infiniband/ferro0/ports/1/hw_counters";
+    let refusals = || numbers(server, counters, ["tx_rnr_naks"]);
+    let before = refusals()?;
+    server.shell("ferro-fault rnr node=0")?;
+    let outcome = thread::scope(|scope| {
+        let release = scope.spawn(|| {
+            eventually(|| {
+                ensure!(refusals()? != before, "the client has sent nothing");
+                Ok(())
+            })?;
+            server.shell("ferro-fault --clear drop class=cm").map(drop)
+        });
+        work().and(release.join().expect("the release does not panic"))
+    });
+    outcome.and(server.shell("ferro-fault --clear").map(drop))
 }
 
 /// Runs the example job with a rank on each node.
