@@ -3,7 +3,7 @@
 //! Real programs under faults. The emulator's own tests have every kind and selector.
 
 use super::run::caller::{expect, Caller};
-use super::service::{managed, numbers, says};
+use super::service::{managed, numbers, says, with_faults};
 use super::storage;
 use crate::cluster::{Cluster, Node};
 use crate::commands::test::Harness;
@@ -45,9 +45,7 @@ pub fn shape() -> Options {
 /// Runs `work` with the faults that a line of shell gives from node1, all of which must fire.
 fn under<T>(cluster: &Cluster, order: &str, work: impl FnOnce(&Node) -> Result<T>) -> Result<T> {
     let node = &cluster.nodes[1];
-    node.shell(order)?;
-    let value = work(node)?;
-    let report = node.run(["ferro-fault", "--clear", "--report"])?;
+    let (value, report) = with_faults(node, order, || work(node))?;
     ensure!(!report.contains("never fired"), "{report}");
     Ok(value)
 }

@@ -2,8 +2,7 @@
 
 //! UCX, libfabric and Open MPI. They are told which transports to use, and nothing is tuned.
 
-use super::service::{by_rdma, managed, numbers, says, Service, SERVER};
-use super::subnet::probe::eventually;
+use super::service::{by_rdma, eventually, managed, numbers, says, with_faults, Service, SERVER};
 use crate::cluster::Cluster;
 use crate::commands::test::Harness;
 use crate::traffic::Flow;
@@ -92,18 +91,20 @@ fn without_disconnection(cluster: &Cluster, work: impl FnOnce() -> Result<()>) -
     let counters = "/sys/class/infiniband/ferro0/ports/1/hw_counters";
     let refusals = || numbers(server, counters, ["tx_rnr_naks"]);
     let before = refusals()?;
-    server.shell("ferro-fault rnr node=0")?;
-    let outcome = thread::scope(|scope| {
-        let release = scope.spawn(|| {
-            eventually(|| {
-                ensure!(refusals()? != before, "the client has sent nothing");
-                Ok(())
-            })?;
-            server.shell("ferro-fault --clear drop class=cm").map(drop)
-        });
-        work().and(release.join().expect("the release does not panic"))
-    });
-    outcome.and(server.shell("ferro-fault --clear").map(drop))
+    let release = || {
+        eventually(|| {
+            ensure!(refusals()? != before, "the client has sent nothing");
+            Ok(())
+        })?;
+        server.shell("ferro-fault --clear drop class=cm").map(drop)
+    };
+    let held = || {
+        thread::scope(|scope| {
+            let release = scope.spawn(release);
+            work().and(release.join().expect("the release does not panic"))
+        })
+    };
+    with_faults(server, "ferro-fault rnr node=0", held).map(drop)
 }
 
 /// Runs the example job with a rank on each node.

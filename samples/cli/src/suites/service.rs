@@ -5,10 +5,15 @@
 use crate::cluster::{Cluster, Node, Output};
 use crate::options::{Options, SubnetManager};
 use crate::traffic::{self, Counters, Flow};
-use anyhow::{bail, ensure, Result};
+use anyhow::{bail, ensure, Context, Result};
+use std::thread;
+use std::time::{Duration, Instant};
 
 /// The servers' address, on IPoIB.
 pub const SERVER: &str = "198.51.100.1";
+/// How long a change may take to show.
+pub const LIMIT: Duration = Duration::from_secs(120);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 pub fn managed(nodes: usize) -> Options {
     Options {
@@ -16,6 +21,28 @@ pub fn managed(nodes: usize) -> Options {
         subnet_manager: SubnetManager::OpenSm,
         ..Options::default()
     }
+}
+
+/// Repeats `check` until it holds, and gives its last complaint if it never does.
+pub fn eventually<T>(mut check: impl FnMut() -> Result<T>) -> Result<T> {
+    let deadline = Instant::now() + LIMIT;
+    loop {
+        match check() {
+            Err(_) if Instant::now() < deadline => thread::sleep(POLL_INTERVAL),
+            outcome => return outcome.with_context(|| format!("even after {LIMIT:?}")),
+        }
+    }
+}
+
+/// Runs `work` with the faults that a line of shell gives, and adds the report on them.
+pub fn with_faults<T>(
+    node: &Node,
+    order: &str,
+    work: impl FnOnce() -> Result<T>,
+) -> Result<(T, String)> {
+    node.shell(order)?;
+    let value = work()?;
+    Ok((value, node.run(["ferro-fault", "--clear", "--report"])?))
 }
 
 /// Reads files that hold a number each, relative to `directory`.

@@ -8,7 +8,7 @@ mod links;
 mod managers;
 mod opensm;
 mod policy;
-pub(super) mod probe;
+mod probe;
 mod topology;
 
 use crate::cluster::Cluster;

@@ -3,9 +3,10 @@
 //! Subnet administration over QP 1: tables, records, subscriptions, and OpenSM's own test.
 
 use super::links::{recovered, set_link};
-use super::probe::{nodes, Printout, LIMIT};
+use super::probe::{nodes, Printout};
 use super::topology::{PORTS, SWITCH_GUID, SWITCH_LID};
 use crate::cluster::Cluster;
+use crate::suites::service::LIMIT;
 use crate::traffic::Counters;
 use anyhow::{ensure, Result};
 

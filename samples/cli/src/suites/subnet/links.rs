@@ -2,9 +2,10 @@
 
 //! The subnet that `run` sets up works at once, and again after a link or a driver has been away.
 
-use super::probe::{eventually, nodes, port, Printout};
+use super::probe::{nodes, port, Printout};
 use super::topology::{PORTS, SWITCH_LID};
 use crate::cluster::{Cluster, Node};
+use crate::suites::service::eventually;
 use crate::traffic::Pair;
 use anyhow::Result;
 

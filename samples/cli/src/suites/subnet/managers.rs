@@ -3,8 +3,9 @@
 //! Managers come and go, and the subnet carries on.
 
 use super::opensm::OpenSm;
-use super::probe::{eventually, lid, nodes, port, refused, Printout};
+use super::probe::{lid, nodes, port, refused, Printout};
 use crate::cluster::{Cluster, Node, Running, COMMAND_LIMIT};
+use crate::suites::service::eventually;
 use crate::traffic::{Counters, Pair};
 use anyhow::{ensure, Result};
 

@@ -2,8 +2,8 @@
 
 //! An OpenSM that a case starts with settings of its own.
 
-use super::probe::{eventually, LIMIT};
 use crate::cluster::{Node, Running};
+use crate::suites::service::{eventually, LIMIT};
 use anyhow::{Context, Result};
 
 /// Dropping it kills OpenSM, which leaves the subnet as it is.

@@ -3,8 +3,9 @@
 //! Partitions, LMC and M_Keys follow the manager's settings, and are enforced.
 
 use super::opensm::OpenSm;
-use super::probe::{eventually, lid, nodes, port, refused, Printout};
+use super::probe::{lid, nodes, port, refused, Printout};
 use crate::cluster::{Cluster, Node};
+use crate::suites::service::eventually;
 use crate::traffic::Pair;
 use anyhow::{bail, ensure, Context, Result};
 

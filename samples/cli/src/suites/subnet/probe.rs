@@ -1,28 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Reads what the tools print, and waits for a subnet that changes in its own time.
+//! Reads what the tools print.
 
 use crate::cluster::{Cluster, Node};
 use anyhow::{ensure, Context, Result};
-use std::thread;
-use std::time::{Duration, Instant};
-
-pub const LIMIT: Duration = Duration::from_secs(120);
-const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 pub fn nodes(cluster: &Cluster) -> [&Node; 2] {
     [&cluster.nodes[0], &cluster.nodes[1]]
-}
-
-/// Repeats `check` until it holds, and gives its last complaint if it never does.
-pub fn eventually<T>(mut check: impl FnMut() -> Result<T>) -> Result<T> {
-    let deadline = Instant::now() + LIMIT;
-    loop {
-        match check() {
-            Err(_) if Instant::now() < deadline => thread::sleep(POLL_INTERVAL),
-            outcome => return outcome.with_context(|| format!("even after {LIMIT:?}")),
-        }
-    }
 }
 
 /// A tool's output, with one space in place of the blanks and dots that pad its columns.

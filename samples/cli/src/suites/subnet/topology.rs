@@ -2,8 +2,9 @@
 
 //! The diagnostics, run on the node without the manager, describe the subnet as it is.
 
-use super::probe::{eventually, nodes, Printout};
+use super::probe::{nodes, Printout};
 use crate::cluster::Cluster;
+use crate::suites::service::eventually;
 use anyhow::Result;
 
 pub const SWITCH_GUID: u64 = 0x02fe_2200_0000_ff00;
