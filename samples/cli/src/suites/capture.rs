@@ -3,14 +3,13 @@
 //! A run's capture, from OpenSM's first sweep to a SIGKILL under load, as tshark reads it.
 
 use super::output_of;
-use super::run::caller::{descendants, Caller, Process};
-use super::service::says;
+use super::run::caller::{descendants, Caller};
+use super::service::{eventually, says};
 use crate::commands::test::Harness;
 use crate::options::Kernel;
 use anyhow::{ensure, Result};
 use std::io::{BufRead, BufReader, Read};
 use std::process::Command;
-use std::time::Duration;
 
 /// Connects through the CM, says so, and then keeps the link busy.
 const JOB: &str = "[ $FERRO_NODE = 0 ] || exit 0
@@ -56,9 +55,11 @@ fn killed_under_load(caller: &Caller) -> Result<()> {
     let processes = descendants(run.id())?;
     run.kill()?;
     run.wait()?;
-    while processes.iter().any(Process::is_running) {
-        std::thread::sleep(Duration::from_millis(10));
-    }
+    eventually(|| {
+        let running = processes.iter().find(|process| process.is_running());
+        ensure!(running.is_none(), "{running:?} outlived its run");
+        Ok(())
+    })?;
     says(
         &report?,
         &[
