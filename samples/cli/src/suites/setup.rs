@@ -29,6 +29,7 @@ pub fn cases(harness: &mut Harness) -> Result<()> {
     harness.case("clean", |_| clean());
     harness.case("clean-refusals", |_| clean_refusals());
     harness.case("clean-in-use", |_| clean_in_use());
+    harness.case("deleted-kernel-source", |_| deleted_kernel_source());
     harness.case("unsupported-rdma-core", |_| unsupported_rdma_core());
     Ok(())
 }
@@ -130,6 +131,19 @@ fn clean_in_use() -> Result<()> {
     user.ferro(&["clean"])?.with_status(0)?;
     ensure!(!user.file("cache/roots").exists(), "roots/ is still there");
     Ok(())
+}
+
+/// A cache with a finished tree and no source. A small archive stands in for Linux.
+fn deleted_kernel_source() -> Result<()> {
+    let script = r#"cd "$(mktemp -d)"; mkdir linux; : >linux/Makefile; tar -cJf small linux
+        tree=$(/ferro/src/scripts/setup/kernel stock)
+        mount --bind small /usr/src/linux-source.tar.xz
+        mount -t tmpfs cache /ferro/cache/linux; mkdir -p "$tree"; touch "$tree/.done" "$tree/Makefile"
+        for deletion in source 'source/*'; do
+            rm -rf "${tree%/*}"/$deletion
+            /ferro/src/scripts/setup/kernel stock; ls "${tree%/*}/source/Makefile"
+        done"#;
+    output_of(Command::new("unshare").args(["--mount", "sh", "-ec", script])).map(drop)
 }
 
 fn unsupported_rdma_core() -> Result<()> {
