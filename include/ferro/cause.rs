@@ -42,8 +42,6 @@ numbered! {
         BadRing = 0x25,
         /// The CQ has overrun or is gone.
         CqFailed = 0x26,
-        /// The device has no room for another page list.
-        NoRoom = 0x27,
 
         /// The message is longer than the receive request.
         ReceiveTooShort = 0x30,

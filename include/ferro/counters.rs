@@ -84,6 +84,8 @@ counters! {
     DroppedBadCrc = c"dropped_bad_crc",
     /// Sent, and lost to a fault that the user asked for.
     DroppedByFault = c"dropped_by_fault",
+    /// Not sent, because the payload exceeds the link's MTU.
+    DroppedTooLong = c"dropped_too_long",
 }
 
 layout! {

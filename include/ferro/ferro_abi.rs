@@ -23,6 +23,7 @@ pub mod limits;
 pub mod memory;
 pub mod port;
 pub mod qp;
+pub mod range;
 pub mod registers;
 pub mod ring;
 pub mod transition;

@@ -3,7 +3,6 @@
 //! Queue pairs: their types, states, attributes and rings.
 
 use crate::{
-    limits::{MAX_24_BITS, MAX_OUTSTANDING_READS},
     memory::Access,
     ring::{Ring, RingKind, RingShape},
     work::{RECEIVE_RING, SEND_RING},
@@ -179,7 +178,7 @@ layout! {
 }
 
 /// The sizes of the tables that attributes index.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tables {
     /// Ports of the device.
     pub ports: u8,
@@ -193,56 +192,6 @@ impl Tables {
     /// Whether the device has this port.
     pub fn has_port(self, port: u8) -> bool {
         (1..=self.ports).contains(&port)
-    }
-}
-
-impl Path {
-    /// Whether every field that is in use is within its range.
-    pub fn is_in_range(&self, tables: Tables) -> bool {
-        let grh_fits = u16::from(self.source_gid_index) < tables.gids && self.flow_label < 1 << 20;
-        tables.has_port(self.port)
-            && self.service_level < 16
-            && self.source_path_bits < 128
-            && (self.global == 0 || grh_fits)
-    }
-}
-
-impl QpAttributes {
-    /// Those attributes in `mask` whose values are out of range.
-    pub fn out_of_range(&self, mask: QpMask, tables: Tables) -> QpMask {
-        let alternate_fits = self.alternate_path.is_in_range(tables)
-            && self.alternate_pkey_index < tables.pkeys
-            && self.alternate_timeout < 32;
-        let checks = [
-            (QpMask::STATE, QpState::from_raw(self.state).is_some()),
-            (QpMask::PKEY_INDEX, self.pkey_index < tables.pkeys),
-            (QpMask::PORT, tables.has_port(self.port)),
-            (QpMask::AV, self.path.is_in_range(tables)),
-            (QpMask::PATH_MTU, (1..=5).contains(&self.path_mtu)),
-            (QpMask::TIMEOUT, self.timeout < 32),
-            (QpMask::RETRY_CNT, self.retry_count < 8),
-            (QpMask::RNR_RETRY, self.rnr_retry < 8),
-            (QpMask::RQ_PSN, self.receive_psn <= MAX_24_BITS),
-            (
-                QpMask::MAX_QP_RD_ATOMIC,
-                self.max_reads_out <= MAX_OUTSTANDING_READS,
-            ),
-            (QpMask::ALT_PATH, alternate_fits),
-            (QpMask::MIN_RNR_TIMER, self.min_rnr_timer < 32),
-            (QpMask::SQ_PSN, self.send_psn <= MAX_24_BITS),
-            (
-                QpMask::MAX_DEST_RD_ATOMIC,
-                self.max_reads_in <= MAX_OUTSTANDING_READS,
-            ),
-            (
-                QpMask::PATH_MIG_STATE,
-                MigrationState::from_raw(self.migration_state).is_some(),
-            ),
-            (QpMask::DEST_QPN, self.destination_qpn <= MAX_24_BITS),
-        ];
-        mask & checks
-            .iter()
-            .fold(QpMask::NONE, |bad, &(bit, fits)| bad | bit.when(!fits))
     }
 }
 

@@ -41,6 +41,9 @@ pub enum Word {
     DeviceIndex = 64,
     /// Not zero while the device needs no doorbell for this ring.
     DoorbellOff = 68,
+    /// Not zero once a user's completion queue will get no more entries, because the device has
+    /// died or is being removed. The driver writes this one.
+    Failed = 72,
 }
 
 layout! {

@@ -118,7 +118,10 @@ impl SendOpcode {
         use SendOpcode::*;
         match qp_type {
             QpType::Rc | QpType::XrcInitiator => true,
-            QpType::Uc => !matches!(self, Read | CompareSwap | FetchAdd | Flush | AtomicWrite),
+            QpType::Uc => !matches!(
+                self,
+                SendWithInvalidate | Read | CompareSwap | FetchAdd | Flush | AtomicWrite
+            ),
             QpType::Ud | QpType::Smi | QpType::Gsi => matches!(self, Send | SendWithImmediate),
             QpType::XrcTarget => false,
         }

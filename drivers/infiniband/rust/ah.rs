@@ -86,6 +86,29 @@ impl AddressVector {
     }
 }
 
+/// Refuses a source GID that has no GUID. The core refuses an entry of zeros, but on InfiniBand an
+/// empty one has the subnet prefix.
+///
+/// # Safety
+///
+/// `raw` is an address that the core has prepared for a callback which is still running.
+pub(crate) unsafe fn check_source_gid(raw: &bindings::rdma_ah_attr) -> Result {
+    if u32::from(raw.ah_flags) & bindings::IB_AH_GRH == 0 {
+        return Ok(());
+    }
+    // SAFETY: For the call the core holds a reference to the entry of an address with a GRH, and
+    // an entry's GID, which is plain bytes, never changes.
+    match unsafe {
+        raw.grh
+            .sgid_attr
+            .as_ref()
+            .map(|entry| entry.gid.global.interface_id)
+    } {
+        Some(0) => Err(ENODATA),
+        _ => Ok(()),
+    }
+}
+
 /// A driver's address handle. For a caller in the kernel nothing here may sleep, nor may `Drop`.
 pub trait Operations<T: Driver>: Send + Sync + Sized {
     /// Creates a handle; `udata` is `None` for a caller in the kernel.
@@ -140,8 +163,10 @@ unsafe extern "C" fn create<T: Driver>(
             Udata::optional((*ah).device, udata),
         )
     };
-    let address = AddressVector::load(address);
     errno(|| {
+        // SAFETY: The core has prepared the address for this callback.
+        unsafe { check_source_gid(address) }?;
+        let address = AddressVector::load(address);
         let data = T::Ah::create(pd, &address, udata.as_ref())?;
         // SAFETY: The core allocated `size_ib_ah` bytes, and frees them after `destroy`.
         unsafe { AhObject::<T>::init(ah, (), data) }.map(drop)

@@ -42,6 +42,11 @@ pub trait Driver: Send + Sync + Sized {
     /// A queue pair.
     type Qp: qp::Operations<Self>;
 
+    /// The kind of adapter, as in sysfs' `hca_type` and `ibstat`.
+    const ADAPTER_TYPE: &'static CStr = c"unknown";
+    /// The model of the board, as in sysfs' `board_id` and `ibv_devinfo`.
+    const BOARD_ID: &'static CStr = c"unknown";
+
     /// The version of the driver's ABI towards its provider.
     const USER_ABI_VERSION: u32;
 

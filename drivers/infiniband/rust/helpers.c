@@ -20,14 +20,14 @@ HELPER(struct ib_umem *, umem_get_va,
 	return ib_umem_get_va(device, address, size, access);
 }
 
-HELPER(bool, access_writable, (int access))
-{
-	return ib_access_writable(access);
-}
-
 HELPER(struct device *, device_of, (struct ib_device *device))
 {
 	return &device->dev;
+}
+
+HELPER(struct ib_device *, device_from, (struct device *device))
+{
+	return rdma_device_to_ibdev(device);
 }
 
 HELPER(pgprot_t, pgprot_noncached, (struct vm_area_struct *vma))

@@ -31,13 +31,6 @@ c_flags! {
     }
 }
 
-impl Access {
-    pub(crate) fn needs_writable_memory(self) -> bool {
-        // SAFETY: The function only looks at its argument.
-        unsafe { bindings::rdma_helper_access_writable(self.0 as c_int) }
-    }
-}
-
 /// A range of a process's memory to register. Nothing in it has been checked.
 #[derive(Clone, Copy, Debug)]
 pub struct UserRange {
@@ -90,6 +83,10 @@ pub trait Operations<T: Driver>: Send + Sync + Sized {
     fn keys(&self) -> Keys;
 
     /// Changes a user's region under the same keys: all of it, or on failure none.
+    ///
+    /// The caller need not be the process that registered it, so only a new range may be pinned.
+    /// [`Umem::check_reregistration`](crate::umem::Umem::check_reregistration) says whether the old
+    /// pages will do.
     fn reregister(&self, _changes: Changes<'_, T>, _udata: &Udata<'_, T>) -> Result {
         Err(EOPNOTSUPP)
     }
@@ -99,7 +96,8 @@ pub trait Operations<T: Driver>: Send + Sync + Sized {
         Err(EINVAL)
     }
 
-    /// Runs before a region is dropped whose PD has windows, and may refuse if one is bound to it.
+    /// Runs before the region is dropped, and may refuse if a window is bound to it. A refusal is
+    /// ignored if the PD had no window during the call.
     fn deregister(&self) -> Result {
         Ok(())
     }
@@ -274,8 +272,8 @@ unsafe extern "C" fn deregister<T: Driver>(
         // SAFETY: The core passes a live region, in a live domain.
         let (data, windows) = unsafe { (MrObject::<T>::data(mr), PdObject::<T>::state((*mr).pd)) };
         // A refusal must end when the windows do, or the core would abandon the region and its PD.
-        if windows.load(Relaxed) != 0 {
-            data.deregister()?;
+        if let (Err(refusal), true) = windows.during(|| data.deregister()) {
+            return Err(refusal);
         }
         // SAFETY: The region is a box that `boxed` leaked, and success makes this its last use.
         unsafe {

@@ -9,7 +9,10 @@ use crate::{
     udata::Udata,
     Driver, Unsupported,
 };
-use kernel::{prelude::*, sync::atomic::Relaxed};
+use kernel::{
+    prelude::*,
+    sync::atomic::{Acquire, Atomic, Full},
+};
 
 c_enum! {
     /// How a window is bound and invalidated.
@@ -42,6 +45,28 @@ impl<T: Driver> Operations<T> for Unsupported {
     }
 }
 
+/// Counts a domain's windows, from before the driver creates one until after it has dropped it.
+pub(crate) struct WindowCount {
+    added: Atomic<u64>,
+    removed: Atomic<u64>,
+}
+
+impl WindowCount {
+    pub(crate) fn new() -> Self {
+        Self {
+            added: Atomic::new(0),
+            removed: Atomic::new(0),
+        }
+    }
+
+    /// Runs `work`, and says whether the domain had a window at any moment of it.
+    pub(crate) fn during<R>(&self, work: impl FnOnce() -> R) -> (R, bool) {
+        let removed_before = self.removed.load(Acquire);
+        let result = work();
+        (result, self.added.load(Acquire) != removed_before)
+    }
+}
+
 type MwObject<T> = Object<bindings::ib_mw, <T as Driver>::Mw>;
 
 pub(crate) fn install<T: Driver>(ops: &mut bindings::ib_device_ops) {
@@ -58,23 +83,28 @@ unsafe extern "C" fn create<T: Driver>(
     udata: *mut bindings::ib_udata,
 ) -> c_int {
     // SAFETY: The core passes a new window in a domain of our device, and the call's udata.
-    let (pd, kind, udata) = unsafe {
+    let (pd, windows, kind, udata) = unsafe {
         (
             PdObject::<T>::data((*mw).pd),
+            PdObject::<T>::state((*mw).pd),
             (*mw).type_,
             Udata::optional((*mw).device, udata),
         )
     };
-    errno(|| {
+    // A program can guess the key, and bind the window before this call returns.
+    windows.added.fetch_add(1, Full);
+    let status = errno(|| {
         let udata = udata.ok_or(EINVAL)?;
         let data = T::Mw::create(pd, kind.try_into()?, &udata)?;
         // SAFETY: The core allocated `size_ib_mw` bytes, and frees them after `destroy`. The key
         // is the driver's to set.
         unsafe { (*mw).rkey = MwObject::<T>::init(mw, (), data)?.key() };
-        // SAFETY: The domain is live.
-        unsafe { PdObject::<T>::state((*mw).pd) }.fetch_add(1, Relaxed);
         Ok(())
-    })
+    });
+    if status != 0 {
+        windows.removed.fetch_add(1, Full);
+    }
+    status
 }
 
 /// # Safety
@@ -85,7 +115,7 @@ unsafe extern "C" fn destroy<T: Driver>(mw: *mut bindings::ib_mw) -> c_int {
     // Its domain outlives it.
     unsafe {
         MwObject::<T>::drop_in_place(mw);
-        PdObject::<T>::state((*mw).pd).fetch_sub(1, Relaxed);
+        PdObject::<T>::state((*mw).pd).removed.fetch_add(1, Full);
     }
     0
 }

@@ -4,12 +4,13 @@
 
 use crate::{
     bindings,
+    mw::WindowCount,
     object::{errno, Object},
     registration::driver_of,
     udata::Udata,
     Driver,
 };
-use kernel::{prelude::*, sync::atomic::Atomic};
+use kernel::prelude::*;
 
 /// A driver's protection domain. It is dropped after every object that belongs to it.
 pub trait Operations<T: Driver>: Send + Sync + Sized {
@@ -17,8 +18,7 @@ pub trait Operations<T: Driver>: Send + Sync + Sized {
     fn create(driver: &T, udata: Option<&Udata<'_, T>>) -> Result<impl PinInit<Self, Error>>;
 }
 
-/// The state is the number of memory windows in the domain.
-pub(crate) type PdObject<T> = Object<bindings::ib_pd, <T as Driver>::Pd, Atomic<u32>>;
+pub(crate) type PdObject<T> = Object<bindings::ib_pd, <T as Driver>::Pd, WindowCount>;
 
 pub(crate) fn install<T: Driver>(ops: &mut bindings::ib_device_ops) {
     ops.size_ib_pd = PdObject::<T>::SIZE;
@@ -43,7 +43,7 @@ unsafe extern "C" fn create<T: Driver>(
     errno(|| {
         let data = T::Pd::create(driver, udata.as_ref())?;
         // SAFETY: The core allocated `size_ib_pd` bytes, and frees them after `destroy`.
-        unsafe { PdObject::<T>::init(pd, Atomic::new(0), data) }.map(drop)
+        unsafe { PdObject::<T>::init(pd, WindowCount::new(), data) }.map(drop)
     })
 }
 

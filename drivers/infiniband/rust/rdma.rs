@@ -52,6 +52,7 @@ mod selftest;
 pub mod srq;
 mod stats;
 pub mod support;
+mod sysfs;
 pub mod udata;
 pub mod umem;
 pub mod work;

@@ -202,6 +202,7 @@ unsafe fn describe<T: Driver>(
         crate::qp::install::<T>,
         crate::srq::install::<T>,
         crate::stats::install::<T>,
+        crate::sysfs::install::<T>,
         crate::xrcd::install::<T>,
     ] {
         install(&mut ops);

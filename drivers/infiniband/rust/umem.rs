@@ -2,11 +2,15 @@
 
 //! User memory that is pinned and mapped for DMA.
 
-use crate::{bindings, mr::Access};
+use crate::{
+    bindings,
+    mr::{Access, Changes},
+    Driver,
+};
 use core::ptr::NonNull;
 use kernel::{
     device::{Bound, Device},
-    error::from_err_ptr,
+    error::{from_err_ptr, to_result},
     prelude::*,
     sync::aref::ARef,
 };
@@ -20,7 +24,6 @@ use kernel::{
 /// `raw` is a live umem of plain pinned pages, which nothing changes until it is released.
 pub struct Umem<'a> {
     raw: NonNull<bindings::ib_umem>,
-    writable: bool,
     /// Releasing the umem looks at the RDMA device, and unmaps through its parent.
     _device: ARef<Device>,
     _parent: &'a Device<Bound>,
@@ -68,15 +71,55 @@ impl<'a> Umem<'a> {
         // INVARIANT: The function makes only plain umems; it refuses on-demand paging.
         Ok(Self {
             raw: NonNull::new(raw).ok_or(ENOMEM)?,
-            writable: access.needs_writable_memory(),
             _device: own,
             _parent: parent,
         })
     }
 
-    /// Whether the pages were pinned in a way that lets the device have these rights to them.
-    pub fn permits(&self, access: Access) -> bool {
-        self.writable || !access.needs_writable_memory()
+    /// Checks that a region over these pages may be changed so.
+    ///
+    /// # Errors
+    ///
+    /// `EACCES` if it would keep pages that were pinned for reading, and gain a right to write.
+    pub fn check_reregistration<T: Driver>(&self, changes: &Changes<'_, T>) -> Result {
+        let flag = |is_set: bool, flag| if is_set { flag } else { 0 };
+        let flags = flag(changes.range.is_some(), bindings::IB_MR_REREG_TRANS)
+            | flag(changes.access.is_some(), bindings::IB_MR_REREG_ACCESS);
+        let access = changes.access.unwrap_or_default().0;
+        // SAFETY: By the invariant the umem is live, and the function only reads it.
+        to_result(unsafe {
+            bindings::ib_umem_check_rereg(self.raw.as_ptr(), flags as c_int, access as c_int)
+        })
+    }
+
+    /// Copies `bytes` to `offset` in the range, from any task. The device must not be using them.
+    ///
+    /// # Errors
+    ///
+    /// `EACCES` if the pages were pinned for reading; `EINVAL` if the bytes do not fit.
+    pub fn write(&self, offset: usize, bytes: &[u8]) -> Result {
+        // SAFETY: By the invariant the umem is valid and does not change.
+        let umem = unsafe { self.raw.as_ref() };
+        if umem.writable() == 0 {
+            return Err(EACCES);
+        }
+        if offset > umem.length || bytes.len() > umem.length - offset {
+            return Err(EINVAL);
+        }
+        let table = &umem.sgt_append.sgt;
+        let skip = umem.address % kernel::page::PAGE_SIZE + offset;
+        // SAFETY: The table's `orig_nents` entries are user pages that are pinned for writing, so
+        // no Rust reference points into them. The function only reads the table and `bytes`.
+        let copied = unsafe {
+            bindings::sg_pcopy_from_buffer(
+                table.sgl,
+                table.orig_nents,
+                bytes.as_ptr().cast(),
+                bytes.len(),
+                skip.try_into()?,
+            )
+        };
+        (copied == bytes.len()).then_some(()).ok_or(EFAULT)
     }
 
     /// The range's exact bytes, in order. Pages that are adjacent on the bus share a segment.

@@ -10,7 +10,7 @@ mod runner;
 
 use ferro_verbs::Context;
 use lexopt::prelude::*;
-use runner::SLOW_AREA;
+use runner::{FATAL_AREA, SLOW_AREA};
 use std::{
     num::NonZeroU16,
     process::{self, ExitCode},
@@ -24,7 +24,8 @@ Tests an RDMA device through libibverbs, and reports in TAP.
 
   -d, --device NAME   the device to test (default: the first)
   --deadline SECONDS  how long to wait for a completion or an event (default: 30)
-  -a, --all           also run the slow capacity:: tests, which otherwise need a FILTER
+  -a, --all           also run the tests that otherwise need a FILTER: capacity::, which is slow,
+                      and fatal::, which resets the device under every other user, OpenSM included
   -l, --list          print the tests' names instead of running them
   FILTER              run only the tests whose names contain one of these";
 
@@ -82,8 +83,8 @@ fn main() -> ExitCode {
     }
 
     if args.filters.is_empty() && !args.all {
-        tests.retain(|test| !test.is_slow());
-        println!("# the {SLOW_AREA} tests take minutes, and run only with --all or a filter");
+        tests.retain(|test| !test.is_slow() && !test.name.starts_with(FATAL_AREA));
+        println!("# only with --all or a filter: {SLOW_AREA} takes minutes, {FATAL_AREA} resets the device");
     }
 
     // This also loads the providers once, for all the tests' processes.

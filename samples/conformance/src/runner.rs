@@ -12,6 +12,8 @@ use std::{
 
 /// The area whose tests take minutes.
 pub const SLOW_AREA: &str = "capacity::";
+/// The area whose tests take the device from its other users.
+pub const FATAL_AREA: &str = "fatal::";
 /// A test that takes longer than this gets its time printed.
 const SLOW: Duration = Duration::from_secs(2);
 const SKIPPED: u8 = 77;

@@ -13,6 +13,7 @@ pub mod faults;
 pub mod hca;
 pub mod management;
 pub mod server;
+mod spool;
 pub mod transport;
 pub mod wire;
 

@@ -11,7 +11,11 @@ use lexopt::prelude::*;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use std::{
     fs::{self, File},
-    os::unix::net::{UnixListener, UnixStream},
+    num::NonZeroU64,
+    os::unix::{
+        fs::FileTypeExt,
+        net::{UnixListener, UnixStream},
+    },
     path::{Path, PathBuf},
     process::ExitCode,
     time::SystemTime,
@@ -32,7 +36,11 @@ Prints \"ready\" once every socket listens, and then the faults that fire and th
   --control SOCKET  take faults on this socket while running; repeatable
   --explain         say why each completion failed
   --capture FILE    write every packet to a pcap file
+  --capture-limit MIB
+                    end that file at this size (1024)
   --check           only read the faults, and print them as specs";
+
+const CAPTURE_MEBIBYTES: u64 = 1024;
 
 #[derive(Default)]
 struct Options {
@@ -44,6 +52,7 @@ struct Options {
     controls: Vec<PathBuf>,
     explain: bool,
     capture: Option<PathBuf>,
+    capture_mebibytes: Option<NonZeroU64>,
 }
 
 /// `None` if only help was asked for.
@@ -76,6 +85,11 @@ fn parse_arguments() -> Result<Option<Options>> {
             Long("control") => options.controls.push(parser.value()?.into()),
             Long("explain") => options.explain = true,
             Long("capture") => options.capture = Some(parser.value()?.into()),
+            Long("capture-limit") => {
+                let mebibytes = parser.value()?.parse();
+                options.capture_mebibytes =
+                    Some(mebibytes.context("--capture-limit is a number of MiB, from 1")?);
+            }
             Long("check") => options.request.push("check".into()),
             Short('h') | Long("help") => return Ok(None),
             Value(socket) => sockets.push(socket.into()),
@@ -130,9 +144,21 @@ fn stop_signals() -> std::io::Result<UnixStream> {
     Ok(reader)
 }
 
-fn open_capture(path: &Path) -> std::io::Result<Capture> {
+fn open_capture(path: &Path, mebibytes: Option<NonZeroU64>) -> std::io::Result<Capture> {
     let epoch = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-    Capture::new(File::create(path)?, epoch.as_nanos() as u64)
+    let epoch = epoch.as_nanos() as u64;
+    if path
+        .metadata()
+        .is_ok_and(|found| found.file_type().is_fifo())
+    {
+        return Capture::to_pipe(path.into(), epoch);
+    }
+    let mebibytes = mebibytes.map_or(CAPTURE_MEBIBYTES, NonZeroU64::get);
+    Capture::to_file(
+        File::create(path)?,
+        mebibytes.saturating_mul(1 << 20),
+        epoch,
+    )
 }
 
 fn run() -> Result<()> {
@@ -158,7 +184,8 @@ fn run() -> Result<()> {
         fabric.explain();
     }
     if let Some(path) = &options.capture {
-        fabric.capture(open_capture(path).with_context(|| format!("cannot capture to {path:?}"))?);
+        let capture = open_capture(path, options.capture_mebibytes);
+        fabric.capture(capture.with_context(|| format!("cannot capture to {path:?}"))?);
     }
     let stop = stop_signals()?;
     let paths = [options.sockets, options.controls].concat();

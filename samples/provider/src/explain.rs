@@ -7,7 +7,8 @@
 use crate::error::{complain, Errno};
 use ferro_abi::{
     memory::Access,
-    qp::{Path, QpMask, QpState},
+    qp::{Path, QpMask, QpState, Tables},
+    range::OutOfRange,
     user::Refusal,
 };
 use libc::{EBUSY, EFAULT, EINVAL, EIO, ENOMEM, EOPNOTSUPP};
@@ -38,8 +39,8 @@ pub fn refused(verb: &str, error: Errno) {
         let reason = noted.as_deref().unwrap_or(causes_in_kernel(verb, error));
         let line = format!("{verb}: {error}: {reason}");
         let repeats = LAST_LINE.try_with(|last| last.replace(line.clone()) == line);
-        // A program may spin on a full queue.
-        if repeats != Ok(true) || error.0 != ENOMEM {
+        // A program may spin on a full queue, or on the CQ of a dead device.
+        if repeats != Ok(true) || !matches!(error.0, ENOMEM | EIO) {
             complain(format_args!("{line}"));
         }
     }
@@ -72,15 +73,20 @@ pub fn registration(error: Errno, start: usize, bytes: usize, access: Access) ->
 }
 
 /// Notes why the kernel has refused an address handle.
-pub fn address(error: Errno, path: &Path) -> Errno {
-    match (error.0, path.service_level) {
-        (ENOMEM | EIO, _) => error,
-        (_, level @ 16..) => error.because(format_args!("sl is {level}, but must be below 16")),
-        _ => error.because(format_args!(
-            "port_num {} must be a port, counted from 1, and dlid {} must not be 0; with \
-             is_global, sgid_index {} must name a GID and flow_label must fit 20 bits",
-            path.port, path.destination_lid, path.source_gid_index
+pub fn address(error: Errno, path: &Path, tables: impl FnOnce() -> Option<Tables>) -> Errno {
+    if matches!(error.0, ENOMEM | EIO) || !is_wanted() {
+        return error;
+    }
+    match tables().and_then(|tables| path.out_of_range(tables)) {
+        Some(field) => error.because(format_args!("{field}")),
+        None if error.0 == libc::ENODATA => error.because(format_args!(
+            "grh.sgid_index is {}, which is an empty entry of the GID table",
+            path.source_gid_index
         )),
+        None if path.destination_lid == 0 => {
+            error.because(format_args!("dlid is 0, but must be 1 to 65535"))
+        }
+        None => error,
     }
 }
 
@@ -99,6 +105,10 @@ fn causes_in_kernel(verb: &str, error: Errno) -> &'static str {
         ("destroy_qp", EBUSY) => "the QP is still attached to a multicast group",
         ("close_xrcd", EBUSY) => "a QP or an SRQ still uses the domain",
         ("dereg_mr" | "rereg_mr", EBUSY) => "a window is still bound to the region",
+        ("rereg_mr", libc::EACCES) => {
+            "the pages were pinned for reading; to gain a right to write, name them again with \
+             IBV_REREG_MR_CHANGE_TRANSLATION"
+        }
         ("rereg_mr", EINVAL) => "a flag is unknown, or a remote right to write lacks LOCAL_WRITE",
         ("create_cq", EINVAL) => "comp_vector must be below num_comp_vectors, and channel open",
         ("resize_cq", EINVAL) => "the CQ holds more completions than the new size",
@@ -127,8 +137,14 @@ fn causes_in_kernel(verb: &str, error: Errno) -> &'static str {
     }
 }
 
-/// One line on why a QP was not modified.
-pub fn refused_modify(qp: u32, mask: QpMask, error: Errno, refusal: &Refusal) -> String {
+/// One line on why a QP was not modified. `out_of_range` finds a value that ib_core refuses.
+pub fn refused_modify(
+    qp: u32,
+    mask: QpMask,
+    error: Errno,
+    refusal: &Refusal,
+    out_of_range: impl FnOnce() -> Option<OutOfRange>,
+) -> String {
     let text = refusal.text.split(|&byte| byte == 0).next();
     let reason = match text.unwrap_or_default() {
         [] if matches!(error.0, EIO | ENOMEM | EBUSY | EFAULT) => {
@@ -136,7 +152,8 @@ pub fn refused_modify(qp: u32, mask: QpMask, error: Errno, refusal: &Refusal) ->
         }
         [] => format!(
             "{error}: ib_core or libibverbs refused mask {mask} before the driver saw it; {}",
-            causes_in_core(error)
+            (out_of_range().filter(|_| error.0 != EOPNOTSUPP))
+                .map_or(causes_in_core(error).into(), |field| field.to_string())
         ),
         text => String::from_utf8_lossy(text).replace(char::is_control, " "),
     };
@@ -146,11 +163,11 @@ pub fn refused_modify(qp: u32, mask: QpMask, error: Errno, refusal: &Refusal) ->
 fn causes_in_core(error: Errno) -> &'static str {
     match error.0 {
         EOPNOTSUPP => "they accept only mask bits 0 to 20 and RATE_LIMIT",
+        libc::ENODATA => "grh.sgid_index is an empty entry of the GID table, where 0 never is",
         libc::EPERM => "a Q_Key with its top bit set needs CAP_NET_RAW",
         _ => {
-            "they check that qp_state and cur_qp_state are states, that port_num, \
-             ah_attr.port_num and the alternate ports exist and agree with each other and with \
-             the QP's port, and that a GRH's sgid_index names a GID"
+            "ah_attr.port_num must be the QP's port or port_num, and alt_ah_attr.port_num must be \
+             alt_port_num"
         }
     }
 }
@@ -165,14 +182,20 @@ mod tests {
         let mut refusal = Refusal::default();
         refusal.text[..14].copy_from_slice(b"missing\nPORT\n\0");
         assert_eq!(
-            refused_modify(0x12, QpMask::STATE, EINVAL, &refusal),
+            refused_modify(0x12, QpMask::STATE, EINVAL, &refusal, || None),
             "ibv_modify_qp on QP 0x12: missing PORT"
         );
     }
 
     #[test]
     fn no_text_points_at_the_core() {
-        let line = refused_modify(2, QpMask(0x40_0001), EOPNOTSUPP, &Refusal::default());
+        let line = refused_modify(
+            2,
+            QpMask(0x40_0001),
+            EOPNOTSUPP,
+            &Refusal::default(),
+            || None,
+        );
         assert!(line.contains("mask STATE|0x400000 before the driver saw it"));
         assert!(line.contains("os error 95") && line.contains("bits 0 to 20"));
     }

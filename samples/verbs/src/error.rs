@@ -7,7 +7,7 @@ use std::{borrow::Cow, fmt, io};
 /// The error numbers that verbs return.
 pub mod errno {
     pub use libc::{
-        EAGAIN, EBUSY, EEXIST, EFAULT, EINVAL, EIO, EISCONN, ENODEV, ENOMEM, EOPNOTSUPP,
+        EACCES, EAGAIN, EBUSY, EEXIST, EFAULT, EINVAL, EIO, EISCONN, ENODEV, ENOMEM, EOPNOTSUPP,
     };
 }
 

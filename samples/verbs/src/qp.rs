@@ -155,6 +155,11 @@ impl Qp {
         field!(self.handle, qp_num)
     }
 
+    /// What the kernel's commands call it.
+    pub fn kernel_handle(&self) -> u32 {
+        field!(self.handle, handle)
+    }
+
     pub fn kind(&self) -> QpType {
         QpType(field!(self.handle, qp_type))
     }

@@ -71,7 +71,7 @@ impl<'a> rdma::ah::Operations<Ferro<'a>> for AddressHandle<'a> {
         udata.map(Udata::exchange_nothing).transpose()?;
         let hca = &pd.0.hca;
         let path = to_path(address);
-        if !path.is_in_range(hca.info.tables()) {
+        if path.out_of_range(hca.info.tables()).is_some() {
             return Err(EINVAL);
         }
         let counted_in = udata.map(|_| hca.clone());

@@ -7,6 +7,7 @@ use crate::{
     hca::Handle,
     kernel_verbs::KernelCq,
     listeners::{Listener, Subscription},
+    user_cqs::CqRing,
     user_ring::{extents, UserRing},
 };
 use ferro_abi::{
@@ -32,7 +33,7 @@ pub(crate) struct Cq<'a> {
     pub(crate) handle: Handle<'a>,
     _subscription: Subscription<'a>,
     #[pin]
-    user: Mutex<Option<UserRing<'a>>>,
+    user: Mutex<Option<CqRing<'a>>>,
     kernel: Option<Arc<KernelCq>>,
 }
 
@@ -72,6 +73,7 @@ impl<'a> rdma::cq::Operations<Ferro<'a>> for Cq<'a> {
         let (handle, user, kernel) = match udata {
             Some(udata) => {
                 let ring = UserRing::from_request(hca, udata, COMPLETION_RING, init.entries)?;
+                let ring = CqRing::new(hca, ring)?;
                 udata.reply(&())?;
                 let handle = Handle::create(
                     hca,
@@ -103,6 +105,7 @@ impl<'a> rdma::cq::Operations<Ferro<'a>> for Cq<'a> {
 
     fn resize(&self, entries: u32, udata: &Udata<'_, Ferro<'a>>) -> Result {
         let ring = UserRing::from_request(&self.handle.hca, udata, COMPLETION_RING, entries)?;
+        let ring = CqRing::new(&self.handle.hca, ring)?;
         udata.reply(&())?;
         let mut current = self.user.lock();
         let command = ResizeCq {

@@ -9,20 +9,36 @@ use ferro_abi::{
     },
     counters,
     limits::*,
-    port::is_for_agents,
+    port::{is_for_agents, PortInfo, PortState},
     registers::{DEVICE_ABI_VERSION, DEVICE_ID, VENDOR_ID},
 };
 use kernel::{prelude::*, sync::Arc};
 use rdma::{
     device::{Atomicity, Capabilities, Description, DeviceAttributes, Properties},
     mad,
-    port::{Gid, PortAttributes, PortProperties},
+    port::{Gid, Mtu, PortAttributes, PortProperties},
 };
 
 /// Timestamps count nanoseconds; the verbs give the clock in kHz.
 const CLOCK_KHZ: u64 = 1_000_000;
 /// The longest that the device takes to acknowledge: 4.096 us times two to this power.
 const ACK_DELAY: u8 = 15;
+/// PortInfo's code for a physical link that is turned off.
+const LINK_DISABLED: u8 = 3;
+
+/// A port of a dead device. Tools stop at an MTU or a rate that is no valid code, so it has the
+/// lowest of each.
+fn dead_port() -> PortInfo {
+    PortInfo {
+        state: PortState::Down as u8,
+        physical_state: LINK_DISABLED,
+        max_mtu: Mtu::Bytes256 as u8,
+        active_mtu: Mtu::Bytes256 as u8,
+        active_width: 1,
+        active_speed: 1,
+        ..Default::default()
+    }
+}
 
 pub(crate) struct Ferro<'a>(pub(crate) Arc<Hca<'a>>);
 
@@ -36,6 +52,9 @@ impl<'a> rdma::Driver for Ferro<'a> {
     type Cq = cq::Cq<'a>;
     type Srq = srq::Srq<'a>;
     type Qp = qp::Qp<'a>;
+
+    const ADAPTER_TYPE: &'static CStr = c"Ferro";
+    const BOARD_ID: &'static CStr = c"FERRO_0000000001";
 
     const USER_ABI_VERSION: u32 = ferro_abi::user::USER_ABI_VERSION;
     const COUNTERS: &'static [&'static CStr] = counters::NAMES;
@@ -102,10 +121,14 @@ impl<'a> rdma::Driver for Ferro<'a> {
     }
 
     fn query_port(&self, port: u32) -> Result<PortAttributes> {
-        let info = self.0.control.run(QueryPort {
+        let command = QueryPort {
             port: port.try_into()?,
             ..Default::default()
-        })?;
+        };
+        let info = match self.0.control.run(command) {
+            Err(_) if self.0.control.is_dead() => dead_port(),
+            result => result?,
+        };
         Ok(PortAttributes {
             state: u32::from(info.state).try_into()?,
             max_mtu: u32::from(info.max_mtu).try_into()?,

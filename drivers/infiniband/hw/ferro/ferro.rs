@@ -6,12 +6,13 @@
 //!
 //! 1. An object's mutex: a QP's modification, a ring that may be resized, a region's memory, and
 //!    in the abstraction the node's description.
-//! 2. The command queue's mutex.
+//! 2. The command queue's mutex, or that of the table of users' CQs.
 //! 3. An object's event gate, in the abstraction. Consumers' handlers run under it.
 //! 4. A kernel CQ's spinlock.
 //! 5. A kernel work queue's spinlock.
 //!
-//! The spinlock of the table of listeners is never held together with 3, 4 or 5.
+//! The spinlock of the table of listeners is never held together with 3, 4 or 5. No lock is held
+//! while user memory is copied or pinned, since a program can stall a page fault for ever.
 
 mod ah;
 mod context;
@@ -31,6 +32,7 @@ mod mr;
 mod numbering;
 mod qp;
 mod srq;
+mod user_cqs;
 mod user_ring;
 
 use core::num::NonZero;
@@ -49,6 +51,8 @@ use rdma::support::Periodic;
 struct Binding<'a> {
     #[cfg(CONFIG_DEBUG_FS)]
     _debugfs: rdma::support::Controls<debugfs::Files<'a>>,
+    /// Unregistering unpins the rings, so this comes first.
+    _user_cqs: user_cqs::FailOnDrop<'a>,
     /// Unregistering destroys objects and drains queues, which needs all that follows.
     _registration: rdma::Registration<'a, device::Ferro<'a>>,
     _health: Pin<KBox<Periodic<health::Monitor<'a>>>>,
@@ -148,6 +152,7 @@ impl pci::Driver for FerroDriver {
             Ok(Binding {
                 #[cfg(CONFIG_DEBUG_FS)]
                 _debugfs: debugfs::Files::create(&hca)?,
+                _user_cqs: user_cqs::FailOnDrop(hca),
                 _registration,
                 _health,
                 _interrupts,

@@ -6,6 +6,7 @@ use crate::{
     control::{Control, Registers},
     events::EventQueue,
     listeners::Listeners,
+    user_cqs::UserCqs,
 };
 use ferro_abi::command::{
     Allocate, Command, Created, Destroy, DeviceInfo, ObjectKind, QueryDevice,
@@ -26,6 +27,7 @@ pub(crate) struct Hca<'a> {
     pub(crate) info: DeviceInfo,
     pub(crate) event_queues: KVec<EventQueue>,
     pub(crate) listeners: Pin<KBox<Listeners>>,
+    pub(crate) user_cqs: Pin<KBox<UserCqs<'a>>>,
     pub(crate) device_events: SetOnce<DeviceEvents>,
     /// Set when a kernel queue of a dead device has new work to flush.
     pub(crate) flush_wanted: Atomic<bool>,
@@ -50,6 +52,7 @@ impl<'a> Hca<'a> {
             info,
             event_queues,
             listeners: KBox::pin_init(Listeners::new(), GFP_KERNEL)?,
+            user_cqs: KBox::pin_init(UserCqs::new(), GFP_KERNEL)?,
             device_events: SetOnce::new(),
             flush_wanted: Atomic::new(false),
             address_handles: Atomic::new(0),

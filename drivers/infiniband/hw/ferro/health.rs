@@ -11,7 +11,10 @@ use kernel::{
     },
     time::Msecs,
 };
-use rdma::{event::QpEvent, support::Task};
+use rdma::{
+    event::{PortEvent, QpEvent},
+    support::Task,
+};
 
 const CHECK_INTERVAL: Msecs = 500;
 /// A post may not call its consumer's handler, so late posts to a dead device wait for this.
@@ -30,14 +33,21 @@ impl<'a> Monitor<'a> {
         }
     }
 
-    /// Has the kernel's consumers poll; polling a dead device's CQ flushes its QPs.
+    fn report_death(&self) {
+        self.hca.user_cqs.fail();
+        if let Some(events) = self.hca.device_events.as_ref() {
+            events.fatal();
+            for port in self.hca.info.tables().port_numbers() {
+                events.port(port, PortEvent::Error);
+            }
+        }
+    }
+
+    /// Has consumers poll. That flushes the QPs of a kernel CQ, and fails on a user's.
     fn wake_consumers(&self, just_died: bool) {
         for listener in self.hca.listeners.iter() {
             match listener {
-                Listener::Cq {
-                    events,
-                    in_kernel: true,
-                } => events.completion(),
+                Listener::Cq { events, in_kernel } if in_kernel || just_died => events.completion(),
                 Listener::Qp {
                     events,
                     on_kernel_srq: true,
@@ -58,8 +68,8 @@ impl Task for Monitor<'_> {
             return CHECK_INTERVAL;
         }
         let just_died = !self.death_reported.xchg(true, Relaxed);
-        if let Some(events) = self.hca.device_events.as_ref().filter(|_| just_died) {
-            events.fatal();
+        if just_died {
+            self.report_death();
         }
         if self.hca.flush_wanted.xchg(false, Full) || just_died {
             self.wake_consumers(just_died);

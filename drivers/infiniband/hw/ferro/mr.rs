@@ -145,27 +145,28 @@ impl<'a> rdma::mr::Operations<Ferro<'a>> for Region<'a> {
     fn reregister(&self, changes: Changes<'_, Ferro<'a>>, udata: &Udata<'_, Ferro<'a>>) -> Result {
         udata.exchange_nothing()?;
         let hca = &self.handle.hca;
-        let mut pinned = self.pinned.lock();
-        let old = pinned.as_ref().ok_or(EINVAL)?;
-        let (range, access) = (
-            changes.range.unwrap_or(old.range),
-            changes.access.unwrap_or(old.access),
-        );
-        if range.bytes > hca.info.max_region_bytes {
+        if changes
+            .range
+            .is_some_and(|range| range.bytes > hca.info.max_region_bytes)
+        {
             return Err(EINVAL);
         }
-        // Pages that were pinned for reading may be shared with other processes.
-        let pin_anew = changes.range.is_some() || !old.memory.permits(access);
-        let fresh = pin_anew
-            .then(|| {
-                udata.pin(
-                    hca.control.device.as_ref(),
-                    range.address,
-                    range.bytes,
-                    access,
-                )
-            })
+        let access = {
+            let pinned = self.pinned.lock();
+            let old = pinned.as_ref().ok_or(EINVAL)?;
+            old.memory.check_reregistration(&changes)?;
+            changes.access.unwrap_or(old.access)
+        };
+        // Pinning can wait in a page fault, so it is done unlocked. The core changes a region
+        // once at a time.
+        let parent = hca.control.device.as_ref();
+        let fresh = (changes.range)
+            .map(|range| udata.pin(parent, range.address, range.bytes, access))
             .transpose()?;
+
+        let mut pinned = self.pinned.lock();
+        let old = pinned.as_ref().ok_or(EINVAL)?;
+        let range = changes.range.unwrap_or(old.range);
         let command = ModifyRegion {
             key: self.handle.number,
             changes: RegionChanges::TRANSLATION

@@ -7,6 +7,7 @@ use super::{
     QpType,
 };
 use crate::{
+    ah::check_source_gid,
     bindings,
     completion::Routes,
     cq::CqObject,
@@ -174,6 +175,14 @@ unsafe extern "C" fn modify<T: Driver>(
             }
             None => core_mask,
         };
+        if core_mask.contains(QpMask::AV) {
+            // SAFETY: The core prepares each address that its mask names.
+            unsafe { check_source_gid(&(*raw).ah_attr) }?;
+        }
+        if core_mask.contains(QpMask::ALT_PATH) {
+            // SAFETY: The core prepares each address that its mask names.
+            unsafe { check_source_gid(&(*raw).alt_ah_attr) }?;
+        }
         // SAFETY: A caller in the kernel sets what its mask names, and uverbs sets everything.
         let attributes = unsafe { QpAttributes::load(raw, mask | core_mask) };
         data.modify(&Modification {

@@ -225,13 +225,14 @@ fn bad_address_handles(rig: &Rig) -> Result {
     for port in [0, rig.limits.phys_port_cnt + 1] {
         refused(rig.pd.create_ah(Path { port, ..good }), EINVAL);
     }
-    let grh = good.grh.map(|grh| Grh {
-        sgid_index: u8::MAX,
-        ..grh
-    });
-    assert!(
-        rig.pd.create_ah(Path { grh, ..good }).is_err(),
-        "took a source GID that is not there"
-    );
+    // Other adapters take an entry that is in the table, but empty.
+    let empty = (rig.context.port(1)?.gid_tbl_len - 1) as u8;
+    for sgid_index in [u8::MAX].into_iter().chain(rig.is_ferro().then_some(empty)) {
+        let grh = good.grh.map(|grh| Grh { sgid_index, ..grh });
+        assert!(
+            rig.pd.create_ah(Path { grh, ..good }).is_err(),
+            "took source GID {sgid_index}, which is not there"
+        );
+    }
     Ok(())
 }

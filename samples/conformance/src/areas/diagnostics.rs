@@ -12,6 +12,8 @@ tests! {
     explains_each_attribute: RELIABLE,
     explains_stripped_attributes: XRC,
     explains_missing_transition,
+    explains_the_cores_refusals,
+    explains_lost_completions,
     silent_unless_asked,
 }
 
@@ -145,6 +147,10 @@ fn explains_each_attribute(rig: &Rig) -> Result {
     let text = printed(rig, true, bad_move_to_rtr)?;
     let culprits = Mask::RQ_PSN | Mask::DEST_QPN | Mask::QKEY | Mask::MIN_RNR_TIMER;
     expect_explanation(&text, State::INIT, State::RTR, culprits);
+    assert!(
+        text.contains("min_rnr_timer is 32, but must be 0 to 31"),
+        "{text}"
+    );
     Ok(())
 }
 
@@ -178,6 +184,44 @@ fn explains_missing_transition(rig: &Rig) -> Result {
         Ok(())
     })?;
     expect_explanation(&text, State::RESET, State::RTS, Mask::empty());
+    Ok(())
+}
+
+fn explains_the_cores_refusals(rig: &Rig) -> Result {
+    let text = printed(rig, true, |link| {
+        let attr = QpAttr {
+            port_num: 9,
+            ..link.attr
+        };
+        let mask = Mask::required(QpType::RC, State::INIT);
+        refused(link.requester.modify(attr.to(State::INIT), mask), EINVAL);
+        let pd = Context::open(Some(&rig.context.name()))?.alloc_pd()?;
+        refused(
+            pd.create_ah(Path {
+                sl: 16,
+                ..link.attr.ah_attr
+            }),
+            EINVAL,
+        );
+        Ok(())
+    })?;
+    for part in [
+        "port_num is 9, but must be 1",
+        "sl is 16, but must be 0 to 15",
+    ] {
+        assert!(text.contains(part), "{text}");
+    }
+    Ok(())
+}
+
+fn explains_lost_completions(rig: &Rig) -> Result {
+    let text = printed(rig, true, |link| {
+        link.connect()?;
+        link.receive(1)?;
+        link.send(8);
+        Ok(link.responder.set_state(State::RESET)?)
+    })?;
+    assert!(text.contains("unpolled, and 1 went with it"), "{text}");
     Ok(())
 }
 

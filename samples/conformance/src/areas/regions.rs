@@ -89,17 +89,24 @@ fn reregister_memory(rig: &Rig) -> Result {
     Ok(())
 }
 
-/// Pages that were pinned for reading must become the program's own before they are written.
+/// Pages that were pinned for reading may be shared, so a right to write needs them named anew.
 fn reregister_access(rig: &Rig) -> Result {
     let mut link = rig.link()?;
     link.remote = rig.pd.register(&Memory::new(PAGE)?, Access::REMOTE_READ)?;
     expect_write(&link, link.remote.at(0), Status::REM_ACCESS_ERR);
-    rig.optional(link.remote.reregister(None, None, Some(FULL)))?;
+    let memory = Memory::clone(&link.remote);
+    if rig.is_ferro() {
+        refused(link.remote.reregister(None, None, Some(FULL)), EACCES);
+        link.check(Verb::Read, 100);
+    }
+    rig.optional(link.remote.reregister(None, Some(&memory), Some(FULL)))?;
     link.check_alive();
     link.remote
         .reregister(None, None, Some(Access::REMOTE_READ))?;
     link.check(Verb::Read, 100);
     expect_write(&link, link.remote.at(0), Status::REM_ACCESS_ERR);
+    link.remote.reregister(None, None, Some(FULL))?;
+    link.check_alive();
     Ok(())
 }
 

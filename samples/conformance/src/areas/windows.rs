@@ -10,7 +10,8 @@ tests! {
     unbound_opens_nothing,
     type_1_rebind_and_unbind,
     type_2_local_invalidate,
-    type_2_send_with_invalidate: RC_AND_UC,
+    type_2_send_with_invalidate,
+    send_with_invalidate_is_refused: UC,
     type_2_belongs_to_its_qp,
     type_2_zero_based,
     type_2_bound_twice,
@@ -20,7 +21,6 @@ tests! {
     region_under_a_window,
 }
 
-const RC_AND_UC: &[QpType] = &[QpType::RC, QpType::UC];
 const START: usize = 100;
 const LEN: usize = 5000;
 const BINDABLE: Access = Access::LOCAL_WRITE.union(Access::MW_BIND);
@@ -228,6 +228,16 @@ fn type_2_send_with_invalidate(rig: &Rig) -> Result {
         same_bytes(&link.remote.read(0, len), &link.local.read(0, len));
     }
     scene.expect_closed(at);
+    Ok(())
+}
+
+/// InfiniBand has no such opcode for UC.
+fn send_with_invalidate_is_refused(rig: &Rig) -> Result {
+    rig.require_ferro()?;
+    let scene = Scene::new(rig, MwType::TYPE_2)?;
+    let (link, at) = (&scene.link, scene.bind());
+    refused(link.post(&[link.wr(Op::SendInv(at.rkey), vec![])]), EINVAL);
+    scene.expect_open(at);
     Ok(())
 }
 

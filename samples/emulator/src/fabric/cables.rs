@@ -2,7 +2,7 @@
 
 //! Carrying packets over the links and through the switch, and keeping each link's ends in step.
 
-use super::{enqueue, Damage, Fabric, Frame, Link, Source};
+use super::{Damage, Fabric, Frame, Link, Source};
 use crate::{
     hca::Payload,
     management::{due_trap, Outgoing, Tally},
@@ -39,7 +39,7 @@ impl Fabric {
         }
         let went_on = taken && self.relay(ingress, packet, payload);
         if !went_on && !is_multicast_lid(lid) {
-            self.hcas[link.node].count(link.port, Counter::DroppedNoRoute);
+            self.hcas[link.node].count(link.port, Counter::DroppedNoRoute, packet);
         }
     }
 
@@ -57,6 +57,11 @@ impl Fabric {
     }
 
     fn enter_switch(&mut self, ingress: u8, packet: &Packet, payload: Payload<'_>) -> bool {
+        if matches!(payload, Payload::Corrupt) {
+            let port = &mut self.switch.ports[usize::from(ingress)];
+            port.traffic.add(Tally::ReceiveErrors, 1);
+            return true;
+        }
         let Some(mad) = payload.to_mad(packet) else {
             return false;
         };
@@ -69,7 +74,7 @@ impl Fabric {
         let Some(port) = self.switch.ports.get_mut(usize::from(egress)) else {
             return false;
         };
-        if !port.can_send(packet) {
+        if !port.can_send(packet) || !port.fits_mtu(packet) {
             port.traffic
                 .add(Tally::Discards, packet.header.packets.into());
             return false;
@@ -85,8 +90,9 @@ impl Fabric {
     }
 
     fn arrive(&mut self, at: Link, packet: &Packet, payload: Payload<'_>) {
-        self.hcas[at.node].receive(at.port, packet, payload);
-        enqueue(&mut self.run_queue, at.node, &mut self.hcas[at.node]);
+        let members = self.hcas[at.node].receive(at.port, packet, payload);
+        self.multicast_copies = self.multicast_copies.saturating_add(members);
+        self.enqueue_woken(at.node);
     }
 
     /// Sends what the agents have to say, and lets the links and software follow what they did.

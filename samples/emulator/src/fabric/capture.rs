@@ -6,12 +6,8 @@
 //! records that end where pages do, and packets take the fillers' place afterwards.
 
 use super::{Damage, Frame};
-use crate::Nanos;
-use std::{
-    fs::File,
-    io::{self, Write},
-    os::unix::fs::FileExt,
-};
+use crate::{spool::Spool, Nanos};
+use std::{fmt, fs::File, io, os::unix::fs::FileExt, path::PathBuf};
 
 const NANOSECOND_PCAP: u32 = 0xa1b2_3c4d;
 const LINK_TYPE_ERF: u32 = 197;
@@ -26,10 +22,50 @@ const PAGE: usize = 4096;
 /// With one more packet, a batch still fits in one filler.
 const BATCH: usize = 56 << 10;
 const SECOND: Nanos = 1_000_000_000;
+/// How far a pipe's reader may fall behind.
+const PIPE_BACKLOG: usize = 128 << 20;
+
+enum Sink {
+    File { file: File, limit: u64 },
+    Pipe(Spool),
+}
+
+/// Why a capture takes no more packets.
+#[derive(Debug)]
+pub(super) enum CaptureEnd {
+    Full { limit: u64 },
+    Unread,
+    Failed(io::Error),
+}
+
+impl From<io::Error> for CaptureEnd {
+    fn from(error: io::Error) -> Self {
+        match error.kind() {
+            io::ErrorKind::WouldBlock => Self::Unread,
+            _ => Self::Failed(error),
+        }
+    }
+}
+
+impl fmt::Display for CaptureEnd {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("the capture ends early: ")?;
+        match self {
+            Self::Full { limit } => {
+                write!(
+                    f,
+                    "it has reached its --capture-limit of {} MiB",
+                    limit >> 20
+                )
+            }
+            Self::Unread => f.write_str("its pipe was not read in time"),
+            Self::Failed(error) => error.fmt(f),
+        }
+    }
+}
 
 pub struct Capture {
-    file: File,
-    is_regular: bool,
+    sink: Sink,
     /// The time of day at which the fabric's clock was zero.
     epoch: Nanos,
     written: usize,
@@ -38,15 +74,27 @@ pub struct Capture {
 }
 
 impl Capture {
-    /// `file` is empty, or a pipe.
-    pub fn new(mut file: File, epoch: Nanos) -> io::Result<Self> {
+    /// Into an empty file, which will have at most `limit` bytes.
+    pub fn to_file(file: File, limit: u64, epoch: Nanos) -> io::Result<Self> {
+        Self::new(Sink::File { file, limit }, epoch)
+    }
+
+    /// Into a FIFO, which need have no reader yet.
+    pub fn to_pipe(path: PathBuf, epoch: Nanos) -> io::Result<Self> {
+        let spool = Spool::new(PIPE_BACKLOG, || File::options().write(true).open(path));
+        Self::new(Sink::Pipe(spool), epoch)
+    }
+
+    fn new(sink: Sink, epoch: Nanos) -> io::Result<Self> {
         let version = 2 | (4 << 16);
         let header =
             [NANOSECOND_PCAP, version, 0, 0, SNAP_LENGTH, LINK_TYPE_ERF].map(u32::to_le_bytes);
-        file.write_all(header.as_flattened())?;
+        match &sink {
+            Sink::File { file, .. } => file.write_all_at(header.as_flattened(), 0)?,
+            Sink::Pipe(spool) => spool.write(header.as_flattened())?,
+        }
         Ok(Self {
-            is_regular: file.metadata()?.is_file(),
-            file,
+            sink,
             epoch,
             written: size_of_val(&header),
             batch: Vec::new(),
@@ -54,7 +102,7 @@ impl Capture {
         })
     }
 
-    pub(super) fn record(&mut self, frame: &Frame, now: Nanos) -> io::Result<()> {
+    pub(super) fn record(&mut self, frame: &Frame, now: Nanos) -> Result<(), CaptureEnd> {
         let (start, body) = (self.batch.len(), self.batch.len() + HEADERS);
         self.batch.resize(body, 0);
         frame.packet.encode(&frame.payload, &mut self.batch);
@@ -66,6 +114,12 @@ impl Capture {
             self.batch[byte] ^= 1 << (draw % 8);
         }
         let end = (self.written + self.batch.len()).next_multiple_of(HEADERS) - self.written;
+        if let Sink::File { limit, .. } = self.sink {
+            if (self.written + end) as u64 > limit {
+                self.batch.truncate(start);
+                return self.flush().and(Err(CaptureEnd::Full { limit }));
+            }
+        }
         self.batch.resize(end, 0);
         self.latest = self.epoch + now;
         let headers = self.headers(ERF_INFINIBAND, end - start, bytes);
@@ -76,25 +130,30 @@ impl Capture {
         Ok(())
     }
 
-    pub(super) fn flush(&mut self) -> io::Result<()> {
+    pub(super) fn flush(&mut self) -> Result<(), CaptureEnd> {
         if self.batch.is_empty() {
             return Ok(());
         }
-        if !self.is_regular {
-            self.file.write_all(&self.batch)?;
-        } else if let Err(error) = self.append() {
-            return self.file.set_len(self.written as u64).and(Err(error));
+        match &self.sink {
+            Sink::Pipe(spool) => spool.write(&self.batch)?,
+            Sink::File { file, .. } => (self.append(file))
+                .or_else(|error| file.set_len(self.written as u64).and(Err(error)))?,
         }
         self.written += self.batch.len();
         self.batch.clear();
         Ok(())
     }
 
-    fn append(&self) -> io::Result<()> {
-        let write = |offset, bytes: &[u8]| {
-            self.file
-                .write_all_at(bytes, (self.written + offset) as u64)
-        };
+    /// Waits a short while for a pipe's reader to take what has been flushed.
+    pub(super) fn close(self) -> Result<(), CaptureEnd> {
+        match self.sink {
+            Sink::Pipe(spool) if spool.drain() > 0 => Err(CaptureEnd::Unread),
+            _ => Ok(()),
+        }
+    }
+
+    fn append(&self, file: &File) -> io::Result<()> {
+        let write = |offset, bytes: &[u8]| file.write_all_at(bytes, (self.written + offset) as u64);
         let length = self.batch.len();
         if self.written % PAGE + length <= PAGE {
             return write(0, &self.batch);

@@ -16,6 +16,8 @@ use std::{net::Ipv6Addr, time::Duration};
 
 /// Different losses that are remembered as told.
 const REMEMBERED: usize = 1024;
+/// Stalled QPs of one node that get a line each.
+const LISTED: usize = 8;
 
 /// The QP at the other end.
 struct Peer {
@@ -37,22 +39,36 @@ impl Fabric {
         }
         self.gather_notes();
         for node in 0..self.hcas.len() {
-            for Incident {
-                qpn,
-                text,
-                question,
-            } in self.hcas[node].take_incidents()
-            {
-                let line = format!("node{node} QP {qpn:#x}: {text}");
-                match (question, self.hcas[node].view(qpn)) {
-                    (Question::Lost, _) => self.say_once(line),
-                    (Question::None, _) | (_, None) => self.lab.notes.push(line),
-                    (_, Some(own)) => {
-                        let answer = self.answer(node, &own, question);
-                        self.lab.notes.push(format!("{line}: {answer}"));
-                    }
+            for incident in self.hcas[node].take_incidents() {
+                let line = self.line_about(node, &incident);
+                match incident.question {
+                    Question::Lost => self.say_once(line),
+                    _ => self.lab.notes.push(line),
                 }
             }
+        }
+    }
+
+    /// A line for each QP that waits for its peer in vain, or has failed.
+    pub fn stalled_qps(&self) -> Vec<String> {
+        let mut lines = Vec::new();
+        for (node, hca) in self.hcas.iter().enumerate() {
+            let mut stalled = hca.stalled_qps();
+            let listed = stalled.by_ref().take(LISTED);
+            lines.extend(listed.map(|incident| self.line_about(node, &incident)));
+            match stalled.count() {
+                0 => {}
+                more => lines.push(format!("node{node} has {more} more such QPs")),
+            }
+        }
+        lines
+    }
+
+    fn line_about(&self, node: usize, incident: &Incident) -> String {
+        let line = format!("node{node} QP {:#x}: {}", incident.qpn, incident.text);
+        match (incident.question, self.hcas[node].view(incident.qpn)) {
+            (Question::None | Question::Lost, _) | (_, None) => line,
+            (question, Some(own)) => format!("{line}: {}", self.answer(node, &own, question)),
         }
     }
 
@@ -60,6 +76,9 @@ impl Fabric {
     #[cold]
     pub(super) fn explain_departure(&mut self, node: usize, qpn: u32, packet: &Packet) {
         let Packet { route, header } = packet;
+        if header.destination_qpn == GSI_QPN {
+            return self.explain_connection(node, packet);
+        }
         if header.service.is_reliable()
             || !header.first
             || header.destination_qpn <= GSI_QPN
@@ -75,6 +94,7 @@ impl Fabric {
             .find_peer(route, header.destination_qpn)
             .and_then(|peer| {
                 self.check_peer(&own, route, &peer)?;
+                self.check_mtu(peer.link, "a packet's payload", header.packet_bytes())?;
                 match (header.body, peer.view.attributes.qkey) {
                     (Body::Datagram { qkey, .. }, wanted) if qkey != wanted => Err(format!(
                         "remote_qkey is {qkey:#x}, but {} has qkey {wanted:#x}",
@@ -91,7 +111,7 @@ impl Fabric {
         }
     }
 
-    fn say_once(&mut self, line: String) {
+    pub(super) fn say_once(&mut self, line: String) {
         if self.lab.said.len() == REMEMBERED {
             self.lab.said.clear();
         }
@@ -131,6 +151,9 @@ impl Fabric {
                     .and(peer))
                 .and_then(|peer| self.check_connection(node, own, &peer));
                 let (Ok(reason) | Err(reason)) = reason;
+                if attributes.timeout == 0 {
+                    return format!("{reason} (timeout 0 waits for ever)");
+                }
                 let wait = Duration::from_nanos(4096 << attributes.timeout);
                 format!(
                     "{reason} (timeout {} is {wait:.1?} a try, and retry_cnt is {})",
@@ -157,6 +180,17 @@ impl Fabric {
             _ => "no subnet manager has activated it",
         };
         Err(format!("node{node} port {port} is not active: {trouble}"))
+    }
+
+    fn check_mtu(&self, link: Link, what: &str, bytes: u32) -> Result<(), String> {
+        let Link { node, port } = link;
+        let far = &self.switch.ports[usize::from(self.switch.port_of(link))];
+        match far.mtu().min(self.hcas[node].port_view(port).mtu()) {
+            mtu if bytes <= mtu => Ok(()),
+            mtu => Err(format!(
+                "{what} is {bytes} bytes, but the link of node{node} port {port} has an MTU of {mtu}"
+            )),
+        }
     }
 
     fn find_peer(&self, route: &Route, qpn: u32) -> Result<Peer, String> {
@@ -259,6 +293,10 @@ impl Fabric {
                 "sq_psn here was {:#x}, but {name} had rq_psn {:#x} and expects PSN {:#x}",
                 own.attributes.send_psn, view.attributes.receive_psn, view.expected_psn
             ));
+        }
+        let port = own.attributes.port;
+        for link in [Link { node, port }, *link] {
+            self.check_mtu(link, "path_mtu", 128 << own.attributes.path_mtu)?;
         }
         (self.find_peer(&view.route, own.facts.qpn))
             .map_err(|reason| format!("the answers of {name} go astray: {reason}"))?;

@@ -104,6 +104,11 @@ impl Medium for Impaired {
                 _ => {}
             }
         }
+        // What is lost is not there to be repeated, held up or overtaken.
+        if frame.damage == Damage::Lost {
+            self.hold(frame, now);
+            return;
+        }
         let party = party_of(&frame);
         let overtaken = (self.yielding.remove(&party)).and_then(|slot| self.waiting.remove(&slot));
         // A packet that overtakes does not wait for another, or the two would keep their order.

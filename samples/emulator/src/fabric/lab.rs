@@ -2,11 +2,13 @@
 
 //! The fabric's part in faults and capture. While there are none, no packet comes this way.
 
-use super::{impaired::Impaired, Capture, Damage, Fabric, Frame, Link, Source};
+use super::{
+    capture::CaptureEnd, explain_cm::ConnectionRequests, impaired::Impaired, Capture, Damage,
+    Fabric, Frame, Link, Source,
+};
 use crate::{
     faults::{Occasion, Plan, Shape, SharedInjector, Site, Upset},
     hca::Payload,
-    management::Tally,
     Nanos,
 };
 use anyhow::{bail, Result};
@@ -24,6 +26,8 @@ pub(super) struct Lab {
     /// Whether the fabric's medium is ours.
     has_medium: bool,
     capture: Option<Capture>,
+    /// False once the capture has ended, though a pipe may still be taking its backlog.
+    is_capturing: bool,
     capture_error: Option<io::Error>,
     /// The switch's ports whose cables are out, a bit each.
     pub cut: u64,
@@ -32,6 +36,7 @@ pub(super) struct Lab {
     pub is_explaining: bool,
     /// The lines about lost messages that have been said, since such losses come in floods.
     pub said: HashSet<String>,
+    pub connections: ConnectionRequests,
     pub notes: Vec<String>,
 }
 
@@ -77,13 +82,28 @@ impl Fabric {
 
     /// Records every packet from now on.
     pub fn capture(&mut self, capture: Capture) {
-        (self.lab.capture, self.lab.is_active) = (Some(capture), true);
+        self.lab.capture = Some(capture);
+        (self.lab.is_capturing, self.lab.is_active) = (true, true);
         self.tend();
+    }
+
+    /// Ends the capture, after a short wait for a pipe's reader.
+    pub fn end_capture(&mut self) {
+        self.with_capture(Capture::flush);
+        self.lab.is_capturing = false;
+        if let Some(Err(end)) = self.lab.capture.take().map(Capture::close) {
+            self.lab.notes.push(format!("warning: {end}"));
+        }
     }
 
     /// The seed, and what each rule has done.
     pub fn report(&self) -> Vec<String> {
         self.lab.injector.borrow().report()
+    }
+
+    /// Fails if a fault that had to fire has not.
+    pub fn check_fired(&self) -> Result<()> {
+        self.lab.injector.borrow().check_fired()
     }
 
     pub fn check_capture(&self) -> Result<()> {
@@ -127,7 +147,7 @@ impl Fabric {
         for (node, hca) in self.hcas.iter_mut().enumerate() {
             hca.set_injector(node, (!rules.is_idle()).then(|| injector.clone()));
         }
-        let wants_medium = rules.watches_packets() || self.lab.capture.is_some();
+        let wants_medium = rules.watches_packets() || self.lab.is_capturing;
         if wants_medium && self.medium.is_none() {
             self.medium = Some(Box::new(Impaired::new(injector.clone())));
             self.lab.has_medium = true;
@@ -213,24 +233,27 @@ impl Fabric {
     pub(super) fn land(&mut self, frame: &Frame) {
         if frame.damage == Damage::Lost {
             if let Source::Adapter(link) = frame.from {
-                self.hcas[link.node].count(link.port, Counter::DroppedByFault);
+                self.hcas[link.node].count(link.port, Counter::DroppedByFault, &frame.packet);
             }
             return;
         }
         let now = self.now;
         self.with_capture(|capture| capture.record(frame, now));
-        if frame.damage == Damage::None {
-            self.carry(frame.from, &frame.packet, Payload::Bytes(&frame.payload));
-        } else if let Some(link) = self.owner_of(frame.packet.route.destination_lid) {
-            let hca = &mut self.hcas[link.node];
-            hca.count(link.port, Counter::DroppedBadCrc);
-            hca.managed(link.port).traffic.add(Tally::ReceiveErrors, 1);
-        }
+        let payload = match frame.damage {
+            Damage::None => Payload::Bytes(&frame.payload),
+            _ => Payload::Corrupt,
+        };
+        self.carry(frame.from, &frame.packet, payload);
     }
 
-    fn with_capture(&mut self, write: impl FnOnce(&mut Capture) -> io::Result<()>) {
-        if let Some(Err(error)) = self.lab.capture.as_mut().map(write) {
-            (self.lab.capture, self.lab.capture_error) = (None, Some(error));
+    fn with_capture(&mut self, write: impl FnOnce(&mut Capture) -> Result<(), CaptureEnd>) {
+        let capture = self.lab.capture.as_mut().filter(|_| self.lab.is_capturing);
+        if let Some(Err(end)) = capture.map(write) {
+            self.lab.is_capturing = false;
+            match end {
+                CaptureEnd::Failed(error) => self.lab.capture_error = Some(error),
+                full => self.lab.notes.push(format!("warning: {full}")),
+            }
         }
     }
 

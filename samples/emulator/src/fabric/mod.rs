@@ -9,9 +9,11 @@
 mod cables;
 mod capture;
 mod explain;
+mod explain_cm;
 mod impaired;
 mod lab;
 mod medium;
+mod run_queue;
 mod switch;
 
 pub use capture::Capture;
@@ -25,6 +27,7 @@ use crate::{
     Nanos,
 };
 use ferro_abi::memory::Extent;
+use run_queue::RunQueue;
 use std::collections::VecDeque;
 use switch::Switch;
 
@@ -44,8 +47,6 @@ const STEP_COST: u32 = 1 << 10;
 const TURN: u32 = 256 << 10;
 /// What is done before the sockets are looked at again, and the turn of a QP that is alone.
 const QUANTUM: u32 = 1 << 20;
-/// The most that is done before a command, so that it sees the effect of earlier doorbells.
-const SETTLING: u32 = 20 << 20;
 
 pub struct Fabric {
     hcas: Vec<Hca>,
@@ -54,11 +55,10 @@ pub struct Fabric {
     switch_outbox: VecDeque<Outgoing>,
     medium: Option<Box<dyn Medium>>,
     lab: lab::Lab,
-    /// Nodes and QP numbers, in the order of their turns.
-    run_queue: VecDeque<(usize, u32)>,
+    run_queue: RunQueue,
     last_requester: Option<(usize, u32)>,
-    /// By node, the work that has been done while its command waited.
-    settled: Vec<u32>,
+    /// Deliveries to the members of groups that no sender has been charged for yet.
+    multicast_copies: u32,
     /// Where the payload of the packet in flight is.
     extents: Vec<Extent>,
     now: Nanos,
@@ -107,9 +107,9 @@ impl Fabric {
             switch_outbox: VecDeque::new(),
             medium: None,
             lab: lab::Lab::default(),
-            run_queue: VecDeque::new(),
+            run_queue: RunQueue::new(nodes),
             last_requester: None,
-            settled: vec![0; nodes],
+            multicast_copies: 0,
             extents: Vec::new(),
             now: 0,
         }
@@ -189,15 +189,13 @@ impl Fabric {
 
     /// Executes a node's command, once the work that was posted before it has had its chance.
     fn settle_command(&mut self, node: usize, spent: u32) {
-        if !self.hcas[node].has_command() {
-            self.settled[node] = 0;
+        let has_one = self.hcas[node].has_command();
+        if !self
+            .run_queue
+            .command_is_due(node, has_one, spent, self.now)
+        {
             return;
         }
-        self.settled[node] += spent;
-        if self.settled[node] < SETTLING && !self.run_queue.is_empty() {
-            return;
-        }
-        self.settled[node] = 0;
         self.explain_incidents();
         self.hcas[node].execute_command();
         self.manage();
@@ -209,14 +207,14 @@ impl Fabric {
     }
 
     fn enqueue_woken(&mut self, node: usize) {
-        enqueue(&mut self.run_queue, node, &mut self.hcas[node]);
+        self.run_queue.add_woken(node, &mut self.hcas[node]);
     }
 
     /// Gives turns for a quantum, and returns the work done.
     fn give_turns(&mut self) -> u32 {
         let mut spent = 0;
         while spent < QUANTUM {
-            let Some((node, qpn)) = self.run_queue.pop_front() else {
+            let Some((node, qpn)) = self.run_queue.next_turn() else {
                 break;
             };
             self.hcas[node].begin_turn(qpn);
@@ -224,6 +222,7 @@ impl Fabric {
             let requested = self.run_half(node, qpn, Role::Requester);
             self.hcas[node].end_turn(qpn, responded.1 || requested.1);
             self.enqueue_woken(node);
+            self.run_queue.extend_horizon(node);
             spent += responded.0 + requested.0 + STEP_COST / 4;
         }
         spent
@@ -250,7 +249,9 @@ impl Fabric {
                         self.last_requester = Some((node, qpn));
                     }
                     self.send(Link { node, port }, qpn, &packet);
-                    spent += STEP_COST + packet.header.bytes;
+                    let copies = std::mem::take(&mut self.multicast_copies).max(1);
+                    let cost = (STEP_COST + packet.header.bytes).saturating_mul(copies);
+                    spent += cost.min(2 * QUANTUM);
                     // As on hardware, a short read is answered before the next request lands.
                     if matches!(packet.header.body, Body::Read(_)) {
                         break;
@@ -298,8 +299,4 @@ impl Fabric {
             self.land(&frame);
         }
     }
-}
-
-fn enqueue(run_queue: &mut VecDeque<(usize, u32)>, node: usize, hca: &mut Hca) {
-    hca.take_woken(|qpn| run_queue.push_back((node, qpn)));
 }

@@ -7,7 +7,7 @@
 
 use super::{Action, Occasion, Place, Rule, Site, Upset};
 use crate::{wire::Psn, Nanos};
-use anyhow::{ensure, Result};
+use anyhow::{bail, ensure, Result};
 use std::collections::{BTreeMap, HashMap};
 
 const MAX_RULES: usize = 256;
@@ -48,6 +48,8 @@ pub struct Injector {
     armed: Vec<Armed>,
     /// The reports of the rules that have ended, by their numbers.
     ended: BTreeMap<usize, String>,
+    /// The first of those that had to fire, and did not.
+    missed: Option<String>,
     flows: HashMap<(Party, bool), Flow>,
     /// The rule that last held up each QP's traffic.
     culprits: HashMap<Party, usize>,
@@ -99,6 +101,7 @@ impl Injector {
         self.armed.retain(|armed| {
             if is_over(armed) {
                 self.ended.insert(armed.number, armed.report());
+                self.missed = self.missed.take().or(armed.title_if_missed());
             }
             !is_over(armed)
         });
@@ -208,6 +211,14 @@ impl Injector {
         std::mem::take(&mut self.notes)
     }
 
+    pub fn check_fired(&self) -> Result<()> {
+        let waiting = || self.armed.iter().find_map(Armed::title_if_missed);
+        match self.missed.clone().or_else(waiting) {
+            Some(title) => bail!("{title} had to fire; give it optional=yes if it need not"),
+            None => Ok(()),
+        }
+    }
+
     /// A line for each rule that there has been.
     pub fn report(&self) -> Vec<String> {
         let mut lines = self.ended.clone();
@@ -292,6 +303,10 @@ impl Armed {
 
     fn title(&self) -> String {
         format!("fault {} ({})", self.number, self.rule.text)
+    }
+
+    fn title_if_missed(&self) -> Option<String> {
+        (self.fired == 0 && self.rule.schedule.must_fire()).then(|| self.title())
     }
 
     fn report(&self) -> String {

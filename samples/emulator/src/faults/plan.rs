@@ -112,8 +112,9 @@ fn scalar(value: &DeValue<'_>) -> Result<String> {
         DeValue::String(text) => text.to_string(),
         DeValue::Integer(number) => number.to_string(),
         DeValue::Float(number) => number.to_string(),
+        DeValue::Boolean(answer) => answer.to_string(),
         other => bail!(
-            "a value is a string or a number; not this {}",
+            "a value is a string, a number, true or false; not this {}",
             other.type_str()
         ),
     })

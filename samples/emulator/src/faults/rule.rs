@@ -167,9 +167,18 @@ pub struct Schedule {
     pub probability: Option<f64>,
     /// How often it may fire in all.
     pub count: Option<u64>,
+    /// Whether the user accepts that it may never fire.
+    pub optional: bool,
 }
 
 impl Schedule {
+    pub fn must_fire(&self) -> bool {
+        !self.optional
+            && self
+                .probability
+                .is_none_or(|probability| probability >= 1.0)
+    }
+
     pub fn counts(&self) -> bool {
         self.nth.or(self.every).or(self.after).is_some()
     }

@@ -21,7 +21,7 @@ pub struct Shape {
     pub ports: u8,
 }
 
-const WHEN: &str = "nth every after probability count at";
+const WHEN: &str = "nth every after probability count at optional";
 const PACKETS: &str = "node port qp owner transport opcode class";
 const QPS: &str = "node port qp owner transport opcode";
 const FLAP: Upset = Upset::Flap {
@@ -100,7 +100,7 @@ impl Draft {
         let kinds = Vec::from_iter(KINDS.iter().map(|&(name, rest)| (name, (name, rest))));
         let (kind, (action, own, selectors)) = words::choose("the kind", kind, &kinds)?;
         let when = if action == Action::Upset(Upset::LinkUp) {
-            "at"
+            "at optional"
         } else {
             WHEN
         };
@@ -154,6 +154,15 @@ impl Draft {
             "count" => schedule.count = positive()?,
             "probability" => schedule.probability = Some(words::probability(value)?),
             "at" => schedule.at = words::time(key, value)?,
+            "optional" => {
+                let answers = [
+                    ("yes", true),
+                    ("no", false),
+                    ("true", true),
+                    ("false", false),
+                ];
+                schedule.optional = words::choose(key, value, &answers)?;
+            }
             "queue" if matches!(action, Action::Complete(_)) => {
                 selector.queue = Some(words::choose(key, value, words::QUEUES)?);
             }

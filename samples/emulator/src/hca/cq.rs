@@ -44,6 +44,16 @@ impl Cq {
         self.failed
     }
 
+    /// The index of the next entry.
+    pub fn index(&self) -> u32 {
+        self.ring.index()
+    }
+
+    /// Whether software has taken every entry before `end`.
+    pub fn is_polled_to(&self, end: u32) -> bool {
+        (self.ring.untaken()).is_ok_and(|untaken| untaken <= self.index().wrapping_sub(end))
+    }
+
     /// Fails the queue because a fault says so.
     pub fn fail(&mut self, events: &mut Events) {
         if !std::mem::replace(&mut self.failed, true) {

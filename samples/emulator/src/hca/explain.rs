@@ -7,13 +7,16 @@ use crate::{
     faults::{words, Operation, Owner, QpFacts},
     management::ManagedPort,
     transport::{Failure, Request, Settings},
-    wire::{Body, Header, Notice, Route, GRH_BYTES},
+    wire::{Body, Header, Notice, Packet, Route, GRH_BYTES},
 };
 use ferro_abi::{
     cause::Cause,
     completion::CompletionStatus,
     qp::{QpAttributes, QpState, QpType},
+    range::OutOfRange,
+    work::{Bind, Datagram, Remote, SendOpcode},
 };
+use zerocopy::transmute;
 
 /// Something that went wrong on a QP.
 #[derive(Debug)]
@@ -83,6 +86,21 @@ impl Hca {
         })
     }
 
+    /// Tells of a packet that is too long for its own port.
+    #[cold]
+    pub(super) fn explain_discard(&mut self, qpn: u32, port: u8, packet: &Packet) {
+        let (bytes, mtu) = (packet.header.packet_bytes(), self.port_view(port).mtu());
+        if let Some(incidents) = self.shared.watch.incidents.as_mut().filter(|_| bytes > mtu) {
+            incidents.push(Incident {
+                qpn,
+                text: format!(
+                    "a packet of {bytes} bytes is lost: port {port} has active_mtu {mtu}"
+                ),
+                question: Question::Lost,
+            });
+        }
+    }
+
     /// Tells of a CQ that has failed, on each QP that it takes down.
     pub(super) fn explain_cq_failure(&mut self, number: u32) {
         let cq = self.shared.cqs.get(number);
@@ -121,11 +139,7 @@ impl QpHost<'_> {
         if !self.is_explaining() {
             return;
         }
-        let name = words::operation_name(request.opcode.into());
-        let what = format!(
-            "{name} of {} bytes, wr_id {:#x},",
-            request.bytes, request.entry.id
-        );
+        let what = describe(request);
         let Some(cause) = failure.cause else {
             return self.explain_flush(&what);
         };
@@ -138,11 +152,35 @@ impl QpHost<'_> {
             _ => {
                 let denial = self.shared.keys.describe_denial(cause);
                 let denial = denial.filter(|_| failure.status == CompletionStatus::LocalProtection);
+                let denial = denial.or_else(|| self.bad_operand(request, cause));
                 text = format!("{text}: {}", denial.as_deref().unwrap_or(plainly(cause)));
                 Question::None
             }
         };
         self.tell(text, question);
+    }
+
+    fn bad_operand(&self, request: &Request, cause: Cause) -> Option<String> {
+        let operands = request.entry.operands;
+        Some(match request.opcode {
+            _ if cause != Cause::BadOperand => return None,
+            SendOpcode::Flush => {
+                let remote: Remote = transmute!(operands);
+                OutOfRange::check("level", remote.flush_level, 0..2)?.to_string()
+            }
+            SendOpcode::BindWindow => {
+                let Bind { bytes, access, .. } = transmute!(operands);
+                format!(
+                    "length is {bytes} and mw_access_flags is {access}, but a window of type 2 \
+                     needs a length, and one of type 1 cannot be ZERO_BASED"
+                )
+            }
+            SendOpcode::FastRegister => return None,
+            _ => {
+                let Datagram { path, .. } = transmute!(operands);
+                format!("in its AH, {}", path.out_of_range(self.rules.tables)?)
+            }
+        })
     }
 
     /// The cause, if it has one, has just been through [`Self::explain_refusal`].
@@ -223,11 +261,12 @@ impl QpHost<'_> {
             (Cause::PacketLength, _) => format!(
                 "path_mtu is {} bytes, which does not fit a packet of {}: both ends need the same",
                 128 << attributes.path_mtu,
-                header.bytes.div_ceil(header.packets.max(1))
+                header.packet_bytes()
             ),
             (Cause::TooManyReads, _) => format!(
-                "max_dest_rd_atomic is {}, and more reads and atomics came: it must be at least the requester's max_rd_atomic, and 1",
-                attributes.max_reads_in
+                "max_dest_rd_atomic is {}, but the requester has max_rd_atomic {} and did not wait: \
+                 the first must be at least the second, and 1",
+                attributes.max_reads_in, header.read_depth.limit
             ),
             (Cause::UnknownSrq, _) => format!("the XRC domain has no SRQ {:#x}", header.srq),
             (Cause::Misaligned, Body::Atomic(target, _)) => {
@@ -239,6 +278,14 @@ impl QpHost<'_> {
             _ => return None,
         })
     }
+}
+
+pub(super) fn describe(request: &Request) -> String {
+    let name = words::operation_name(request.opcode.into());
+    format!(
+        "{name} of {} bytes, wr_id {:#x},",
+        request.bytes, request.entry.id
+    )
 }
 
 fn headline(what: &str, status: CompletionStatus, cause: Cause) -> String {
@@ -265,10 +312,9 @@ fn plainly(cause: Cause) -> &'static str {
         Cause::BadFlags => "a send flag is unknown, or does not go with the opcode",
         Cause::BadCount => "the SGEs or inline bytes exceed the QP's capacity",
         Cause::BadLength => "the length is wrong: an atomic takes 8 bytes, a datagram up to 4096, and a message up to 2 GiB",
-        Cause::BadOperand => "an operand or a field of the address handle is out of range",
+        Cause::BadOperand => "the page list does not cover the length, or exceeds the region's max_pages",
         Cause::BadRing => "the queue's ring is damaged, or its SRQ has failed",
         Cause::CqFailed => "the CQ has failed",
-        Cause::NoRoom => "the device has no room for another page list",
         Cause::ReceiveTooShort => "the message is longer than the receive",
         Cause::OpcodeSequence => "the packet does not continue the message under way",
         Cause::PacketLength => "the ends disagree about path_mtu",

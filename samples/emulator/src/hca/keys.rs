@@ -6,7 +6,7 @@ mod describe;
 mod rebind;
 
 use super::{
-    dma::{extent, Buffer, Order},
+    dma::{extent, Buffer, Order, Quota, Reservation},
     limits::{REGIONS, REGION_BYTES},
     table::Table,
 };
@@ -46,7 +46,8 @@ struct Region {
     iova: u64,
     bytes: u64,
     backing: Backing,
-    max_pages: u32,
+    /// A fast region's extents, so that its registrations never find the quota used up.
+    reserved: Option<Reservation>,
     /// How many windows are bound to this region.
     windows: u32,
 }
@@ -175,7 +176,12 @@ impl Keys {
         }
     }
 
-    pub fn create(&mut self, request: &CreateRegion, pages: Buffer) -> Result<u32, Status> {
+    pub fn create(
+        &mut self,
+        request: &CreateRegion,
+        pages: Buffer,
+        quota: &Quota,
+    ) -> Result<u32, Status> {
         let kind = RegionKind::from_raw(request.kind).ok_or(Status::Invalid)?;
         let fits = match kind {
             RegionKind::Mapped => translation_fits(request.iova, request.bytes, &pages),
@@ -190,6 +196,13 @@ impl Keys {
             RegionKind::Physical => (0, u64::MAX, Backing::Bus),
             _ => (0, 0, Backing::Free),
         };
+        let reserved = (kind == RegionKind::Fast)
+            .then(|| {
+                quota
+                    .reserve(request.max_pages as usize)
+                    .ok_or(Status::Exhausted)
+            })
+            .transpose()?;
         let count = &mut self.counts[usize::from(is_window(kind))];
         if *count == REGIONS {
             return Err(Status::Exhausted);
@@ -202,7 +215,7 @@ impl Keys {
             iova: origin(iova, request.access),
             bytes,
             backing,
-            max_pages: request.max_pages,
+            reserved,
             windows: 0,
         });
         let number = number.ok_or(Status::Exhausted)?;

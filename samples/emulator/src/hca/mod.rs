@@ -22,10 +22,12 @@ mod polling;
 mod port;
 mod qp;
 mod qp_host;
+mod read_depth;
 mod registers;
 mod relaxed;
 mod ring;
 mod srq;
+mod stall;
 mod table;
 mod traffic;
 mod work;
@@ -213,9 +215,9 @@ impl Shared {
         self.ports.get_mut(usize::from(number).wrapping_sub(1))
     }
 
-    fn count(&mut self, port: u8, counter: Counter) {
+    fn add(&mut self, port: u8, counter: Counter, amount: u32) {
         if let Some(port) = self.port_mut(port) {
-            port.add(counter, 1);
+            port.add(counter, amount);
         }
     }
 

@@ -20,6 +20,8 @@ pub enum Payload<'a> {
         /// Bytes of the first extent that have been used.
         skip: u64,
     },
+    /// The packet's CRCs are wrong, so nothing may read it.
+    Corrupt,
 }
 
 impl Payload<'_> {
@@ -31,6 +33,7 @@ impl Payload<'_> {
         order: Order,
     ) -> Result<(), BusError> {
         match self {
+            Self::Corrupt => Err(BusError),
             Self::Bytes(bytes) => {
                 let (now, later) = bytes.split_at_checked(to.bytes as usize).ok_or(BusError)?;
                 *bytes = later;
@@ -66,6 +69,7 @@ impl Payload<'_> {
     /// A copy, for a packet that is not delivered at once.
     pub fn to_vec(&self) -> Result<Vec<u8>, BusError> {
         match *self {
+            Self::Corrupt => Err(BusError),
             Self::Bytes(bytes) => Ok(bytes.to_vec()),
             Self::Borrowed {
                 memory,

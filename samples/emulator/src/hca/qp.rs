@@ -2,7 +2,7 @@
 
 //! Queue pairs: a transport endpoint, and the queues that it works on.
 
-use super::{ring::DeviceRing, work::Receive};
+use super::{read_depth::UnseenAnswers, ring::DeviceRing, work::Receive};
 use crate::{transport::Endpoint, Nanos};
 use ferro_abi::{command::CreateQp, completion::CompletionStatus};
 
@@ -22,12 +22,15 @@ pub(super) struct Queues {
     pub send: Option<DeviceRing>,
     pub receive: Option<DeviceRing>,
     pub held: Option<Held>,
+    pub unseen: UnseenAnswers,
     /// The status that a fault has chosen for the request that is held.
     pub forced_status: Option<CompletionStatus>,
     /// For explanations: why the QP has stopped, or last refused a packet.
     pub reason: Option<Box<str>>,
-    /// Whether a flush has been explained since the QP was last modified.
+    /// Whether a flush has been explained since the QP was last modified, or needs no explanation.
     pub told_flush: bool,
+    /// Whether an endless wait has been explained since then.
+    pub told_stall: bool,
 }
 
 impl Queues {

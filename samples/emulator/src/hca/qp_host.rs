@@ -3,7 +3,7 @@
 //! The transport's way to one QP's queues and memory.
 
 use super::{
-    dma::{extent, Buffer, Direction, Memory},
+    dma::{extent, Direction, Memory},
     keys::{Grant, User},
     payload::Payload,
     qp::{Held, Origin, Queues},
@@ -23,6 +23,7 @@ use ferro_abi::{
     event::EventKind,
     memory::{Access, Extent},
     qp::{QpFlags, QpType},
+    ring::Word,
     work::{Datagram, SendFlags, SendOpcode, Sge},
 };
 use std::sync::atomic::Ordering::SeqCst;
@@ -144,8 +145,8 @@ impl Host for QpHost<'_> {
         self.shared.now
     }
 
-    fn count(&mut self, counter: Counter) {
-        self.shared.count(self.port, counter);
+    fn add(&mut self, counter: Counter, amount: u32) {
+        self.shared.add(self.port, counter, amount);
     }
 
     fn raise(&mut self, event: EventKind) {
@@ -202,16 +203,26 @@ impl Host for QpHost<'_> {
         match request.opcode {
             SendOpcode::BindWindow => shared.keys.bind(user, &transmute!(entry.operands)),
             SendOpcode::FastRegister => {
-                let (operands, pages) = (transmute!(entry.operands), Buffer::new(&shared.quota));
-                (shared.keys).fast_register(user, &operands, &shared.memory, pages)
+                (shared.keys).fast_register(user, &transmute!(entry.operands), &shared.memory)
             }
             _ => shared.keys.invalidate(user, entry.immediate_or_key),
         }
     }
 
+    fn unseen_answers(&mut self, request: &Request) -> usize {
+        if request.is_fenced() {
+            self.queues.unseen.clear();
+        }
+        let cq = self.shared.cqs.get(self.queues.created.send_cq);
+        cq.map_or(0, |cq| self.queues.unseen.count(request.index, cq))
+    }
+
     fn complete_send(&mut self, request: &Request, outcome: Result<(), Failure>) {
         if let Err(failure) = outcome {
             self.explain_send(request, failure);
+        } else if let Some(ring) = self.queues.send.as_ref().filter(|_| request.needs_answer()) {
+            let posted = ring.load(Word::SoftwareIndex).unwrap_or(request.index);
+            self.queues.unseen.add(posted);
         }
         let created = &self.queues.created;
         let signalled = request.entry.flags.contains(SendFlags::SIGNALED)
@@ -229,6 +240,8 @@ impl Host for QpHost<'_> {
         if self.shared.complete(created.send_cq, entry, false).is_err() {
             self.shared.doom(self.qpn);
         }
+        let index = || Some(self.shared.cqs.get(created.send_cq)?.index());
+        self.queues.unseen.report(index);
     }
 
     fn select_srq(&mut self, number: u32) -> Result<(), Cause> {

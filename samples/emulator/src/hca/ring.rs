@@ -86,6 +86,10 @@ impl DeviceRing {
         self.geometry
     }
 
+    pub fn index(&self) -> u32 {
+        self.index
+    }
+
     pub fn memory(&self) -> &Memory {
         &self.pages.memory
     }
@@ -170,7 +174,7 @@ impl DeviceRing {
 
     /// How many entries of a completion or event queue software has yet to take.
     #[inline]
-    fn untaken(&self) -> Result<u32, BadRing> {
+    pub fn untaken(&self) -> Result<u32, BadRing> {
         let consumer = self.load(Word::SoftwareIndex)?;
         self.geometry.used(self.index, consumer).ok_or(BadRing)
     }

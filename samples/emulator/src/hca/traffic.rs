@@ -93,11 +93,13 @@ impl Hca {
 
     /// `unfinished` says that the turn was cut short.
     pub fn end_turn(&mut self, qpn: u32, unfinished: bool) {
+        let is_explaining = self.shared.watch.incidents.is_some();
+        let stalls = is_explaining.then(|| self.explain_stall(qpn)).flatten();
         let Some(qp) = self.qps.get_mut(qpn) else {
             return;
         };
         // An alarm that is early is left alone, so that steady traffic does not touch the timers.
-        if let Some(deadline) = qp.endpoint.deadline() {
+        if let Some(deadline) = qp.endpoint.deadline().into_iter().chain(stalls).min() {
             if qp.alarm.is_none_or(|alarm| deadline < alarm) {
                 if let Some(alarm) = qp.alarm.replace(deadline) {
                     self.alarms.remove(&(alarm, qpn));
@@ -151,66 +153,78 @@ impl Hca {
         }
         match self.count_departure(number, &packet) {
             true => Transmission::Packet(number, packet),
-            false => Transmission::Worked,
+            false => {
+                self.explain_discard(qpn, number, &packet);
+                Transmission::Worked
+            }
         }
     }
 
-    /// Counts a packet as sent, or as dropped if the port's state holds it back.
+    /// Counts a packet as sent, or as dropped if the port's state or MTU holds it back.
     #[inline]
     pub(super) fn count_departure(&mut self, number: u8, packet: &Packet) -> bool {
         let Some(port) = self.shared.port_mut(number) else {
             return false;
         };
-        let leaves = port.managed.can_send(packet);
-        if leaves {
+        let dropped = if !port.managed.can_send(packet) {
+            Counter::DroppedLinkDown
+        } else if !port.managed.fits_mtu(packet) {
+            Counter::DroppedTooLong
+        } else {
             port.add(Counter::TxPackets, packet.header.packets);
             port.add(Counter::TxBytes, packet.header.bytes);
-        } else {
-            port.add(Counter::DroppedLinkDown, packet.header.packets);
-            port.managed
-                .traffic
-                .add(Tally::Discards, packet.header.packets.into());
-        }
-        leaves
+            return true;
+        };
+        port.add(dropped, packet.header.packets);
+        (port.managed.traffic).add(Tally::Discards, packet.header.packets.into());
+        false
     }
 
-    /// Counts something that became of a port's packet in the fabric.
-    pub fn count(&mut self, port: u8, counter: Counter) {
-        self.shared.count(port, counter);
+    /// Counts a port's packet, or all of a burst, as dropped in the fabric.
+    pub fn count(&mut self, port: u8, counter: Counter, packet: &Packet) {
+        self.shared.add(port, counter, packet.header.packets);
     }
 
-    /// Takes a packet that has arrived at a port.
-    pub fn receive(&mut self, number: u8, packet: &Packet, payload: Payload<'_>) {
+    /// Takes a packet that has arrived at a port. Returns how many QPs got it as group members.
+    pub fn receive(&mut self, number: u8, packet: &Packet, payload: Payload<'_>) -> u32 {
         let Packet { route, header } = packet;
         let Some(port) = self
             .shared
             .port_mut(number)
             .filter(|p| p.managed.can_receive(packet))
         else {
-            return;
+            return 0;
         };
+        if matches!(payload, Payload::Corrupt) {
+            port.add(Counter::DroppedBadCrc, header.packets);
+            (port.managed.traffic).add(Tally::ReceiveErrors, header.packets.into());
+            return 0;
+        }
         port.add(Counter::RxPackets, header.packets);
         port.add(Counter::RxBytes, header.bytes);
         if !port.is_destination(packet) {
-            return port.add(Counter::DroppedWrongAddress, header.packets);
+            port.add(Counter::DroppedWrongAddress, header.packets);
+            return 0;
         }
         if !is_multicast_lid(route.destination_lid) {
-            return match header.destination_qpn {
+            match header.destination_qpn {
                 SMI_QPN | GSI_QPN if header.service == Service::Ud => {
                     if let Err(counter) = self.receive_mad(number, packet, payload) {
-                        self.shared.count(number, counter);
+                        self.count(number, counter, packet);
                     }
                 }
                 qpn => self.deliver(number, qpn, packet, payload),
-            };
+            }
+            return 0;
         }
         let (Some(grh), MULTICAST_QPN, Body::Datagram { source_qpn, .. }) =
             (route.grh, header.destination_qpn, header.body)
         else {
-            return port.add(Counter::DroppedWrongAddress, header.packets);
+            port.add(Counter::DroppedWrongAddress, header.packets);
+            return 0;
         };
         let sender = port.managed.has_lid(route.source_lid).then_some(source_qpn);
-        let mut qpn = 0;
+        let (mut qpn, mut members) = (0, 0);
         while let Some(member) = self.groups.member_after(&grh.destination, qpn) {
             qpn = member;
             let listens = |qp: &Qp| {
@@ -220,8 +234,10 @@ impl Hca {
             };
             if self.qps.get(qpn).is_some_and(listens) {
                 self.deliver(number, qpn, packet, payload);
+                members += 1;
             }
         }
+        members
     }
 
     fn deliver(&mut self, number: u8, qpn: u32, packet: &Packet, payload: Payload<'_>) {
@@ -235,7 +251,7 @@ impl Hca {
             Err(Counter::DroppedQkey) => self.refuse(number, Violation::QKey, packet),
             Err(counter) => counter,
         };
-        self.shared.count(number, counter);
+        self.count(number, counter, packet);
     }
 
     /// Gives a QP a packet that it may have. `pkey_index` is the one that matched, if not its own.

@@ -157,7 +157,10 @@ impl SendRules {
         require(!inline || opcode.carries_data(), Cause::BadFlags)?;
         if self.qp_type.is_datagram() {
             let datagram: Datagram = transmute!(entry.operands);
-            require(datagram.path.is_in_range(self.tables), Cause::BadOperand)?;
+            require(
+                datagram.path.out_of_range(self.tables).is_none(),
+                Cause::BadOperand,
+            )?;
         } else if opcode == Flush {
             let remote: Remote = transmute!(entry.operands);
             require(remote.flush_level <= 1, Cause::BadOperand)?;

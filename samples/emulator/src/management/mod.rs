@@ -96,7 +96,7 @@ pub fn answer(node: &mut impl Node, origin: Origin, mut mad: Mad) -> Option<Mad>
     };
     let home = origin.home_port(node);
     let clearance = match mad.is_smp() {
-        true => node.port(home)?.check_m_key(&mad, origin)?,
+        true => check_m_keys(node, origin, query, &mad)?,
         false => port::Clearance::Full,
     };
     if mad.method() == method::TRAP_REPRESS {
@@ -120,6 +120,25 @@ pub fn answer(node: &mut impl Node, origin: Origin, mut mad: Mad) -> Option<Mad>
         outcome.err().map_or(0, |refusal| refusal as u64),
     );
     Some(mad)
+}
+
+/// Each port of an adapter has an M_Key of its own, which holds whichever port an SMP comes by.
+fn check_m_keys(
+    node: &mut impl Node,
+    origin: Origin,
+    query: Query,
+    mad: &Mad,
+) -> Option<port::Clearance> {
+    let (home, is_adapter) = (
+        origin.home_port(node),
+        node.info().kind == NodeKind::Adapter,
+    );
+    let at_home = node.port(home)?.check_m_key(mad, origin)?;
+    let other = subnet::named_port(query).filter(|&number| is_adapter && number != home);
+    match other.and_then(|number| node.port(number)) {
+        Some(port) => port.check_m_key(mad, origin),
+        None => Some(at_home),
+    }
 }
 
 /// A datagram that a node sends by itself.

@@ -150,6 +150,17 @@ impl ManagedPort {
         self.state() == PortState::Armed || self.can_send(packet)
     }
 
+    /// The most payload that a packet on the link may have.
+    #[inline]
+    pub fn mtu(&self) -> u32 {
+        128 << self.get(info::NEIGHBOUR_MTU)
+    }
+
+    #[inline]
+    pub fn fits_mtu(&self, packet: &Packet) -> bool {
+        packet.header.packet_bytes() <= self.mtu()
+    }
+
     #[inline]
     pub fn link_is_up(&self) -> bool {
         self.state() != PortState::Down
@@ -223,14 +234,10 @@ impl ManagedPort {
         lid != 0 && lid - u16::from(self.path_bits(lid)) == self.lid()
     }
 
-    /// An empty entry is all zeros.
+    /// An empty entry has the prefix too: Linux takes the subnet's from the last one.
     pub fn gid(&self, index: u16) -> Option<Gid> {
         let guid = *self.guids.get(usize::from(index))?;
-        let prefix = if guid == 0 {
-            0
-        } else {
-            self.get(info::GID_PREFIX)
-        };
+        let prefix = self.get(info::GID_PREFIX);
         Some(((u128::from(prefix) << 64) | u128::from(guid)).to_be_bytes())
     }
 
@@ -270,16 +277,18 @@ impl ManagedPort {
         }
     }
 
-    fn count(&mut self, violations: Field) {
-        self.set(violations, (self.get(violations) + 1).min(violations.max()));
+    fn count(&mut self, violations: Field, packets: u32) {
+        let sum = self.get(violations) + u64::from(packets);
+        self.set(violations, sum.min(violations.max()));
     }
 
     /// Counts a packet that was dropped for its key, and tells the manager.
     pub fn note_violation(&mut self, violation: Violation, packet: &Packet) {
-        self.count(match violation {
+        let counter = match violation {
             Violation::PKey => info::P_KEY_VIOLATIONS,
             Violation::QKey => info::Q_KEY_VIOLATIONS,
-        });
+        };
+        self.count(counter, packet.header.packets);
         self.raise(Trap::BadKey(violation, *packet));
     }
 

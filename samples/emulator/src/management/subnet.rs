@@ -12,6 +12,13 @@ const GUID_INFO: u16 = 0x14;
 const PORT_INFO: u16 = 0x15;
 const P_KEY_TABLE: u16 = 0x16;
 
+/// The port that a query of PortInfo is about. Zero is the one that it came by.
+pub(super) fn named_port(query: Query) -> Option<u8> {
+    // The top bit only says that the manager knows of extended speeds.
+    let number = u8::try_from(query.modifier & !(1 << 31));
+    number.ok().filter(|_| query.attribute == PORT_INFO)
+}
+
 /// Leaves the attribute as it is afterwards in `data`.
 pub(super) fn answer(
     node: &mut impl Node,
@@ -48,19 +55,22 @@ pub(super) fn answer(
                 .for_each(|(field, value)| field.set(data, value));
         }
         PORT_INFO => {
-            // The top bit only says that the manager knows of extended speeds.
-            let number =
-                match u8::try_from(query.modifier & !(1 << 31)).or(Err(Refusal::BadValue))? {
-                    0 => home,
-                    number => number,
-                };
+            let number = match named_port(query).ok_or(Refusal::BadValue)? {
+                0 => home,
+                number => number,
+            };
             let port = node.port(number).ok_or(Refusal::BadValue)?;
             let outcome = query.is_set.then(|| port.set_port_info(data, number != 0));
             data.copy_from_slice(&port.port_info(origin.port, clearance));
             return outcome.unwrap_or(Ok(()));
         }
-        // Both tables fit in their first block, and a switch has them at port 0 alone.
-        P_KEY_TABLE | GUID_INFO if query.modifier != 0 => return Err(Refusal::BadValue),
+        // Both tables fit in their first block, and a switch has them at port 0 alone. The upper
+        // half of a P_KeyTable's modifier names a switch's port, and an adapter ignores it.
+        P_KEY_TABLE if query.modifier as u16 != 0 => return Err(Refusal::BadValue),
+        P_KEY_TABLE if query.modifier != 0 && info.kind == NodeKind::Switch => {
+            return Err(Refusal::BadValue)
+        }
+        GUID_INFO if query.modifier != 0 => return Err(Refusal::BadValue),
         P_KEY_TABLE => {
             let port = node.port(home).ok_or(Refusal::BadValue)?;
             if query.is_set {

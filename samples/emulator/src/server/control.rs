@@ -6,6 +6,7 @@
 //! is a tag. The reply has the same form: the tag, `ok` or `error`, and a text. Each connection has
 //! a thread, so that no client can hold up the fabric.
 
+use super::output;
 use crate::{
     fabric::Fabric,
     faults::{words, Plan, Rule},
@@ -90,7 +91,8 @@ fn converse(
 /// Carries out all of a request or none of it, and returns the text of the reply.
 pub fn obey<'a>(fabric: &mut Fabric, mut request: impl Iterator<Item = &'a str>) -> Result<String> {
     let (mut all, mut seed) = (Plan::default(), None);
-    let [mut clear, mut check, mut report, mut objects, mut sync] = [false; 5];
+    let [mut clear, mut check, mut report, mut objects, mut sync, mut stalled, mut fired] =
+        [false; 7];
     while let Some(word) = request.next() {
         let mut argument = || {
             request
@@ -109,9 +111,11 @@ pub fn obey<'a>(fabric: &mut Fabric, mut request: impl Iterator<Item = &'a str>)
             "check" => check = true,
             "report" => report = true,
             "objects" => objects = true,
+            "stalled" => stalled = true,
+            "fired" => fired = true,
             "sync" => sync = true,
             _ => bail!(
-                "{word:?} is none of fault, plan, seed, clear, check, report, objects and sync"
+                "{word:?} is none of fault, plan, seed, clear, check, report, objects, stalled, fired and sync"
             ),
         }
     }
@@ -126,11 +130,17 @@ pub fn obey<'a>(fabric: &mut Fabric, mut request: impl Iterator<Item = &'a str>)
     }
     fabric.inject(all, clear)?;
     if sync {
-        tell(fabric.take_notes());
-        tell(vec![SYNC_LINE.into()]);
+        output::print(fabric.take_notes());
+        output::print(vec![SYNC_LINE.into()]);
         fabric.check_capture()?;
     }
+    if fired {
+        fabric.check_fired()?;
+    }
     let mut lines = if report { fabric.report() } else { Vec::new() };
+    if stalled {
+        lines.extend(fabric.stalled_qps());
+    }
     if objects {
         lines.extend((0..fabric.shape().nodes).map(|node| objects_of(fabric, node)));
     }
@@ -141,11 +151,4 @@ fn objects_of(fabric: &mut Fabric, node: usize) -> String {
     let counts = fabric.hca(node).census();
     let counts = counts.map(|(kind, count)| format!("{kind}={count}"));
     format!("node{node} {}", counts.join(" "))
-}
-
-pub(super) fn tell(notes: Vec<String>) {
-    for note in notes {
-        // The guests go on if nobody listens.
-        _ = writeln!(io::stdout(), "{note}");
-    }
 }

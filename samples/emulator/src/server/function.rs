@@ -41,13 +41,15 @@ const IRQS: u32 = 5;
 const DEVICE_IS_RESETTABLE_PCI: u32 = 0b11;
 const READABLE: u32 = 1;
 const WRITABLE: u32 = 2;
-const UNMAP_ALL: u32 = 1 << 2;
+const UNMAP_ALL: u32 = 1 << 1;
 const IRQ_HAS_EVENTFD: u32 = 1;
 const IRQ_DATA_NONE: u32 = 1;
 const IRQ_DATA_EVENTFD: u32 = 1 << 2;
 const IRQ_ACTION_TRIGGER: u32 = 1 << 5;
 
 const MAX_ACCESS_BYTES: u32 = CONFIG_BYTES as u32;
+/// Linux adds memory in blocks of this size.
+const SMALLEST_DIMM: u64 = 128 << 20;
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -84,6 +86,9 @@ pub(super) struct Function {
     pending: u32,
     /// By device and inode. Behind an IOMMU each page comes with its own descriptor of one file.
     files: HashMap<(u64, u64), Weak<Mapping>>,
+    has_shared_memory: bool,
+    /// For the log: the latest thing that was wrong with the guest's memory.
+    pub complaint: Option<String>,
 }
 
 impl Function {
@@ -93,6 +98,8 @@ impl Function {
             vectors: Default::default(),
             pending: 0,
             files: HashMap::new(),
+            has_shared_memory: false,
+            complaint: None,
         }
     }
 
@@ -184,15 +191,15 @@ impl Function {
         Ok(())
     }
 
-    /// A range without a file, such as a ROM, is accepted and stays out of reach.
     fn map(&mut self, hca: &Hca, body: &[u8], mut fds: Vec<OwnedFd>) -> Result<(), Errno> {
         let ([_, flags], rest) = parse::<[u32; 2]>(body)?;
         let ([offset, address, bytes], _) = parse::<[u64; 3]>(rest)?;
         let Some(fd) = fds.pop() else {
-            return Ok(());
+            return self.check_unshared(flags, address, bytes);
         };
+        self.has_shared_memory = true;
         let file = self.mapping_of(&fd.into()).map_err(|error| {
-            eprintln!("ferro-emulator: cannot map guest memory at {address:#x}: {error}");
+            self.complaint = Some(format!("cannot map guest memory at {address:#x}: {error}"));
             Errno::from_io_error(&error).unwrap_or(Errno::INVAL)
         })?;
         let window = Window {
@@ -204,6 +211,19 @@ impl Function {
             writable: flags & WRITABLE != 0,
         };
         hca.memory().map(window).map_err(|_| Errno::INVAL)
+    }
+
+    /// A range without a file stays out of reach. That is right for a ROM or a frame buffer, but
+    /// QEMU names the guest's RAM before those.
+    fn check_unshared(&mut self, flags: u32, address: u64, bytes: u64) -> Result<(), Errno> {
+        if flags & WRITABLE == 0 || (self.has_shared_memory && bytes < SMALLEST_DIMM) {
+            return Ok(());
+        }
+        self.complaint = Some(format!(
+            "the adapter cannot reach the guest memory at {address:#x}, which came without a file \
+             descriptor: give QEMU all RAM as -object memory-backend-memfd,share=on"
+        ));
+        self.has_shared_memory.then_some(()).ok_or(Errno::INVAL)
     }
 
     fn mapping_of(&mut self, file: &File) -> io::Result<Rc<Mapping>> {

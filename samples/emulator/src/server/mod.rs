@@ -9,6 +9,7 @@
 mod control;
 mod function;
 mod linger;
+mod output;
 mod pci;
 mod socket;
 
@@ -127,11 +128,17 @@ pub fn serve(
             break;
         }
         for (node, slot) in slots.iter_mut().enumerate().filter(|slot| ready[slot.0]) {
-            match slot.attend(fabric.hca(node)) {
+            let attended = slot.attend(fabric.hca(node));
+            if let Some(complaint) =
+                (slot.guest.as_mut()).and_then(|guest| guest.function.complaint.take())
+            {
+                output::log(format_args!("node {node}: {complaint}"));
+            }
+            match attended {
                 Ok(true) => continue,
-                Ok(false) => eprintln!("ferro-emulator: node {node} has disconnected"),
+                Ok(false) => output::log(format_args!("node {node} has disconnected")),
                 Err(error) if slot.guest.is_none() => return Err(error),
-                Err(error) => eprintln!("ferro-emulator: dropping node {node}: {error}"),
+                Err(error) => output::log(format_args!("dropping node {node}: {error}")),
             }
             slot.guest = None;
             fabric.hca(node).power_cycle();
@@ -157,12 +164,15 @@ pub fn serve(
             }
             fabric.set_time(now());
         };
-        control::tell(fabric.take_notes());
+        output::print(fabric.take_notes());
     }
     for (node, slot) in slots.into_iter().enumerate() {
         // It fails only for a guest that has gone too.
         _ = slot.guest.map(|guest| guest.dismiss(fabric.hca(node)));
     }
+    fabric.end_capture();
+    output::print(fabric.take_notes());
+    output::drain();
     Ok(())
 }
 

@@ -15,6 +15,7 @@ const DEVICE_CONTROL: usize = EXPRESS + 0x08;
 /// The top bit of the device control register.
 const START_FLR: (usize, u8) = (DEVICE_CONTROL + 1, 0x80);
 const MSIX: usize = 0x80;
+const POWER: usize = 0x90;
 
 /// The size of a BAR, or zero if there is none.
 pub(super) fn bar_bytes(bar: u32) -> usize {
@@ -56,9 +57,19 @@ impl Config {
             (DEVICE_CONTROL, 0x2810, 0x78ff),
             (EXPRESS + 0x0c, link_x16_8gt, 0),
             (EXPRESS + 0x10, link_x16_8gt << 16, 0xcb),
-            (MSIX, ((EVENT_QUEUES - 1) << 16) | 0x11, 0xc000_0000),
+            // The supported speeds are 2.5, 5 and 8 GT/s, and the target is the last.
+            (EXPRESS + 0x2c, 0b111 << 1, 0),
+            (EXPRESS + 0x30, 3, 0xf),
+            (
+                MSIX,
+                ((EVENT_QUEUES - 1) << 16) | ((POWER as u32) << 8) | 0x11,
+                0xc000_0000,
+            ),
             (MSIX + 0x04, MSIX_TABLE as u32 | CONTROL_BAR, 0),
             (MSIX + 0x08, MSIX_PENDING as u32 | CONTROL_BAR, 0),
+            // Power management, version 3. Leaving D3hot resets nothing.
+            (POWER, (3 << 16) | 0x01, 0),
+            (POWER + 0x04, 1 << 3, 0b11),
         ];
         let mut config = Self {
             bytes: [0; CONFIG_BYTES],

@@ -52,7 +52,10 @@ pub enum Data {
 /// where the outgoing one comes from and where the incoming one goes.
 pub trait Host {
     fn now(&self) -> Nanos;
-    fn count(&mut self, counter: Counter);
+    fn add(&mut self, counter: Counter, amount: u32);
+    fn count(&mut self, counter: Counter) {
+        self.add(counter, 1);
+    }
     fn raise(&mut self, event: EventKind);
 
     /// Takes the next send request. An error means that the ring itself is unsound.
@@ -64,6 +67,9 @@ pub trait Host {
     fn scatter(&mut self, request: &Request, offset: u32, data: Data) -> Result<(), Cause>;
     /// Carries out a bind, a fast registration or a local invalidation.
     fn execute(&mut self, request: &Request) -> Result<(), Cause>;
+    /// How many answered reads, atomics and flushes software could not know to be over when it
+    /// posted this request. It is asked of each such request, and of each that is fenced.
+    fn unseen_answers(&mut self, request: &Request) -> usize;
     fn complete_send(&mut self, request: &Request, outcome: Result<(), Failure>);
 
     /// Hears why the responder does not take the incoming packet.

@@ -16,11 +16,12 @@ mod settings;
 pub use host::{Data, Failure, Host};
 pub use migration::Arrival;
 pub use request::Request;
+pub use requester::Wait;
 pub use responder::right_for;
 pub use settings::Settings;
 
 use crate::{
-    wire::{Body, Header, Service},
+    wire::{Body, Header, Notice, Service},
     Nanos,
 };
 use ferro_abi::{
@@ -89,6 +90,10 @@ impl Endpoint {
         self.requester.deadline()
     }
 
+    pub fn wait(&self) -> Option<Wait> {
+        self.requester.wait(&self.settings)
+    }
+
     pub fn query(&self) -> QpAttributes {
         QpAttributes {
             state: self.state as u8,
@@ -140,14 +145,14 @@ impl Endpoint {
     /// Takes a packet, whose payload the host has.
     pub fn receive(&mut self, host: &mut impl Host, header: &Header, arrival: Arrival) {
         if !self.is_receiving() {
-            return host.count(Counter::DroppedQpState);
+            return host.add(Counter::DroppedQpState, header.packets);
         }
         if !self.speaks(header) {
-            return host.count(Counter::DroppedWrongService);
+            return host.add(Counter::DroppedWrongService, header.packets);
         }
         if self.settings.service != Service::Ud {
             if !self.follow_peer(host, header, arrival) {
-                return host.count(Counter::DroppedWrongPath);
+                return host.add(Counter::DroppedWrongPath, header.packets);
             }
             if !std::mem::replace(&mut self.established, true) && self.state == QpState::Rtr {
                 host.raise(EventKind::CommunicationEstablished);
@@ -205,7 +210,10 @@ impl Endpoint {
                 QpType::Rc => true,
                 QpType::XrcInitiator => header.body.is_response(),
                 QpType::XrcTarget => !header.body.is_response(),
-                QpType::Uc => matches!(header.body, Body::Send(_) | Body::Write(..)),
+                QpType::Uc => {
+                    matches!(header.body, Body::Send(_) | Body::Write(..))
+                        && !matches!(header.body.notice(), Notice::Invalidate(_))
+                }
                 QpType::Ud | QpType::Smi | QpType::Gsi => {
                     matches!(header.body, Body::Datagram { .. })
                 }

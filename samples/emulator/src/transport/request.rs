@@ -34,8 +34,12 @@ impl Request {
     }
 
     /// Whether only a response of its own, and no acknowledgement, completes the request.
-    pub(super) fn needs_answer(&self) -> bool {
+    pub fn needs_answer(&self) -> bool {
         !self.is_local() && !self.opcode.carries_data()
+    }
+
+    pub fn is_fenced(&self) -> bool {
+        self.entry.flags.contains(SendFlags::FENCE)
     }
 
     /// How many PSNs the request takes.

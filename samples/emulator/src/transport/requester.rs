@@ -7,12 +7,14 @@
 mod responses;
 
 use super::{Failure, Host, Request, Settings, Step};
-use crate::{wire::Psn, Nanos};
+use crate::{
+    wire::{Header, Psn, ReadDepth},
+    Nanos,
+};
 use ferro_abi::{
     cause::Cause,
     completion::CompletionStatus::{LocalProtection, RetryExceeded, WindowBind},
     counters::Counter,
-    work::SendFlags,
 };
 use std::collections::VecDeque;
 
@@ -20,6 +22,19 @@ use std::collections::VecDeque;
 const MAX_REQUESTS: usize = 64;
 /// Unacknowledged packets at which the requester pauses.
 const WINDOW: u64 = 1024;
+const RNR_RETRY_FOR_EVER: u8 = 7;
+
+/// The oldest request, while it waits for the peer.
+#[derive(Clone, Copy, Debug)]
+pub struct Wait {
+    pub request: Request,
+    /// When the QP last made progress.
+    pub since: Nanos,
+    /// Whether the peer has no receive for it. Otherwise the peer is silent.
+    pub peer_not_ready: bool,
+    /// Whether no retry count will end the wait.
+    pub is_endless: bool,
+}
 
 /// Why the requester cannot go on.
 pub(super) enum Stop {
@@ -68,6 +83,10 @@ pub(super) struct Requester {
     rnr_retries: u8,
     /// Set from going back until the next progress, so that one loss costs one retry.
     recovering: bool,
+    /// While a packet is unacknowledged, the time of the last progress.
+    waiting_since: Option<Nanos>,
+    /// Whether an RNR NAK has come since then.
+    peer_not_ready: bool,
 }
 
 impl Requester {
@@ -94,6 +113,18 @@ impl Requester {
             Timer::Off => None,
             Timer::Response(at) | Timer::NotReady(at) => Some(at),
         }
+    }
+
+    pub fn wait(&self, settings: &Settings) -> Option<Wait> {
+        Some(Wait {
+            request: self.started.front()?.request,
+            since: self.waiting_since?,
+            peer_not_ready: self.peer_not_ready,
+            is_endless: match self.peer_not_ready {
+                true => settings.attributes.rnr_retry == RNR_RETRY_FOR_EVER,
+                false => settings.timeout().is_none(),
+            },
+        })
     }
 
     /// Does the next thing: sends at most `burst` bytes, or carries out a local request.
@@ -124,8 +155,9 @@ impl Requester {
             return Ok(Step::Idle);
         }
         let request = &self.started[self.cursor].request;
+        let depth = self.read_depth(settings, host, request);
         if !request.is_local() {
-            return Ok(self.transmit(settings, host, burst)?);
+            return Ok(self.transmit(settings, host, burst, depth)?);
         }
         request.defect.map_or(Ok(()), Err)?;
         host.execute(request).map_err(Failure::with(WindowBind))?;
@@ -170,16 +202,34 @@ impl Requester {
         if request.is_local() {
             return self.cursor > 0;
         }
-        let unanswered = || {
-            let earlier = self.started.range(..self.cursor);
-            earlier.filter(|s| s.request.needs_answer()).count()
-        };
-        // Adapters keep the limit as a power of two, so programs get away with zero.
-        let max_reads = usize::from(settings.attributes.max_reads_out.max(1));
         self.next - self.unacknowledged >= WINDOW
-            || (request.entry.flags.contains(SendFlags::FENCE) && unanswered() > 0)
+            || (request.is_fenced() && self.unanswered() > 0)
             || (request.needs_answer()
-                && (unanswered() >= max_reads || end - self.unacknowledged > Psn::HISTORY.into()))
+                && (self.unanswered() >= settings.max_reads_out()
+                    || end - self.unacknowledged > Psn::HISTORY.into()))
+    }
+
+    /// How many of the requests before the cursor wait for an answer.
+    fn unanswered(&self) -> usize {
+        let earlier = self.started.range(..self.cursor);
+        earlier.filter(|s| s.request.needs_answer()).count()
+    }
+
+    #[inline]
+    fn read_depth(
+        &self,
+        settings: &Settings,
+        host: &mut impl Host,
+        request: &Request,
+    ) -> ReadDepth {
+        if !request.needs_answer() && !request.is_fenced() {
+            return ReadDepth::default();
+        }
+        let in_flight = host.unseen_answers(request) + self.unanswered() + 1;
+        ReadDepth {
+            in_flight: in_flight.min(settings.max_reads_out()) as u8,
+            limit: settings.attributes.max_reads_out,
+        }
     }
 
     fn transmit(
@@ -187,6 +237,7 @@ impl Requester {
         settings: &Settings,
         host: &mut impl Host,
         burst: u32,
+        read_depth: ReadDepth,
     ) -> Result<Step, Failure> {
         let Started {
             request,
@@ -206,7 +257,7 @@ impl Requester {
         }
         let (header, path) = request.packet(settings, Psn::new(self.next), offset, bytes);
         if self.next < self.frontier {
-            (0..header.packets).for_each(|_| host.count(Counter::Retransmissions));
+            host.add(Counter::Retransmissions, header.packets);
         }
         if header.last {
             self.next = *end;
@@ -216,7 +267,14 @@ impl Requester {
         }
         self.frontier = self.frontier.max(self.next);
         self.start_timer(settings, host.now());
-        Ok(Step::Sent(header, path))
+        self.waiting_since.get_or_insert(host.now());
+        Ok(Step::Sent(
+            Header {
+                read_depth,
+                ..header
+            },
+            path,
+        ))
     }
 
     /// Takes every PSN before `until` as received. False if that passes over a missing answer.
@@ -237,6 +295,8 @@ impl Requester {
         self.unacknowledged = until;
         self.next = self.next.max(until);
         (self.retries, self.rnr_retries, self.recovering) = (0, 0, false);
+        self.waiting_since = (until < self.frontier).then(|| host.now());
+        self.peer_not_ready = false;
         // The next step starts it again. A wait for its own turn must not count against the peer.
         self.timer = Timer::Off;
         if self.started.front().is_some_and(|s| s.end == until) {

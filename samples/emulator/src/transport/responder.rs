@@ -68,7 +68,7 @@ impl Responder {
             0 => return self.receive_next(settings, host, header),
             1..=Psn::HISTORY => self.receive_duplicate(settings, host, header),
             _ => {
-                host.count(Counter::OutOfSequence);
+                host.add(Counter::OutOfSequence, header.packets);
                 if !self.nak_given {
                     self.refuse(Syndrome::Nak(Nak::Sequence));
                 }
@@ -85,7 +85,11 @@ impl Responder {
         burst: u32,
     ) -> (Option<Header>, Result<(), Broken>) {
         let mut health = Ok(());
-        let acknowledge = |syndrome, psn| settings.header(Body::Acknowledge(syndrome), psn);
+        let msn = self.msn;
+        let acknowledge = |syndrome, psn| Header {
+            msn,
+            ..settings.header(Body::Acknowledge(syndrome), psn)
+        };
         let header = match self.answers.next(settings, host, burst) {
             Some(Ok(header)) => header,
             Some(Err(unreadable)) => {
@@ -113,8 +117,7 @@ impl Responder {
             }),
             _ => {}
         }
-        let msn = self.msn;
-        (Some(Header { msn, ..header }), health)
+        (Some(header), health)
     }
 
     fn refuse(&mut self, syndrome: Syndrome) {
@@ -136,7 +139,7 @@ impl Responder {
                 self.nak_given = false;
                 self.owed = answer.is_none().then_some(Syndrome::Ack);
                 if let Some(content) = answer {
-                    self.answers.push(header, content);
+                    self.answers.push(header, content, self.msn);
                 }
             }
             Err(Refusal::NotReady) => {
@@ -172,7 +175,8 @@ impl Responder {
         if header.bytes != 0 {
             return Err(Refusal::invalid(Cause::PacketLength));
         }
-        if self.answers.outstanding() >= settings.attributes.max_reads_in.into() {
+        let in_flight = (self.answers.outstanding() + 1).max(header.read_depth.in_flight.into());
+        if in_flight > settings.attributes.max_reads_in.into() {
             return Err(Refusal::invalid(Cause::TooManyReads));
         }
         match header.body {
@@ -190,7 +194,7 @@ impl Responder {
 
     /// Responds again, without executing anything that changes memory.
     fn receive_duplicate(&mut self, settings: &Settings, host: &mut impl Host, header: &Header) {
-        host.count(Counter::DuplicateRequests);
+        host.add(Counter::DuplicateRequests, header.packets);
         let content = match header.body {
             Body::Read(target) => {
                 let allowed = require(settings, Access::REMOTE_READ).is_ok();
@@ -205,7 +209,7 @@ impl Responder {
         };
         if let Some(content) = content {
             self.answers
-                .repeat(header, content, self.expected, settings.mtu());
+                .repeat(header, content, self.expected, self.msn, settings.mtu());
         }
     }
 }

@@ -45,6 +45,11 @@ impl Settings {
         }
     }
 
+    /// Adapters keep the limit as a power of two, so programs get away with zero.
+    pub(super) fn max_reads_out(&self) -> usize {
+        self.attributes.max_reads_out.max(1).into()
+    }
+
     /// How long to wait for a response; `None` is for ever.
     pub(super) fn timeout(&self) -> Option<Nanos> {
         let exponent = self.attributes.timeout;
@@ -66,6 +71,7 @@ impl Settings {
             migrated: self.attributes.migration_state == MigrationState::Migrated as u8,
             srq: 0,
             msn: 0,
+            read_depth: Default::default(),
         }
     }
 

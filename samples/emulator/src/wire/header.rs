@@ -144,6 +144,18 @@ pub struct Header {
     pub srq: u32,
     /// In a response, the count of messages that the responder has taken (AETH).
     pub msn: u32,
+    /// In a read, an atomic or a flush. No wire has it.
+    pub read_depth: ReadDepth,
+}
+
+/// How many reads, atomics and flushes a slow link could have in flight at once. Ours are answered
+/// so soon that the responder's own count would hide a program that sends too many.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct ReadDepth {
+    /// This request included.
+    pub in_flight: u8,
+    /// The requester's `max_rd_atomic`.
+    pub limit: u8,
 }
 
 impl Header {
@@ -153,6 +165,15 @@ impl Header {
             (_, false) => self.packets > 0 && self.packets.checked_mul(mtu) == Some(self.bytes),
             (true, true) if self.bytes == 0 => self.packets == 1,
             (_, true) => self.bytes > 0 && self.packets == self.bytes.div_ceil(mtu),
+        }
+    }
+
+    /// The payload of the largest packet. A path's MTU is a power of two.
+    #[inline]
+    pub fn packet_bytes(&self) -> u32 {
+        match self.packets {
+            0 | 1 => self.bytes,
+            packets => self.bytes.div_ceil(packets).next_power_of_two(),
         }
     }
 

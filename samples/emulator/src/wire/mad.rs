@@ -162,6 +162,7 @@ impl Mad {
             migrated: true,
             srq: 0,
             msn: 0,
+            read_depth: Default::default(),
         };
         Packet { route, header }
     }

@@ -8,7 +8,7 @@ pub mod mad;
 mod psn;
 mod route;
 
-pub use header::{Atomic, Body, Header, Nak, Notice, Service, Syndrome, Target};
+pub use header::{Atomic, Body, Header, Nak, Notice, ReadDepth, Service, Syndrome, Target};
 pub use psn::Psn;
 pub use route::{is_multicast_lid, Gid, Grh, Route, GRH_BYTES};
 

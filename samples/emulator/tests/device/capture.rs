@@ -8,8 +8,12 @@ use std::{collections::BTreeSet, fs, process::Command};
 use tempfile::NamedTempFile;
 
 fn tap(end: &End) -> NamedTempFile {
+    tap_up_to(end, u64::MAX)
+}
+
+fn tap_up_to(end: &End, limit: u64) -> NamedTempFile {
     let file = NamedTempFile::new().unwrap();
-    let capture = Capture::new(file.reopen().unwrap(), 0).unwrap();
+    let capture = Capture::to_file(file.reopen().unwrap(), limit, 0).unwrap();
     end.node.subnet.fabric.borrow_mut().capture(capture);
     file
 }
@@ -50,9 +54,6 @@ fn exercise(a: &End, b: &End) {
         .into_iter()
         .filter(|opcode| opcode.is_valid_on(a.qp_type))
     {
-        if opcode == SendWithInvalidate && a.qp_type == QpType::Uc {
-            continue;
-        }
         for bytes in if matches!(opcode, CompareSwap | FetchAdd) {
             [8, 8]
         } else {
@@ -339,4 +340,17 @@ fn a_capture_shows_what_faults_did() {
     let sent = packets(&file);
     assert_eq!(sent.len(), 300);
     assert!(!has_good_crcs(&sent[0]) && has_good_crcs(&sent[1]) && sent[1] == sent[2]);
+}
+
+#[test]
+fn a_capture_ends_whole_at_its_limit() {
+    let (a, b) = user_pair(QpType::Rc);
+    let file = tap_up_to(&a, 1 << 20);
+    a.write_to(&b, 2 << 20);
+    assert_eq!(a.statuses(), [Ended::Success]);
+    let bytes = fs::metadata(&file).unwrap().len();
+    assert!(((1 << 20) - 1200..=1 << 20).contains(&bytes), "{bytes}");
+    assert!(packets(&file).len() > 900);
+    let note = "warning: the capture ends early: it has reached its --capture-limit of 1 MiB";
+    assert_eq!(a.notes(), [note]);
 }

@@ -130,3 +130,56 @@ fn an_overrun_names_the_size_of_the_cq() {
         &["CQ_ERR: its CQ overran: all 4 entries were waiting to be polled"],
     );
 }
+
+#[test]
+fn too_many_reads_are_explained_with_both_depths() {
+    let (a, b) = askew(QpType::Rc, |_, b| b.max_reads_in = 2);
+    (0..3).for_each(|_| a.post(request(Op::Read, b.at(0)), &[a.sge(0, 8)]));
+    says(
+        &a,
+        &["max_dest_rd_atomic is 2, but the requester has max_rd_atomic 16"],
+    );
+}
+
+#[test]
+fn an_endless_wait_gets_one_line() {
+    let (a, b) = askew(QpType::Rc, |_, _| {});
+    a.post(request(Op::Send, b.at(0)), &[a.sge(0, 8)]);
+    a.node.subnet.run_for(5 * SECOND);
+    let line = "node0 QP 0x100: send of 8 bytes, wr_id 0x0, has waited 1 s: node1 QP 0x200 had no receive posted, and rnr_retry is 7";
+    says(&a, &[line]);
+    assert!(a
+        .order(&["stalled"])
+        .starts_with(&line.replace("1 s", "6 s")));
+    b.receive(0, &[b.sge(0, 8)]);
+    assert_eq!(a.statuses(), [Ended::Success]);
+    assert_eq!(a.order(&["stalled"]), "");
+
+    let (a, b) = askew(QpType::Rc, |a, _| (a.timeout, a.destination_qpn) = (0, 7));
+    a.write_to(&b, 8);
+    a.node.subnet.run_for(5 * SECOND);
+    says(
+        &a,
+        &["programs there have 0x200 (timeout 0 waits for ever)"],
+    );
+}
+
+#[test]
+fn the_flushes_of_an_ordinary_disconnect_get_no_line() {
+    let (a, _) = askew(QpType::Rc, |_, _| {});
+    a.receive(0, &[]);
+    a.move_to(QpState::Error);
+    assert_eq!(a.statuses(), [Ended::Flushed]);
+    says(&a, &[]);
+}
+
+#[test]
+fn an_operand_that_is_out_of_range_is_given_with_its_range() {
+    let (a, b) = askew(QpType::Ud, |_, _| {});
+    let path = Path {
+        service_level: 16,
+        ..b.path_to(1)
+    };
+    a.post(request(Op::Send, with!(Datagram { path })), &[]);
+    says(&a, &["in its AH, sl is 16, but must be 0 to 15"]);
+}

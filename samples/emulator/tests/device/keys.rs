@@ -252,3 +252,34 @@ fn a_refused_change_leaves_a_region_as_it_was() {
     assert_eq!(write_through(&a, 64, b.key, 8), Ended::Success);
     assert_eq!(write_through(&a, b.buffer, b.key, 8), Ended::RemoteAccess);
 }
+
+#[test]
+fn a_fast_region_keeps_its_extents_when_users_take_all_the_rest() {
+    let (a, _) = pair(QpType::Rc);
+    let key = create(&a, RegionKind::Fast);
+    // The same page again and again, so that no two extents merge.
+    let mut count = MAX_EXTENTS_PER_COMMAND as usize;
+    while count > 0 {
+        let request = with!(CreateRegion {
+            pd: a.pd,
+            bytes: count as u64 * PAGE
+        });
+        let full = [extent(a.buffer, PAGE); MAX_EXTENTS_PER_COMMAND as usize];
+        match a.node.run_with(request, &full[..count]) {
+            Err(Status::Exhausted) => count /= 2,
+            other => _ = other.unwrap(),
+        }
+    }
+    assert_eq!(
+        a.perform(fast_registration(&a, key + 1), &[]),
+        Ended::Success
+    );
+    let another = with!(CreateRegion {
+        pd: a.pd,
+        max_pages: 4,
+        kind: RegionKind::Fast as u8
+    });
+    assert_eq!(a.node.run(another), Err(Status::Exhausted));
+    a.node.destroy(ObjectKind::Region, key).unwrap();
+    a.node.run(another).unwrap();
+}

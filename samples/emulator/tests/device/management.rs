@@ -2,7 +2,7 @@
 
 //! The agents and the switch, under a manager that speaks in bytes at the specification's offsets.
 
-use crate::pair::*;
+use crate::lab::*;
 use ferro_emulator::fabric::Fabric;
 
 type Mad = [u8; 256];
@@ -321,4 +321,39 @@ fn nonsense_from_a_manager_is_answered_or_dropped() {
         manager.traps(20 * SECOND, false);
     }
     assert!(answered > 500, "only {answered} requests were answered");
+}
+
+#[test]
+fn an_m_key_holds_against_the_adapters_other_port() {
+    let [node, _] = Subnet::boot();
+    let set = |port, key: u8, edit: fn(&mut [u8])| {
+        let ask = |mut mad: Mad| {
+            mad[31] = key;
+            node.run(with!(ProcessMad { mad, port })).unwrap()
+        };
+        let mut info = ask(mad(1, GET, PORT_INFO, 2, &[])).mad[64..128].to_vec();
+        (info[32], info[33]) = (info[32] & 0xf0, info[33] & 0x0f);
+        edit(&mut info);
+        ask(mad(1, SET, PORT_INFO, 2, &info)).answered
+    };
+    assert_eq!(set(2, 0, |info| info[7] = 0x5a), 1);
+    assert_eq!((set(1, 0, |info| info[17] = 9), node.lid(2)), (0, 257));
+    assert_eq!((set(1, 0x5a, |info| info[17] = 9), node.lid(2)), (1, 265));
+}
+
+#[test]
+fn a_packet_longer_than_a_links_mtu_is_discarded_there() {
+    for (route, port, too_long) in [(&[][..], 1, 1), (SWITCH, 2, 0)] {
+        let manager = Manager::bring_up();
+        let (a, b) = manager.connected(QpType::Ud);
+        // NeighborMTU: 1024 bytes.
+        assert_eq!(manager.change(route, port, |info| info[36] = 0x30), 0);
+        for bytes in [1025, 1024] {
+            b.receive(0, &[b.sge(0, 4096)]);
+            a.post(datagram_to(&b, Op::Send, QKEY), &[a.sge(0, bytes)]);
+        }
+        let arrived = Vec::from_iter(b.completions().iter().map(|entry| entry.bytes));
+        assert_eq!(arrived, [40 + 1024]);
+        assert_eq!(a.node.counter(Counter::DroppedTooLong), too_long);
+    }
 }

@@ -272,3 +272,25 @@ fn a_request_with_a_bad_part_changes_nothing() {
     }
     assert_eq!(a.order(&["report"]), before);
 }
+
+#[test]
+fn a_fault_has_to_fire_unless_it_is_optional_or_left_to_chance() {
+    for (spec, passes) in [
+        ("drop nth=1", true),
+        ("drop opcode=read", false),
+        ("drop opcode=read probability=100%", false),
+        ("drop opcode=read probability=99%", true),
+        ("drop opcode=read optional=yes", true),
+        ("drop opcode=read optional=no", false),
+    ] {
+        let (a, b) = user_pair(QpType::Rc);
+        a.fault(spec);
+        a.write_to(&b, 8);
+        a.completions();
+        for words in [&["fired"][..], &["clear", "fired"]] {
+            let mut fabric = a.node.subnet.fabric.borrow_mut();
+            let verdict = ferro_emulator::server::obey(&mut fabric, words.iter().copied());
+            assert_eq!(verdict.is_ok(), passes, "{spec}: {verdict:?}");
+        }
+    }
+}

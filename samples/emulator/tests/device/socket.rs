@@ -32,19 +32,25 @@ struct Emulator {
 
 impl Emulator {
     fn start() -> Self {
-        let directory = TempDir::new().unwrap();
+        Self::start_in(TempDir::new().unwrap(), &[])
+    }
+
+    /// Its output stays open, and is not read any further.
+    fn start_in(directory: TempDir, options: &[&str]) -> Self {
         let mut command = Command::new(PROGRAM);
         command
             .current_dir(&directory)
+            .args(options)
             .args(["--sm", "static", "a", "b"]);
         let mut child = command
             .stdout(Stdio::piped())
-            .stderr(Stdio::null())
+            .stderr(Stdio::piped())
             .spawn()
             .unwrap();
-        let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
+        let mut first = [0; 6];
+        let read = child.stdout.as_mut().unwrap().read_exact(&mut first);
         let emulator = Self { child, directory };
-        assert_eq!(lines.next().unwrap().unwrap(), "ready");
+        assert_eq!((read.ok(), &first), (Some(()), b"ready\n"));
         emulator
     }
 
@@ -212,4 +218,60 @@ fn bad_arguments_are_named_and_leave_no_socket() {
         );
         assert_eq!(directory.path().read_dir().unwrap().count(), 0);
     }
+}
+
+#[test]
+fn ram_without_a_descriptor_is_refused_by_name_and_all_maps_can_go_at_once() {
+    let mut emulator = Emulator::start();
+    let (mut client, ram) = (emulator.connect("a"), ram_file());
+    let map = |flags: u64, address, bytes| [(flags << 32) | 32, 0, address, bytes];
+    assert_eq!(
+        client.call(2, map(3, 0, RAM_BYTES).as_bytes(), &[]),
+        Err(22)
+    );
+    let mut log = BufReader::new(emulator.child.stderr.take().unwrap()).lines();
+    assert!(log.next().unwrap().unwrap().contains("share=on"));
+
+    // A ROM, the RAM, and a frame buffer.
+    client
+        .call(2, map(1, 1 << 31, 1 << 18).as_bytes(), &[])
+        .unwrap();
+    client
+        .call(2, map(3, 0, RAM_BYTES).as_bytes(), &[ram.as_fd()])
+        .unwrap();
+    client
+        .call(2, map(3, 1 << 30, 16 << 20).as_bytes(), &[])
+        .unwrap();
+    let unmap = |flags: u64| [(flags << 32) | 24, 0, 0];
+    assert_eq!(client.call(3, unmap(1 << 2).as_bytes(), &[]), Err(95));
+    client.call(3, unmap(1 << 1).as_bytes(), &[]).unwrap();
+    client.write(CONFIG, 4, 0b110);
+    client.write(CONTROL_BAR, CONTROL, Control::Enable as u32);
+    client.write(CONTROL_BAR, COMMAND_DOORBELL, 1);
+    client.read(CONTROL_BAR, STATE);
+    assert_eq!(client.read(CONTROL_BAR, STATE), DeviceState::Fatal as u32);
+}
+
+#[test]
+fn readers_who_stop_hold_up_neither_the_guests_nor_a_signal() {
+    let directory = TempDir::new().unwrap();
+    assert!(Command::new("mkfifo")
+        .arg(directory.path().join("fifo"))
+        .status()
+        .unwrap()
+        .success());
+    let mut emulator = Emulator::start_in(directory, &["--control", "c", "--capture", "fifo"]);
+    // Each request prints a line, and together they overfill a pipe.
+    let mut control = emulator.connect("c").0;
+    let mut replies = BufReader::new(control.try_clone().unwrap()).split(0);
+    for _ in 0..10_000 {
+        control.write_all(b"t\x1fsync\x1f\0").unwrap();
+        assert_eq!(replies.nth(1).unwrap().unwrap(), b"t\x1fok\x1f");
+    }
+    assert_eq!(
+        emulator.connect("a").read(CONTROL_BAR, VERSION),
+        DEVICE_ABI_VERSION
+    );
+    kill_process(Pid::from_child(&emulator.child), Signal::TERM).unwrap();
+    assert!(emulator.child.wait().unwrap().success());
 }

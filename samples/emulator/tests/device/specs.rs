@@ -94,7 +94,11 @@ fn a_bad_plan_gets_the_line() {
         ("\"drop\"", "drop", "line 5: not TOML"),
         ("\"drop\"", "\"lose\"", "line 5: the kind is one of drop"),
         ("kind = \"drop\"", "", "line 4: a fault needs a kind"),
-        ("0.05", "[1]", "line 6: a value is a string or a number"),
+        (
+            "0.05",
+            "[1]",
+            "line 6: a value is a string, a number, true or false",
+        ),
         (
             "node = 1",
             "node = 7",

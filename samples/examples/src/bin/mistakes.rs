@@ -48,14 +48,23 @@ impl Bench {
         Ok(self.qps[0].post_send(&[SendWr::new(op, sge, &Destination::Connected)])?)
     }
 
+    fn connect(&self) -> Result<()> {
+        self.qps[0].bring_up(self.attrs[0], State::RTS)?;
+        Ok(self.qps[1].bring_up(self.attrs[1], self.peer_state)?)
+    }
+
     /// Connects, and carries out a request, for which the peer may have a receive.
     fn perform(&self, op: Op<'_>, sge: Sge, room: Option<usize>) -> Result<()> {
-        self.qps[0].bring_up(self.attrs[0], State::RTS)?;
-        self.qps[1].bring_up(self.attrs[1], self.peer_state)?;
+        self.connect()?;
         if let Some(bytes) = room {
             self.qps[1].post_recv(&[RecvWr::new(0, self.region.sge(0, bytes))])?;
         }
         self.post(op, sge)?;
+        self.complete()
+    }
+
+    /// Waits for the requester's next completion.
+    fn complete(&self) -> Result<()> {
         loop {
             if let Some(wc) = self
                 .cq
@@ -124,6 +133,22 @@ const MISTAKES: &[(&str, Mistake)] = &[
     ("mask", |b| {
         let mask = Mask::required(QpType::RC, State::INIT) - Mask::PKEY_INDEX;
         Ok(b.qps[0].modify(b.attrs[0].to(State::INIT), mask)?)
+    }),
+    ("rnr-timer", |b| {
+        b.write_after(|b| b.attrs[0].min_rnr_timer = 200)
+    }),
+    ("read-depth", |b| {
+        b.attrs[1].max_dest_rd_atomic = 1;
+        let rights = Access::LOCAL_WRITE | Access::REMOTE_READ;
+        b.region = b.pd.register(&b.region, rights)?;
+        b.connect()?;
+        let read = SendWr::new(
+            Op::Read(b.region.at(0)),
+            b.region.sge(8, 8),
+            &Destination::Connected,
+        );
+        b.qps[0].post_send(&[read.clone(), read])?;
+        b.complete().and_then(|()| b.complete())
     }),
     ("early-send", |b| b.post(Op::Send, b.region.sge(0, 8))),
     ("local-write", |b| {

@@ -6,7 +6,10 @@ use crate::{
     error::{Result, EIO},
     raw::ring::{SharedRing, Words},
 };
-use ferro_abi::{completion::Completion, ring::Word};
+use ferro_abi::{
+    completion::{Completion, CompletionStatus},
+    ring::Word,
+};
 use std::sync::atomic::{fence, Ordering};
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -29,18 +32,32 @@ impl CompletionQueue {
                 deliver(position as usize, &self.read(position));
             }
             self.advance(count);
+        } else if self.ring.words.get(Word::Failed).load(Ordering::Acquire) != 0 {
+            return self.after_failure();
         }
         Ok(count)
     }
 
+    /// The error comes after the last completion, which may have been written since the first look.
+    #[cold]
+    fn after_failure(&self) -> Result<u32> {
+        let failed = format_args!("the device has failed or has been removed");
+        match self.waiting()? {
+            0 => Err(EIO.because(failed)),
+            _ => Ok(0),
+        }
+    }
+
     /// Removes the completions of an object that can have no more. The others keep their order.
-    pub fn purge(&mut self, is_stale: impl Fn(&Completion) -> bool) {
+    /// Returns how many of those removed had succeeded.
+    pub fn purge(&mut self, is_stale: impl Fn(&Completion) -> bool) -> u32 {
         // The device may be adding entries, so the survivors close up towards the newest.
-        let mut removed = 0;
+        let (mut removed, mut successes) = (0, 0);
         for position in (0..self.waiting().unwrap_or(0)).rev() {
             let completion = self.read(position);
             if is_stale(&completion) {
                 removed += 1;
+                successes += u32::from(completion.status == CompletionStatus::Success as u8);
             } else if removed > 0 {
                 let place = self.ring.entry(self.taken.wrapping_add(position + removed));
                 // Every slot of a completion ring holds a completion.
@@ -48,6 +65,7 @@ impl CompletionQueue {
             }
         }
         self.advance(removed);
+        successes
     }
 
     /// Marks a new ring with an index that this queue cannot have. Returns a test of whether the

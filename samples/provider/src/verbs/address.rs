@@ -2,7 +2,7 @@
 
 //! Address handles. The kernel checks one; its path then travels in each send that names it.
 
-use super::plain;
+use super::{context, plain};
 use crate::{
     error::{check, pointer, status, Result},
     explain,
@@ -14,7 +14,7 @@ use std::ffi::c_int;
 
 type AddressHandle = Object<sys::ibv_ah, Path>;
 
-fn path(attributes: &sys::ibv_ah_attr) -> Path {
+pub fn path(attributes: &sys::ibv_ah_attr) -> Path {
     let local = Path {
         destination_lid: attributes.dlid,
         port: attributes.port_num,
@@ -57,7 +57,10 @@ pub unsafe extern "C" fn create(
                 reply.bytes(),
             )
         })
-        .map_err(|error| explain::address(error, &handle))?;
+        .map_err(|error| {
+            // SAFETY: By the verbs contract the PD and its context are alive.
+            explain::address(error, &handle, || unsafe { context::tables((*pd).context) })
+        })?;
         Ok(handle.release())
     })
 }

@@ -8,7 +8,10 @@ use crate::{
     raw::{doorbell::DoorbellPage, object::Object},
     sys,
 };
-use ferro_abi::user::{ContextReply, ContextRequest, USER_ABI_VERSION};
+use ferro_abi::{
+    qp::Tables,
+    user::{ContextReply, ContextRequest, USER_ABI_VERSION},
+};
 use std::{
     ffi::{c_int, c_void},
     io::Write,
@@ -156,6 +159,26 @@ unsafe extern "C" fn query_port(
         sys::ibv_cmd_query_port(context, port, attributes, request.start(), request.bytes())
     };
     status("ibv_query_port", || check(code))
+}
+
+/// Asks the kernel for the sizes of the device's tables.
+///
+/// # Safety
+///
+/// `context` is alive.
+pub unsafe fn tables(context: *mut sys::ibv_context) -> Option<Tables> {
+    let (mut device, mut port) = (sys::ibv_device_attr_ex::default(), Default::default());
+    let bytes = size_of_val(&device);
+    // SAFETY: The caller's promise, and both structures are whole and ours.
+    let is_answered = unsafe {
+        query_device(context, std::ptr::null(), &mut device, bytes) == 0
+            && query_port(context, 1, &mut port) == 0
+    };
+    is_answered.then_some(Tables {
+        ports: device.orig_attr.phys_port_cnt,
+        pkeys: port.pkey_tbl_len,
+        gids: port.gid_tbl_len as u16,
+    })
 }
 
 unsafe extern "C" fn query_clock(

@@ -198,16 +198,15 @@ pub unsafe extern "C" fn destroy(cq: *mut sys::ibv_cq) -> c_int {
     })
 }
 
-/// Removes the completions of a QP or an SRQ that has been reset or destroyed.
+/// Removes the completions of a QP or an SRQ that has been reset or destroyed. Returns how many
+/// of them had succeeded.
 ///
 /// # Safety
 ///
 /// `cq` is null or a live CQ of ours.
-pub unsafe fn purge(cq: *mut sys::ibv_cq, is_stale: impl Fn(&Completion) -> bool) {
+pub unsafe fn purge(cq: *mut sys::ibv_cq, is_stale: impl Fn(&Completion) -> bool) -> u32 {
     // SAFETY: The caller's promise.
-    if let Ok(cq) = unsafe { Cq::required(cq) } {
-        cq.poller.lock().queue.purge(is_stale);
-    }
+    unsafe { Cq::required(cq) }.map_or(0, |cq| cq.poller.lock().queue.purge(is_stale))
 }
 
 #[inline(always)]

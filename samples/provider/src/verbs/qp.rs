@@ -2,7 +2,7 @@
 
 //! Queue pairs: modifying, querying and destroying them.
 
-use super::{context, cq, domain::Home, plain, Message};
+use super::{address, context, cq, domain::Home, plain, Message};
 use crate::{
     error::{check, complain, status, Errno, Result, EINVAL},
     explain,
@@ -10,7 +10,11 @@ use crate::{
     raw::{buffer::Buffer, lock::Lock, object::Object},
     sys,
 };
-use ferro_abi::{qp::QpMask, user::Refusal};
+use ferro_abi::{
+    qp::{QpAttributes, QpMask, QpState, Tables},
+    range::OutOfRange,
+    user::Refusal,
+};
 use std::{ffi::c_int, ptr};
 
 pub type Qp = Object<sys::verbs_qp, State>;
@@ -36,9 +40,14 @@ impl State {
     ///
     /// The CQs are alive.
     unsafe fn purge_completions(&self, number: u32) {
-        for cq in self.cqs {
-            // SAFETY: The caller's promise.
-            unsafe { cq::purge(cq, |entry| entry.qpn == number) };
+        // SAFETY: The caller's promise.
+        let purge = |cq| unsafe { cq::purge(cq, |entry| entry.qpn == number) };
+        let successes: u32 = self.cqs.map(purge).iter().sum();
+        if successes > 0 && explain::is_wanted() {
+            complain(format_args!(
+                "QP {number:#x} was destroyed or reset with successful completions unpolled, \
+                 and {successes} went with it"
+            ));
         }
     }
 }
@@ -148,12 +157,36 @@ pub unsafe extern "C" fn modify(
     match outcome {
         Ok(()) if new_state == Some(sys::IBV_QPS_RESET) => qp.start_over(),
         Err(error) if explaining => {
-            let line = explain::refused_modify(qp.number(), mask, error, &reply.private);
+            // SAFETY: The verbs contract: the attributes and the QP's context are alive.
+            let (attributes, context) = unsafe { (&*attributes, (*handle).context) };
+            // SAFETY: As above.
+            let field = || out_of_range(attributes, mask, unsafe { context::tables(context) }?);
+            let line = explain::refused_modify(qp.number(), mask, error, &reply.private, field);
             complain(format_args!("{line}"));
         }
         _ => {}
     }
     outcome.map_or_else(Errno::raise, |()| 0)
+}
+
+/// The first value that is out of range, of the kinds that ib_core checks before the driver can.
+fn out_of_range(given: &sys::ibv_qp_attr, mask: QpMask, tables: Tables) -> Option<OutOfRange> {
+    let byte = |value: u32| value.try_into().unwrap_or(u8::MAX);
+    let attributes = QpAttributes {
+        state: byte(given.qp_state),
+        port: given.port_num,
+        path: address::path(&given.ah_attr),
+        alternate_path: address::path(&given.alt_ah_attr),
+        ..Default::default()
+    };
+    let checked = QpMask::STATE | QpMask::PORT | QpMask::AV | QpMask::ALT_PATH;
+    let states = 0..QpState::ALL.len() as u32;
+    let assumed = OutOfRange::check("cur_qp_state", given.cur_qp_state, states);
+    let alternate = OutOfRange::check("alt_port_num", given.alt_port_num, tables.port_numbers());
+    let first = attributes.out_of_range(mask & checked, tables).next();
+    (first.map(|(_, field)| field))
+        .or(assumed.filter(|_| mask.contains(QpMask::CUR_STATE)))
+        .or(alternate.filter(|_| mask.contains(QpMask::ALT_PATH)))
 }
 
 pub unsafe extern "C" fn query(

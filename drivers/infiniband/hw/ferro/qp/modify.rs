@@ -86,29 +86,37 @@ impl Qp<'_> {
             .map(|udata| udata.exchange_nothing())
             .transpose()?;
 
+        let refusal = match self.apply_if_valid(&mut proposal, QpMask(request.core_mask.0))? {
+            Ok(()) => return Ok(()),
+            Err(refusal) => refusal,
+        };
+        // A provider asks for the reason by leaving room for it. The copy can wait in a page fault
+        // for as long as the caller likes, so no lock is held.
+        if let Some(udata) = &request.udata {
+            udata.reply(&explain(&refusal))?;
+        }
+        Err(refusal.errno())
+    }
+
+    /// Judges the proposal by the QP's present state. The outer error is the device's.
+    fn apply_if_valid(
+        &self,
+        proposal: &mut Proposal,
+        core_mask: QpMask,
+    ) -> Result<Result<(), Refusal>> {
         let mut last_attempt = self.last_attempt.lock();
         for _ in 0..ATTEMPTS {
             proposal.from = QpState::from_raw(self.attributes()?.state).ok_or(EIO)?;
             let verdict = proposal.validate(self.handle.hca.info.tables());
             *last_attempt = Some(Attempt {
                 mask: proposal.mask,
-                core_mask: QpMask(request.core_mask.0),
+                core_mask,
                 refusal: verdict.err(),
             });
-            let result = match verdict {
-                Ok(to) => self.apply(&proposal, to),
-                Err(refusal) => {
-                    // A provider asks for the reason by leaving room for it.
-                    request
-                        .udata
-                        .as_ref()
-                        .map(|udata| udata.reply(&explain(&refusal)))
-                        .transpose()?;
-                    Err(refusal.errno())
-                }
-            };
-            if result != Err(EAGAIN) {
-                return result;
+            match verdict.map(|to| self.apply(proposal, to)) {
+                Ok(Err(EAGAIN)) => {}
+                Ok(applied) => return applied.map(Ok),
+                Err(refusal) => return Ok(Err(refusal)),
             }
         }
         Err(EIO)

@@ -9,6 +9,7 @@
 use core::fmt;
 use ferro_abi::{
     qp::{QpAttributes, QpMask, QpState, QpType, Tables},
+    range::OutOfRange,
     transition::{inert, rule},
 };
 use kernel::error::{code, Error};
@@ -20,7 +21,7 @@ pub(super) enum Caller {
 }
 
 /// A modification, with the state that it finds the QP in.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Proposal {
     pub(super) caller: Caller,
     pub(super) qp_type: QpType,
@@ -34,8 +35,8 @@ pub(super) struct Proposal {
 /// Everything that is wrong with a modification.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Refusal {
-    qp_type: QpType,
-    from: QpState,
+    proposal: Proposal,
+    tables: Tables,
     to: QpState,
     no_such_transition: bool,
     unsupported: QpMask,
@@ -51,8 +52,8 @@ impl Proposal {
             QpState::from_raw(self.attributes.state).filter(|_| self.mask.contains(QpMask::STATE));
         let to = requested.unwrap_or(self.from);
         let sound = Refusal {
-            qp_type: self.qp_type,
-            from: self.from,
+            proposal: *self,
+            tables,
             to,
             no_such_transition: false,
             unsupported: QpMask::NONE,
@@ -67,13 +68,11 @@ impl Proposal {
         match rule(self.qp_type, self.from, to) {
             Some(rule) => {
                 let allowed = self.allowed(rule.allowed, requested);
-                let stale_state = QpMask::CUR_STATE.when(self.assumed_state != self.from as u8);
                 found.missing = rule.required.without(self.mask);
                 found.unexpected = self.mask.without(allowed | found.unsupported);
-                found.out_of_range = (self.attributes.out_of_range(self.mask, tables)
-                    | stale_state)
-                    & self.mask
-                    & allowed;
+                for (attribute, _) in self.out_of_range(self.mask & allowed, tables) {
+                    found.out_of_range |= attribute;
+                }
             }
             None => found.no_such_transition = true,
         }
@@ -82,6 +81,19 @@ impl Proposal {
         } else {
             Err(found)
         }
+    }
+
+    fn out_of_range(
+        &self,
+        mask: QpMask,
+        tables: Tables,
+    ) -> impl Iterator<Item = (QpMask, OutOfRange)> + '_ {
+        let actual = self.from as u32;
+        OutOfRange::check("cur_qp_state", self.assumed_state, actual..actual + 1)
+            .filter(|_| mask.contains(QpMask::CUR_STATE))
+            .map(|stale| (QpMask::CUR_STATE, stale))
+            .into_iter()
+            .chain(self.attributes.out_of_range(mask, tables))
     }
 
     /// What the caller may set, where the rule allows `allowed`.
@@ -106,7 +118,8 @@ impl Refusal {
 
 impl fmt::Display for Refusal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {} -> {}", self.qp_type, self.from, self.to)?;
+        let proposal = &self.proposal;
+        write!(f, "{} {} -> {}", proposal.qp_type, proposal.from, self.to)?;
         let mut separator = ':';
         if self.no_such_transition {
             f.write_str(": no such transition")?;
@@ -123,6 +136,11 @@ impl fmt::Display for Refusal {
             .filter(|(_, attributes)| !attributes.is_empty())
         {
             write!(f, "{separator} {fault} {attributes}")?;
+            separator = ';';
+        }
+        separator = ':';
+        for (_, field) in proposal.out_of_range(self.out_of_range, self.tables) {
+            write!(f, "{separator} {field}")?;
             separator = ';';
         }
         Ok(())

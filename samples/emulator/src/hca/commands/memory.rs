@@ -17,7 +17,8 @@ impl Hca {
     ) -> Result<Created, Status> {
         existing(self.pds.get(request.pd))?;
         self.probe(&pages)?;
-        created(Some(self.shared.keys.create(request, pages)?))
+        let shared = &mut self.shared;
+        created(Some(shared.keys.create(request, pages, &shared.quota)?))
     }
 
     pub(super) fn modify_region(

@@ -43,9 +43,11 @@ impl Hca {
             send: ring(rings.send, 0)?,
             receive: ring(rings.receive, rings.receive_offset())?,
             held: None,
+            unseen: Default::default(),
             forced_status: None,
             reason: None,
             told_flush: false,
+            told_stall: false,
         };
         queues.rewind()?;
         let qpn = self.qps.insert(|qpn| Qp {
@@ -124,8 +126,11 @@ impl Hca {
         }
         if to != QpState::Error {
             (host.queues.reason, host.queues.told_flush) = (None, false);
+            host.queues.told_stall = false;
         } else if endpoint.state() != QpState::Error {
             host.queues.reason = Some("software moved it to ERR".into());
+            // That is how every connection ends.
+            host.queues.told_flush = true;
         }
         let (mut attributes, mut mask) = (request.attributes, request.mask);
         // A management QP is tied to its port, and so is never told it.
@@ -141,8 +146,8 @@ impl Hca {
     fn check_modification(&self, request: &ModifyQp) -> Result<QpState, Status> {
         let qp = existing(self.qps.get(request.qp))?;
         let (mask, qp_type) = (request.mask, qp.endpoint.settings().qp_type);
-        let out_of_range = request.attributes.out_of_range(mask, self.shared.tables());
-        require(out_of_range.is_empty())?;
+        let mut out_of_range = request.attributes.out_of_range(mask, self.shared.tables());
+        require(out_of_range.next().is_none())?;
         let from = qp.endpoint.state();
         let asked = QpState::from_raw(request.attributes.state);
         let asked = asked.filter(|_| mask.contains(QpMask::STATE));
@@ -183,6 +188,7 @@ impl Queues {
     /// Empties both queues. Receive requests need no doorbell until they have to be flushed.
     fn rewind(&mut self) -> Result<(), BusError> {
         self.held = None;
+        self.unseen.clear();
         self.send.iter_mut().try_for_each(|q| q.rewind(false))?;
         self.receive.iter_mut().try_for_each(|q| q.rewind(true))
     }

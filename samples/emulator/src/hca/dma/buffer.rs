@@ -18,6 +18,42 @@ impl Quota {
     pub fn left(&self) -> usize {
         self.0.get()
     }
+
+    /// Sets this many extents aside, or returns `None` if there are not so many left.
+    pub fn reserve(&self, extents: usize) -> Option<Reservation> {
+        self.0.set(self.left().checked_sub(extents)?);
+        Some(Reservation {
+            own: Self::new(extents),
+            taken_from: self.clone(),
+            extents,
+        })
+    }
+}
+
+/// A part of a quota that no other buffer can use, until it is dropped.
+#[derive(Debug)]
+pub struct Reservation {
+    own: Quota,
+    taken_from: Quota,
+    extents: usize,
+}
+
+impl Reservation {
+    pub fn extents(&self) -> usize {
+        self.extents
+    }
+
+    /// An empty buffer that draws on the reservation.
+    pub fn buffer(&self) -> Buffer {
+        Buffer::new(&self.own)
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        let quota = &self.taken_from;
+        quota.0.set(quota.left() + self.extents);
+    }
 }
 
 /// An extent, by the offset in the buffer at which it ends.

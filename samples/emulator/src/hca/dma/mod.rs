@@ -6,7 +6,7 @@ mod buffer;
 mod copy;
 mod mapping;
 
-pub use buffer::{Buffer, Quota};
+pub use buffer::{Buffer, Quota, Reservation};
 pub use copy::Order;
 pub use mapping::Mapping;
 

@@ -6,7 +6,7 @@ use super::{
     is_window, lets_peers_write, origin, rights_fit, translation_fits, Backing, Keys, Region, User,
     TAG_BITS,
 };
-use crate::hca::dma::{extent, Buffer, Memory};
+use crate::hca::dma::{extent, Memory};
 use ferro_abi::{
     cause::Cause,
     limits::{MAX_FAST_REGISTER_PAGES, PAGE_BYTES},
@@ -54,27 +54,24 @@ impl Keys {
         region.offset_of(bind.address, bind.bytes)
     }
 
-    /// `pages` is an empty buffer to fill.
     pub fn fast_register(
         &mut self,
         user: User,
         request: &FastRegister,
         memory: &Memory,
-        mut pages: Buffer,
     ) -> Result<(), Cause> {
         let region = self.retaggable(request.key, user)?;
-        if region.kind != RegionKind::Fast {
-            return Err(Cause::WrongKeyKind);
-        }
+        let reserved = region.reserved.as_ref().ok_or(Cause::WrongKeyKind)?;
         let page_bytes = (1u64.checked_shl(request.page_shift.into()))
             .filter(|&bytes| bytes >= PAGE_BYTES as u64)
             .ok_or(Cause::BadOperand)?;
-        if request.pages > region.max_pages || !rights_fit(request.access) {
+        if request.pages as usize > reserved.extents() || !rights_fit(request.access) {
             return Err(Cause::BadOperand);
         }
         let list = &mut [0u64; MAX_FAST_REGISTER_PAGES as usize][..request.pages as usize];
         memory.read_into(request.page_list, list.as_mut_bytes())?;
 
+        let mut pages = reserved.buffer();
         let mut skip = request.iova % page_bytes;
         for &page in list.iter() {
             let left = request.bytes - pages.bytes();
@@ -82,11 +79,8 @@ impl Keys {
                 break;
             }
             let piece = extent(page | skip, left.min(page_bytes - skip));
-            if page % page_bytes != 0 || !pages.can_take(piece) {
+            if page % page_bytes != 0 || !pages.can_take(piece) || !pages.push(piece) {
                 return Err(Cause::BadOperand);
-            }
-            if !pages.push(piece) {
-                return Err(Cause::NoRoom);
             }
             skip = 0;
         }

@@ -48,7 +48,7 @@ impl ManagedPort {
         self.lease_ends = self
             .lease_ends
             .or((lease != 0).then_some(origin.now + lease * SECOND));
-        self.count(info::M_KEY_VIOLATIONS);
+        self.count(info::M_KEY_VIOLATIONS, 1);
         self.raise(Trap::BadMKey {
             source_lid: origin.source_lid,
             request: Box::new(*mad),

@@ -2,7 +2,7 @@
 
 //! What a requester makes of acknowledgements and answers.
 
-use super::{Requester, Timer};
+use super::{Requester, Timer, RNR_RETRY_FOR_EVER};
 use crate::{
     transport::{settings::rnr_delay, Data, Failure, Host, Settings},
     wire::{Body, Header, Nak, Psn, Syndrome},
@@ -10,8 +10,6 @@ use crate::{
 use ferro_abi::{
     cause::Cause, completion::CompletionStatus::*, counters::Counter, work::SendOpcode,
 };
-
-const RNR_RETRY_FOR_EVER: u8 = 7;
 
 impl Requester {
     /// Takes a response. An error is the failure of the oldest request.
@@ -24,13 +22,13 @@ impl Requester {
         let ahead = header.psn.since(Psn::new(self.unacknowledged));
         let psn = self.unacknowledged + u64::from(ahead);
         if psn >= self.frontier {
-            host.count(Counter::DuplicateResponses);
+            host.add(Counter::DuplicateResponses, header.packets);
             return Ok(());
         }
         // Any response acknowledges the PSNs before its own.
         let until = psn + u64::from(header.body == Body::Acknowledge(Syndrome::Ack));
         if !self.acknowledge(until, host) {
-            host.count(Counter::MissedResponses);
+            host.add(Counter::MissedResponses, header.packets);
             return self.recover(settings);
         }
         match header.body {
@@ -79,6 +77,7 @@ impl Requester {
         }
         // The peer is alive, so earlier losses no longer count against it.
         self.restart();
+        self.peer_not_ready = true;
         self.timer = Timer::NotReady(host.now() + rnr_delay(code));
         Ok(())
     }

@@ -7,7 +7,7 @@ use crate::{
     transport::{Host, Settings},
     wire::{Body, Header, Psn, Service, Target},
 };
-use ferro_abi::limits::MAX_OUTSTANDING_READS;
+use ferro_abi::limits::{MAX_24_BITS, MAX_OUTSTANDING_READS};
 use std::collections::VecDeque;
 
 const DEPTH: usize = MAX_OUTSTANDING_READS as usize;
@@ -43,16 +43,19 @@ pub(super) struct Answer {
     pub repeated: bool,
     content: Content,
     srq: u32,
+    /// Counts no request after this one, which would tell the requester that those are done.
+    msn: u32,
     begun: bool,
 }
 
 impl Answer {
-    fn to(request: &Header, content: Content, repeated: bool) -> Self {
+    fn to(request: &Header, content: Content, msn: u32, repeated: bool) -> Self {
         Self {
             psn: request.psn,
             repeated,
             content,
             srq: request.srq,
+            msn,
             begun: false,
         }
     }
@@ -76,12 +79,13 @@ impl Answers {
         self.unsent.iter().filter(|a| !a.repeated).count()
     }
 
-    pub fn push(&mut self, request: &Header, content: Content) {
+    pub fn push(&mut self, request: &Header, content: Content, msn: u32) {
         if let Content::Word(word) = content {
             self.results.truncate(DEPTH - 1);
             self.results.push_front((request.psn, word));
         }
-        self.unsent.push_back(Answer::to(request, content, false));
+        self.unsent
+            .push_back(Answer::to(request, content, msn, false));
     }
 
     /// The result of the atomic that had this PSN.
@@ -91,8 +95,15 @@ impl Answers {
     }
 
     /// Answers a duplicate, in place of what is left of an earlier answer to the same request.
-    pub fn repeat(&mut self, request: &Header, content: Content, expected: Psn, mtu: u32) {
-        let answer = Answer::to(request, content, true);
+    pub fn repeat(
+        &mut self,
+        request: &Header,
+        content: Content,
+        expected: Psn,
+        msn: u32,
+        mtu: u32,
+    ) {
+        let mut answer = Answer::to(request, content, msn, true);
         let age = expected.since(answer.psn);
         if content.packets(mtu) > age {
             return;
@@ -100,6 +111,9 @@ impl Answers {
         self.unsent.retain(|a| a.end(mtu) != answer.end(mtu));
         if self.unsent.len() < 2 * DEPTH {
             let place = self.unsent.partition_point(|a| expected.since(a.psn) > age);
+            if let Some(later) = self.unsent.range(place..).find(|a| !a.repeated) {
+                answer.msn = later.msn.wrapping_sub(1) & MAX_24_BITS;
+            }
             self.unsent.insert(place, answer);
         }
     }
@@ -112,11 +126,13 @@ impl Answers {
         burst: u32,
     ) -> Option<Result<Header, Answer>> {
         let answer = self.unsent.pop_front()?;
+        let response = |body| Header {
+            msn: answer.msn,
+            ..settings.header(body, answer.psn)
+        };
         let target = match answer.content {
             Content::Memory(target) => target,
-            Content::Word(word) => {
-                return Some(Ok(settings.header(Body::AtomicResponse(word), answer.psn)));
-            }
+            Content::Word(word) => return Some(Ok(response(Body::AtomicResponse(word)))),
         };
         let part = target.first(burst.max(settings.mtu()));
         let has_pd = settings.service != Service::Xrc || host.select_srq(answer.srq).is_ok();
@@ -128,7 +144,7 @@ impl Answers {
             bytes: part.bytes,
             first: !answer.begun,
             last: part.bytes == target.bytes,
-            ..settings.header(Body::ReadResponse, answer.psn)
+            ..response(Body::ReadResponse)
         };
         if !header.last {
             self.unsent.push_front(Answer {

@@ -24,7 +24,7 @@ impl Responder {
             self.message = Message::None;
         } else if header.psn != self.expected || self.message == Message::None {
             self.message = Message::None;
-            host.count(Counter::OutOfSequence);
+            host.add(Counter::OutOfSequence, header.packets);
             return Ok(());
         }
         self.expected = header.psn.plus(header.packets);
@@ -32,6 +32,8 @@ impl Responder {
             return Ok(());
         };
         self.message = Message::None;
+        // The rest of a burst goes the way of packets that come singly after a refused one.
+        host.add(Counter::OutOfSequence, header.packets.saturating_sub(1));
         let cause = match refusal {
             Refusal::NotReady => Some(Cause::NoReceive),
             Refusal::Failed(failure) => failure.cause,

@@ -12,7 +12,7 @@ mod posting;
 mod registers;
 mod scene;
 mod side;
-mod tap;
+pub mod tap;
 mod upkeep;
 mod wqes;
 

@@ -21,7 +21,7 @@ pub fn run(input: &mut Input<'_>) -> usize {
     let mut scene = Scene::new(input);
     let tap = Tap::insert(&scene.subnet);
     if input.rarely() {
-        let capture = Capture::new(File::create("/dev/null").unwrap(), 0).unwrap();
+        let capture = Capture::to_file(File::create("/dev/null").unwrap(), u64::MAX, 0).unwrap();
         scene.subnet.fabric.borrow_mut().capture(capture);
     }
     while !input.is_empty() {
@@ -101,6 +101,7 @@ fn make_up(input: &mut Input<'_>, scene: &Scene) -> Frame {
         migrated: true,
         srq: end.srq,
         msn: 0,
+        read_depth: Default::default(),
     };
     let route = Route::of_smp(2 - node as u16, 1 + node as u16);
     frame(1 - node, Packet { route, header }, Vec::new())

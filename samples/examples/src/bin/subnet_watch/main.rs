@@ -14,7 +14,7 @@ Usage: subnet_watch [OPTIONS] [TRAP...]
 
 Subscribes to each TRAP (default: 64 65 66 67 128), and prints a line for each report.
 
-  -d, --device NAME  the RDMA device (default: ferro0)
+  -d, --device NAME  the RDMA device (default: the first)
   -p, --port N       its port (default: 1)
   -c, --count N      unsubscribe and exit after N reports (default: never)";
 
@@ -44,7 +44,10 @@ struct Args {
 
 fn arguments() -> Result<Args> {
     let mut args = Args {
-        device: "ferro0".into(),
+        device: ferro_verbs::device_names()?
+            .into_iter()
+            .next()
+            .unwrap_or_default(),
         port: 1,
         count: u64::MAX,
         traps: Vec::new(),

@@ -140,6 +140,7 @@ impl Worker<'_> {
             QpType::UC => 8,
             _ => 12,
         };
+        let is_unreliable = link.kind == QpType::UC;
         let choice = self.rng.u8(..kinds);
         length = match choice {
             // Of a longer one, a part would land before it is known whether there is a receive.
@@ -156,6 +157,7 @@ impl Worker<'_> {
             1 => Some(Action::SendImmediate(value)),
             2 | 3 => Some(Action::Write(at(Access::REMOTE_WRITE), None)),
             4 => Some(Action::Write(at(Access::REMOTE_WRITE), Some(value))),
+            5 if is_unreliable => None,
             5 => self.window_key(1 - side, peer).map(Action::SendInvalidate),
             6 => self.window_key(side, user).map(Action::Invalidate),
             7 => self.any_bind(side, user, Holder::Window2).map(Action::Bind),

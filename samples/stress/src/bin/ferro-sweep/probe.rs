@@ -11,7 +11,7 @@ use ferro_stress::{
     census::{Census, Counts},
     loopback::{wait_for, Loopback},
 };
-use ferro_verbs::QpType;
+use ferro_verbs::{Context as Device, QpType};
 use std::{
     fs::{self, File},
     io::Write,
@@ -19,7 +19,6 @@ use std::{
 };
 
 const DRIVER: &str = "/sys/bus/pci/drivers/ferro";
-const DEVICE: &str = "/sys/class/infiniband/ferro0";
 /// This count depends on where the kernel finds pages for its own rings.
 const EXTENTS: &str = "device extents";
 
@@ -32,13 +31,20 @@ pub struct Function<'a> {
 
 impl<'a> Function<'a> {
     pub fn new(census: &'a Census) -> Result<Self> {
-        let link = fs::read_link(format!("{DEVICE}/device"))?;
+        let link = fs::read_link(Device::open(None)?.sysfs().join("device"))?;
         let address = link.file_name().context("no PCI address")?;
         Ok(Self {
             census,
             address: address.to_string_lossy().into(),
             idle: census.take()?.without(EXTENTS),
         })
+    }
+
+    /// A file of port 1, whatever the device is called.
+    fn read_port(&self, file: &str) -> Result<String> {
+        let mut devices = fs::read_dir(format!("{DRIVER}/{}/infiniband", self.address))?;
+        let device = devices.next().context("there is no device")??.path();
+        Ok(fs::read_to_string(device.join("ports/1").join(file))?)
     }
 
     pub fn unbind(&self) -> Result<()> {
@@ -49,7 +55,7 @@ impl<'a> Function<'a> {
     fn is_unbound(&self) -> Result<()> {
         let address = &self.address;
         for path in [
-            DEVICE.into(),
+            format!("/sys/bus/pci/devices/{address}/infiniband"),
             format!("{DRIVER}/{address}"),
             format!("/sys/kernel/debug/ferro-{address}"),
             format!("/sys/bus/pci/devices/{address}/msi_irqs"),
@@ -65,7 +71,7 @@ impl<'a> Function<'a> {
     pub fn restore(&self) -> Result<()> {
         fs::write(format!("{DRIVER}/bind"), &self.address).context("cannot bind")?;
         wait_for("an active port", || {
-            let state = fs::read_to_string(format!("{DEVICE}/ports/1/state"))?;
+            let state = self.read_port("state")?;
             Ok(state.contains("ACTIVE").then_some(()))
         })?;
         let rig = Loopback::open()?;
@@ -85,7 +91,7 @@ impl<'a> Function<'a> {
             return self.is_unbound();
         }
         // ib_core goes on without a client that failed, so only the driver itself must work.
-        fs::read_to_string(format!("{DEVICE}/ports/1/lid")).context("the port is mute")?;
+        self.read_port("lid").context("the port is mute")?;
         self.unbind()
     }
 }

@@ -9,6 +9,7 @@ mod entries;
 mod garbage;
 mod indices;
 mod limits;
+mod races;
 mod raw;
 
 use anyhow::{bail, ensure, Context, Result};
@@ -33,7 +34,7 @@ struct Setting {
 /// A case returns a few words on what it has done.
 type Case = fn(&Setting) -> Result<String>;
 
-const CASES: [(&str, Case); 10] = [
+const CASES: [(&str, Case); 11] = [
     ("malformed-entries", entries::malformed),
     ("foreign-keys", entries::foreign_keys),
     ("changed-entries", entries::changed),
@@ -42,6 +43,10 @@ const CASES: [(&str, Case); 10] = [
     ("garbage", garbage::rounds),
     ("doorbell-flood", doorbell::flood),
     ("after-destroy", doorbell::after_destroy),
+    (
+        "bind-during-deregistration",
+        races::bind_during_deregistration,
+    ),
     ("locked-memory", limits::locked_memory),
     ("exhaustion", limits::exhaustion),
 ];

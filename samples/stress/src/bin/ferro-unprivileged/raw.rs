@@ -190,7 +190,11 @@ pub struct User {
 
 impl User {
     pub fn new() -> Result<Self> {
-        let (rig, allocator) = (Loopback::open()?, Allocator::default());
+        Self::on(Loopback::open()?)
+    }
+
+    pub fn on(rig: Loopback) -> Result<Self> {
+        let allocator = Allocator::default();
         let surroundings = Memory::new(OWN_BYTES + 2 * PAGE)?;
         Ok(Self {
             doorbell: Doorbell::of(&rig.context)?,

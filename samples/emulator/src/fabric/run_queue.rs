@@ -1,0 +1,71 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! The order of the QPs' turns, and how long a control command waits for them.
+
+use crate::{hca::Hca, Nanos};
+use std::collections::VecDeque;
+
+/// The most work that is done before a command, so that it sees the effect of earlier doorbells.
+const MAX_WORK: u32 = 20 << 20;
+/// The most time, however slow that work is. The driver gives up after ten seconds.
+const MAX_WAIT: Nanos = 500_000_000;
+
+#[derive(Clone, Copy, Default)]
+struct Node {
+    /// The count of turns by which the node's QPs, and those that they woke, have had theirs.
+    horizon: u64,
+    /// When its command began to wait, and the work that has been done since.
+    command: Option<(Nanos, u32)>,
+}
+
+pub(super) struct RunQueue {
+    /// Nodes and QP numbers.
+    waiting: VecDeque<(usize, u32)>,
+    given: u64,
+    nodes: Vec<Node>,
+}
+
+impl RunQueue {
+    pub fn new(nodes: usize) -> Self {
+        Self {
+            waiting: VecDeque::new(),
+            given: 0,
+            nodes: vec![Node::default(); nodes],
+        }
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.waiting.is_empty()
+    }
+
+    /// Adds those of a node's QPs that have come to want a turn.
+    #[inline]
+    pub fn add_woken(&mut self, node: usize, hca: &mut Hca) {
+        hca.take_woken(|qpn| {
+            self.waiting.push_back((node, qpn));
+            self.extend_horizon(node);
+        });
+    }
+
+    #[inline]
+    pub fn next_turn(&mut self) -> Option<(usize, u32)> {
+        self.waiting.pop_front().inspect(|_| self.given += 1)
+    }
+
+    /// Has the node's commands wait for every turn that is queued now.
+    #[inline]
+    pub fn extend_horizon(&mut self, node: usize) {
+        self.nodes[node].horizon = self.given + self.waiting.len() as u64;
+    }
+
+    /// Whether a node has a command that has waited enough, after `work` more has been done.
+    pub fn command_is_due(&mut self, node: usize, has_one: bool, work: u32, now: Nanos) -> bool {
+        let node = &mut self.nodes[node];
+        let (since, done) = node.command.take().unwrap_or((now, 0));
+        let done = done.saturating_add(work);
+        let is_due = self.given >= node.horizon || done >= MAX_WORK || now - since >= MAX_WAIT;
+        node.command = (has_one && !is_due).then_some((since, done));
+        has_one && is_due
+    }
+}

@@ -1,0 +1,43 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! The emulator's standard output and error, which never make it wait.
+
+use crate::spool::Spool;
+use std::{
+    io,
+    sync::{
+        atomic::{AtomicU64, Ordering::Relaxed},
+        LazyLock,
+    },
+};
+
+const BACKLOG: usize = 16 << 20;
+
+static STDOUT: LazyLock<Spool> = LazyLock::new(|| Spool::new(BACKLOG, || Ok(io::stdout())));
+static STDERR: LazyLock<Spool> = LazyLock::new(|| Spool::new(BACKLOG, || Ok(io::stderr())));
+/// Lines that found the backlog full, and that the reader has yet to hear of.
+static LOST: AtomicU64 = AtomicU64::new(0);
+
+/// Prints lines for the user. The guests go on if nobody listens.
+pub(super) fn print(lines: Vec<String>) {
+    for line in lines {
+        let lost = LOST.swap(0, Relaxed);
+        let text = match lost {
+            0 => line + "\n",
+            _ => format!("warning: {lost} lines were not read in time\n{line}\n"),
+        };
+        if STDOUT.write(text.as_bytes()).is_err() {
+            LOST.store(lost + 1, Relaxed);
+        }
+    }
+}
+
+pub(super) fn log(message: std::fmt::Arguments<'_>) {
+    _ = STDERR.write(format!("ferro-emulator: {message}\n").as_bytes());
+}
+
+/// Gives the readers a short while to take what is left.
+pub(super) fn drain() {
+    STDOUT.drain();
+    STDERR.drain();
+}

@@ -1,0 +1,132 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! `ferro-stall-fault COMMAND...`: stalls the driver's copy of a refusal in a page fault, and runs
+//! COMMAND meanwhile, which must not have to wait for it. It needs userfaultfd, and so root.
+
+use anyhow::{ensure, Context as _, Result};
+use ferro_stress::loopback::{wait_for, Loopback};
+use ferro_verbs::{Mask, Memory, QpType, State, PAGE};
+use std::{
+    env,
+    fs::File,
+    io::{self, Read, Write},
+    os::fd::{AsRawFd, BorrowedFd, FromRawFd},
+    process::Command,
+    thread,
+};
+use zerocopy::IntoBytes;
+
+const UFFDIO_API: u64 = 0xc018_aa3f;
+const UFFDIO_REGISTER: u64 = 0xc020_aa00;
+const UFFDIO_ZEROPAGE: u64 = 0xc020_aa04;
+const EXTENDED_MODIFY_QP: u32 = (1 << 31) | 26;
+/// The core's part of the reply, and the driver's, in bytes.
+const REPLY: [u32; 2] = [8, 512];
+
+/// Two pages whose faults wait for this program. Dropping it lets them go on.
+struct Faults {
+    file: File,
+    start: u64,
+}
+
+impl Faults {
+    fn of(memory: &Memory) -> io::Result<Self> {
+        // SAFETY: The call takes no pointer.
+        let fd = unsafe { libc::syscall(libc::SYS_userfaultfd, libc::O_CLOEXEC) };
+        if fd < 0 {
+            return Err(io::Error::last_os_error());
+        }
+        // SAFETY: The descriptor is new, and nothing else owns it.
+        let file = unsafe { File::from_raw_fd(fd as i32) };
+        let start = memory.address();
+        let this = Self { file, start };
+        this.control(UFFDIO_API, [0xaa, 0, 0, 0])?;
+        this.control(UFFDIO_REGISTER, [start, 2 * PAGE as u64, 1, 0])?;
+        this.discard(0).and(this.discard(1)).map(|()| this)
+    }
+
+    fn control(&self, request: u64, mut argument: [u64; 4]) -> io::Result<()> {
+        // SAFETY: Each of the three requests takes at most four words, and changes only pages of a
+        // `Memory`, which lends no references.
+        match unsafe { libc::ioctl(self.file.as_raw_fd(), request, argument.as_mut_ptr()) } {
+            0 => Ok(()),
+            _ => Err(io::Error::last_os_error()),
+        }
+    }
+
+    fn address(&self, page: u64) -> u64 {
+        self.start + page * PAGE as u64
+    }
+
+    fn discard(&self, page: u64) -> io::Result<()> {
+        // SAFETY: The page is a `Memory`'s, which lends no references.
+        match unsafe { libc::madvise(self.address(page) as _, PAGE, libc::MADV_DONTNEED) } {
+            0 => Ok(()),
+            _ => Err(io::Error::last_os_error()),
+        }
+    }
+
+    fn supply(&self, page: u64) -> io::Result<()> {
+        self.control(UFFDIO_ZEROPAGE, [self.address(page), PAGE as u64, 0, 0])
+    }
+
+    fn expect(&self, page: u64) -> Result<()> {
+        let mut message = [0u64; 4];
+        (&self.file).read_exact(message.as_mut_bytes())?;
+        ensure!(
+            message[2] == self.address(page),
+            "the fault was not on page {page}"
+        );
+        Ok(())
+    }
+}
+
+/// A request to go from RESET to RTS, whose reply goes to `reply`.
+fn bad_modification(qp: u32, reply: u64) -> Vec<u32> {
+    let mut body = [0; 30];
+    (body[16], body[17], body[24]) = (qp, Mask::STATE.bits(), State::RTS.0);
+    let words = |bytes: u32| bytes / 8;
+    let header = [
+        EXTENDED_MODIFY_QP,
+        words(size_of_val(&body) as u32) | (words(REPLY[0]) << 16),
+        reply as u32,
+        (reply >> 32) as u32,
+        words(REPLY[1]) << 16,
+        0,
+    ];
+    [&header[..], &body].concat()
+}
+
+fn main() -> Result<()> {
+    let mut argv = env::args_os().skip(1);
+    let mut command = Command::new(argv.next().context("usage: ferro-stall-fault COMMAND...")?);
+    let rig = Loopback::open()?;
+    let (qp, memory) = (
+        rig.pd.create_qp(rig.init(QpType::RC))?,
+        Memory::new(2 * PAGE)?,
+    );
+    // SAFETY: The context keeps its descriptor open while it is borrowed here.
+    let uverbs = unsafe { BorrowedFd::borrow_raw(rig.context.as_raw_fd()) }.try_clone_to_owned()?;
+    let request = bad_modification(qp.kernel_handle(), memory.address() + PAGE as u64 - 256);
+    thread::scope(|scope| {
+        let faults = Faults::of(&memory)?;
+        let caller = scope.spawn(|| File::from(uverbs).write(request.as_bytes()));
+        // The driver first clears the reply. Page 0 goes behind its back, for the refusal to find.
+        faults.expect(0)?;
+        faults.supply(0)?;
+        faults.expect(1)?;
+        faults.discard(0)?;
+        faults.supply(1)?;
+        faults.expect(0)?;
+        let mut child = command.args(argv).spawn()?;
+        let status = wait_for("the command's end", || Ok(child.try_wait()?))?;
+        drop(faults);
+        let errno = caller.join().expect("the thread does not panic").err();
+        let errno = errno.and_then(|error| error.raw_os_error());
+        ensure!(
+            status.success() && errno == Some(libc::EINVAL),
+            "{status}; errno {errno:?}"
+        );
+        Ok(())
+    })
+}

@@ -1,0 +1,68 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! Verbs of two threads that meet in the device.
+
+use crate::{
+    raw::{header, send_entry, User},
+    Setting,
+};
+use anyhow::Result;
+use ferro_abi::{
+    completion::Queue,
+    memory::Access as Rights,
+    work::{Bind, SendOpcode},
+};
+use ferro_stress::loopback::{Loopback, ALL_RIGHTS};
+use ferro_verbs::{Memory, MwType, Pd, QpType, Remote, PAGE};
+use std::{sync::mpsc, thread};
+
+/// Each round registers a region, hands out its key, and deregisters it when told to. One that a
+/// window holds goes at the next word. Returns how many did.
+fn deregister(pd: &Pd, keys: &mpsc::Sender<Remote>, go: &mpsc::Receiver<()>) -> Result<u32> {
+    let mut refusals = 0;
+    loop {
+        let region = pd.register(&Memory::new(PAGE)?, ALL_RIGHTS)?;
+        if keys.send(region.at(0)).is_err() || go.recv().is_err() {
+            return Ok(refusals);
+        }
+        let kept = region.deregister().err();
+        refusals += u32::from(kept.is_some());
+        go.recv()?;
+    }
+}
+
+/// The PD's only window is made and bound while the region's deregistration is in the kernel.
+pub fn bind_during_deregistration(setting: &Setting) -> Result<String> {
+    let context = ferro_verbs::Context::open(None)?;
+    let pd = context.lease_pd()?;
+    let user = User::on(Loopback::on(pd.share().here(), context)?)?;
+    let rounds = if setting.is_long { 1000 } else { 60 };
+    let refusals = thread::scope(|scope| {
+        let ((give_key, keys), (go, told), shared) = (mpsc::channel(), mpsc::channel(), pd.share());
+        let other = scope.spawn(move || deregister(&shared.here(), &give_key, &told));
+        for _ in 0..rounds {
+            let (end, _peer) = user.pair(QpType::RC, false)?;
+            let target = keys.recv()?;
+            go.send(())?;
+            let window = user.rig.pd.alloc_mw(MwType::TYPE_2)?;
+            let bind = Bind {
+                address: target.addr,
+                bytes: PAGE as u64,
+                window_key: window.rkey() + 1,
+                region_key: target.rkey,
+                access: Rights::REMOTE_READ,
+                ..Default::default()
+            };
+            user.send(&end, &send_entry(header(SendOpcode::BindWindow, bind), &[]));
+            end.completion(Queue::Send)?;
+            drop(window);
+            go.send(())?;
+        }
+        drop((keys, go));
+        other.join().expect("the thread does not panic")
+    })?;
+    user.is_sound()?;
+    Ok(format!(
+        "the window came first in {refusals} of {rounds} rounds"
+    ))
+}
