@@ -3,6 +3,7 @@
 //! A running cluster: the emulator, the guests and their management network.
 
 pub mod clock;
+mod cm_trace;
 mod console;
 mod emulator;
 mod ethernet;
@@ -19,9 +20,10 @@ pub use node::{Node, COMMAND_LIMIT};
 pub use qemu::kernel_defaults;
 pub use running::{Output, Running};
 
-use crate::options::{Hca, Options};
+use crate::options::{Hca, Options, SubnetManager};
 use crate::paths::{self, Share};
 use anyhow::{ensure, Context, Result};
+use cm_trace::CmTrace;
 use process::Process;
 use std::fs;
 use std::path::PathBuf;
@@ -32,6 +34,7 @@ use std::thread;
 pub struct Cluster {
     pub nodes: Vec<Node>,
     pub emulator: Option<Emulator>,
+    cm_traces: Vec<CmTrace>,
     /// Whether the emulator was ended on purpose.
     emulator_ended: AtomicBool,
     site: Site,
@@ -111,15 +114,19 @@ impl Cluster {
             .as_ref()
             .map(|emulator| emulator.process.alive())
             .transpose()?;
-        let cluster = Self {
+        let mut cluster = Self {
             nodes: nodes?,
             emulator,
+            cm_traces: Vec::new(),
             emulator_ended: false.into(),
             site,
         };
         if options.hca == Hca::Active {
             let started = cluster.start_subnet(options.subnet_manager);
             cluster.alive().and(started)?;
+            if options.explain && options.subnet_manager == SubnetManager::OpenSm {
+                cluster.cm_traces = cluster.on_each(CmTrace::start)?;
+            }
         }
         if let Some(request) = faults {
             cluster.emulator()?.ask(&request)?;
@@ -129,6 +136,32 @@ impl Cluster {
 
     pub fn emulator(&self) -> Result<&Emulator> {
         self.emulator.as_ref().context("the cluster has no HCA")
+    }
+
+    /// The faults that have fired and the explanations, as far as they have come.
+    pub fn notes_so_far(&self) -> Vec<String> {
+        let emulator = self.emulator.iter().flat_map(Emulator::notes_so_far);
+        let guests = self.cm_traces.iter().flat_map(CmTrace::notes_so_far);
+        emulator.chain(guests).collect()
+    }
+
+    /// The same for everything up to now. The result is that of the capture.
+    pub fn notes(&self) -> (Vec<String>, Result<()>) {
+        let (mut notes, capture) =
+            (self.emulator.as_ref()).map_or((Vec::new(), Ok(())), Emulator::notes);
+        let guests = side_by_side(&self.cm_traces, |trace| Ok(trace.notes()));
+        notes.extend(guests.into_iter().flatten().flatten());
+        (notes, capture)
+    }
+
+    /// Gives the reader of a capture's pipe time for its backlog, which ends the emulator. Returns
+    /// the last notes.
+    pub fn finish_capture(&self) -> Result<Vec<String>> {
+        if self.site.options.capture.is_none() {
+            return Ok(Vec::new());
+        }
+        self.end_emulator()?;
+        Ok(self.emulator()?.last_notes())
     }
 
     /// Ends the emulator, and leaves the guests running.

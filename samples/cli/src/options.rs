@@ -96,6 +96,8 @@ pub struct Options {
     pub subnet_manager: SubnetManager,
     pub shares: Vec<PathBuf>,
     pub timeout: Option<Duration>,
+    /// Whether the other nodes' commands go on after one has failed.
+    pub keep_going: bool,
     pub accelerator: &'static str,
     /// The nodes whose HCA is behind a virtual IOMMU.
     pub iommu_nodes: Range<usize>,
@@ -106,6 +108,7 @@ pub struct Options {
     pub control: Option<PathBuf>,
     pub explain: bool,
     pub capture: Option<PathBuf>,
+    pub capture_mebibytes: Option<u64>,
     pub build: bool,
     pub verbose: bool,
 }
@@ -123,6 +126,7 @@ impl Default for Options {
             subnet_manager: SubnetManager::Static,
             shares: Vec::new(),
             timeout: None,
+            keep_going: false,
             accelerator: "tcg",
             iommu_nodes: 0..0,
             hca: Hca::Active,
@@ -130,6 +134,7 @@ impl Default for Options {
             control: None,
             explain: false,
             capture: None,
+            capture_mebibytes: None,
             build: true,
             verbose: false,
         }
@@ -244,12 +249,15 @@ impl Options {
                 Long("nodes") => options.nodes = count(&mut parser, "--nodes", MAX_NODES)?,
                 Long("ports") => options.ports = count(&mut parser, "--ports", MAX_PORTS)?,
                 Long("cpus") => options.cpus = Some(count(&mut parser, "--cpus", MAX_CPUS)?),
-                Long("memory") => options.memory_mib = Some(mebibytes(&parser.value()?.string()?)?),
+                Long("memory") => {
+                    options.memory_mib = Some(size(&mut parser, "--memory", MIN_MEMORY_MIB)?)
+                }
                 Long("kernel") => options.kernel = Kernel::parse(&mut parser)?,
                 Long("kernel-arg") => options.kernel_args.push(parser.value()?.string()?),
                 Long("sm") => options.subnet_manager = SubnetManager::parse(&mut parser)?,
                 Long("share") => options.shares.push(parser.value()?.into()),
                 Long("timeout") => options.timeout = Some(seconds(&parser.value()?.string()?)?),
+                Long("keep-going") => options.keep_going = true,
                 Long("accel") => {
                     let accelerators = [("tcg", "tcg"), ("kvm", "kvm")];
                     options.accelerator = choice(&mut parser, "--accel", &accelerators)?;
@@ -264,6 +272,9 @@ impl Options {
                 Long("control") => options.control = Some(parser.value()?.into()),
                 Long("explain") => options.explain = true,
                 Long("capture") => options.capture = Some(parser.value()?.into()),
+                Long("capture-limit") => {
+                    options.capture_mebibytes = Some(size(&mut parser, "--capture-limit", 1)?);
+                }
                 Long("no-build") => options.build = false,
                 Long("verbose") => options.verbose = true,
                 Value(program) => {
@@ -333,24 +344,23 @@ fn seconds(text: &str) -> Result<Duration> {
     positive.with_context(|| format!("--timeout takes a positive number of seconds, not {text:?}"))
 }
 
+fn size(parser: &mut Parser, option: &str, least: u64) -> Result<u64> {
+    let text = parser.value()?.string()?;
+    let size = mebibytes(&text).filter(|&size| size >= least);
+    size.with_context(|| {
+        format!("{option} takes a size of at least {least}M, such as 4G, not {text:?}")
+    })
+}
+
 /// A bare number is in MiB, as for QEMU.
-fn mebibytes(text: &str) -> Result<u64> {
+fn mebibytes(text: &str) -> Option<u64> {
     let number = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
     let unit = match text[number.len()..].to_ascii_lowercase().as_str() {
         "" | "m" | "mb" | "mib" => Some(1.0),
         "g" | "gb" | "gib" => Some(1024.0),
         _ => None,
     };
-    let size = number
-        .trim()
-        .parse::<f64>()
-        .ok()
-        .zip(unit)
-        .map(|(n, unit)| (n * unit).ceil() as u64);
-    size.filter(|&size| size >= MIN_MEMORY_MIB)
-        .with_context(|| {
-            format!("--memory takes a size of at least {MIN_MEMORY_MIB}M, such as 4G, not {text:?}")
-        })
+    Some((number.trim().parse::<f64>().ok()? * unit?).ceil() as u64)
 }
 
 #[cfg(test)]
@@ -402,6 +412,7 @@ mod tests {
             ("run --cpus 0 true", "from 1 to 8"),
             ("run --memory 2 true", "at least 512M"),
             ("run --memory 1X true", "at least 512M"),
+            ("run --capture-limit 0 true", "at least 1M"),
             ("run --timeout -1 true", "positive"),
             ("run --timeout nan true", "positive"),
             ("run --kernel fast true", "stock or debug"),

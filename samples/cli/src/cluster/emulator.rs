@@ -15,6 +15,10 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{mpsc, Mutex};
 use std::thread;
+use std::time::Duration;
+
+/// The emulator waits for nothing, so this is reached only if it has been stopped.
+const ANSWER_LIMIT: Duration = Duration::from_secs(60);
 
 pub struct Emulator {
     pub(super) process: Process,
@@ -65,6 +69,9 @@ impl Emulator {
         if let Some(file) = &options.capture {
             command.arg("--capture").arg(place_for(file, "--capture")?);
         }
+        if let Some(mebibytes) = options.capture_mebibytes {
+            command.args(["--capture-limit", &mebibytes.to_string()]);
+        }
         command.args((0..options.nodes).map(|node| directory.file(node, "hca")));
         let log = directory.0.join("emulator.log");
         let (process, stdout) =
@@ -73,7 +80,6 @@ impl Emulator {
         if !lines.any(|line| line == "ready") {
             return Err(process.failure());
         }
-        // The emulator must never wait for a reader, or its guests would give up on it.
         let (sender, notes) = mpsc::channel();
         thread::spawn(move || lines.try_for_each(|line| sender.send(line)));
         Ok(Self {
@@ -91,6 +97,7 @@ impl Emulator {
     pub fn ask(&self, words: &[impl ToString]) -> Result<String> {
         let words = Vec::from_iter(words.iter().map(ToString::to_string));
         let stream = UnixStream::connect(&self.socket).context("the emulator does not answer")?;
+        stream.set_read_timeout(Some(ANSWER_LIMIT))?;
         control::ask(stream, &words)
     }
 
@@ -103,10 +110,13 @@ impl Emulator {
     pub fn notes(&self) -> (Vec<String>, Result<()>) {
         let health = self.ask(&["sync"]).map(drop);
         let notes = self.notes.lock().unwrap();
-        (
-            notes.iter().take_while(|line| line != "synced").collect(),
-            health,
-        )
+        let lines = std::iter::from_fn(|| notes.recv_timeout(ANSWER_LIMIT).ok());
+        (lines.take_while(|line| line != "synced").collect(), health)
+    }
+
+    /// What an emulator that has ended said last.
+    pub(super) fn last_notes(&self) -> Vec<String> {
+        self.notes.lock().unwrap().iter().collect()
     }
 }
 

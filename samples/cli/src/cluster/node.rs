@@ -10,7 +10,7 @@ use super::{qemu, Site};
 use crate::options::Hca;
 use anyhow::{anyhow, bail, ensure, Context, Error, Result};
 use ferro_cli::{Message, Spawn};
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -89,12 +89,12 @@ impl Node {
     }
 
     fn set_up(&self, site: &Site) -> Result<()> {
-        for (index, share) in site.shares.iter().enumerate() {
-            // Uncached, so that the host and the other nodes see each write at once.
-            let mount = "mount --mkdir -t 9p -o trans=virtio,cache=none,msize=512000";
-            let tag = qemu::share_tag(index);
-            let words = mount.split(' ').chain([tag.as_str()]).map(OsStr::new);
-            self.run(words.chain([share.guest.as_os_str()]))?;
+        if !site.shares.is_empty() {
+            let mut argv = vec![OsString::from("ferro-mount-shares")];
+            for (index, share) in site.shares.iter().enumerate() {
+                argv.extend([qemu::share_tag(index).into(), share.guest.clone().into()]);
+            }
+            self.run(argv)?;
         }
         if site.options.hca == Hca::Active {
             self.run_or_show_console(["ferro-up", "driver"])?;
@@ -105,7 +105,7 @@ impl Node {
     /// Loads the driver as a user would, and waits for the ports.
     pub fn load_driver(&self) -> Result<()> {
         self.run_or_show_console(["modprobe", "ferro"])?;
-        self.run(["ferro-await", "port"]).map(drop)
+        self.run(["ferro-await", "--timeout=0", "port"]).map(drop)
     }
 
     fn run_or_show_console(&self, argv: [&str; 2]) -> Result<()> {
@@ -161,11 +161,17 @@ impl Node {
             "echo 5 >/proc/sys/kernel/printk; echo '<1>{MARK}' >/dev/kmsg"
         ))?;
         let caught_up = console.await_mark(seen, COMMAND_LIMIT);
-        if let Some(report) = console.report() {
-            bail!("{}'s kernel reported a bug: {report}", self.name);
-        }
+        self.check_console()?;
         ensure!(caught_up, "{}'s console has stopped", self.name);
         Ok(())
+    }
+
+    /// The same for what the console has shown so far, which needs no answer from the guest.
+    pub fn check_console(&self) -> Result<()> {
+        match self.guest().console.report() {
+            Some(report) => bail!("{}'s kernel reported a bug: {report}", self.name),
+            None => Ok(()),
+        }
     }
 
     /// Says why the agent no longer answers.

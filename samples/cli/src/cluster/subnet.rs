@@ -29,10 +29,14 @@ impl Cluster {
 
     pub(super) fn join_subnet(&self, node: &Node, manager: SubnetManager) -> Result<()> {
         match manager {
-            SubnetManager::None => node.run(["ferro-await", "link"]).map(drop),
-            SubnetManager::Static => node.run(["ferro-await", "port"]).map(drop),
+            SubnetManager::None => node.run(["ferro-await", "--timeout=0", "link"]).map(drop),
+            SubnetManager::Static => node.run(["ferro-await", "--timeout=0", "port"]).map(drop),
             SubnetManager::OpenSm => {
-                let script = node.start(["sh", "-ec", "ferro-up subnet; ferro-await ipoib"])?;
+                let script = node.start([
+                    "sh",
+                    "-ec",
+                    "ferro-up subnet; ferro-await --timeout=0 ipoib",
+                ])?;
                 let joined = script.wait(BOOT_LIMIT).and_then(Output::success);
                 joined.map(drop).map_err(|error| {
                     let log = self.nodes[0].run(["tail", "/var/log/opensm.log"]);

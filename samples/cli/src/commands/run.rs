@@ -2,49 +2,54 @@
 
 //! `ferro run` and `ferro shell`: joins the caller's streams to a command in the guests.
 
-use crate::cluster::{Cluster, Emulator, Job, Node};
+mod streams;
+mod terminal;
+
+use crate::cluster::{Cluster, Job, Node};
 use crate::options::Options;
 use crate::paths::Share;
 use crate::{build, FAILED};
-use anyhow::Result;
-use ferro_cli::{Message, Spawn, CHUNK};
-use rustix::termios::{tcgetattr, tcgetwinsize, tcsetattr, OptionalActions, Termios};
+use anyhow::{bail, Result};
+use ferro_cli::{Message, Spawn};
+use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::io::{self, IsTerminal, Read, Write};
+use std::io::{self, IsTerminal};
 use std::path::Path;
-use std::sync::mpsc;
-use std::thread;
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
+use std::{process, thread};
+use streams::{emit, End};
+use terminal::RawTerminal;
 
 const TIMED_OUT: u8 = 124;
 /// What a shell reports for a process that died of SIGPIPE.
 const BROKEN_PIPE: u8 = 141;
-/// How often the deadline, the terminal's size and the cluster's processes are looked at.
+/// How often the deadlines, the terminal's size and the cluster's processes are looked at.
 const TICK: Duration = Duration::from_millis(100);
+/// How long the other nodes have to finish once the command has failed on one.
+const GRACE: Duration = Duration::from_secs(5);
+/// How long a killed command has to die, and a run that has timed out to say what it knows.
+const LAST_WORDS: Duration = Duration::from_secs(30);
 
 /// Runs `argv` on every node, and returns the first non-zero status.
 pub fn run(options: &Options, argv: Vec<OsString>) -> Result<u8> {
-    session(options, argv, options.nodes, false)
+    session(options, argv, false)
 }
 
 /// Runs a shell on node0.
 pub fn shell(options: &Options) -> Result<u8> {
     let mut term = OsString::from("TERM=");
     term.push(std::env::var_os("TERM").unwrap_or_default());
-    session(
-        options,
-        vec!["env".into(), term, "bash".into()],
-        1,
-        io::stdin().is_terminal(),
-    )
+    session(options, vec!["env".into(), term, "bash".into()], true)
 }
 
-fn session(options: &Options, argv: Vec<OsString>, nodes: usize, terminal: bool) -> Result<u8> {
+fn session(options: &Options, argv: Vec<OsString>, is_shell: bool) -> Result<u8> {
+    let nodes = if is_shell { 1 } else { options.nodes };
     let here = Share::new(Path::new("."))?;
     let spawn = Spawn {
         directory: here.guest.clone().into(),
         argv,
-        terminal,
+        terminal: is_shell && io::stdin().is_terminal(),
     };
     let mut shares = vec![here];
     for directory in &options.shares {
@@ -52,26 +57,58 @@ fn session(options: &Options, argv: Vec<OsString>, nodes: usize, terminal: bool)
     }
     build::for_cluster(options)?;
     let cluster = Cluster::start(options, shares)?;
-    let status = attend(&cluster, &cluster.nodes[..nodes], &spawn, options.timeout);
-    let reported = cluster.emulator.as_ref().map_or(Ok(()), report);
-    let status = status?;
-    if matches!(status, TIMED_OUT | BROKEN_PIPE) {
+    let watchdog = options.timeout.map(start_watchdog);
+    let outcome = attend(&cluster, &cluster.nodes[..nodes], &spawn, options);
+    let is_whole = outcome.as_ref().is_ok_and(|outcome| outcome.is_whole);
+    let _watchdog = watchdog.filter(|_| !is_whole);
+    let reported = report(&cluster, is_whole && !is_shell);
+    let status = outcome?.status;
+    let checked = match is_whole {
+        true => cluster.check(),
         // The command may still be running, and the guest in no state to answer.
-        return Ok(status);
-    }
-    if let Err(error) = cluster.check().and(reported) {
-        eprintln!("ferro: {error:#}");
-        return Ok(if status == 0 { FAILED } else { status });
-    }
-    Ok(status)
+        false => cluster.nodes.iter().try_for_each(Node::check_console),
+    };
+    let captured = cluster.finish_capture().map(|notes| show(notes, "\n"));
+    let results = [checked, reported, captured];
+    let errors = Vec::from_iter(results.into_iter().filter_map(Result::err));
+    show(errors.iter().map(|error| format!("{error:#}")), "\n");
+    Ok(if status == 0 && !errors.is_empty() {
+        FAILED
+    } else {
+        status
+    })
+}
+
+/// Ends a run whose timeout is held up, as by a reader of its stderr, unless the result is dropped.
+fn start_watchdog(timeout: Duration) -> mpsc::Sender<()> {
+    let (guard, dropped) = mpsc::channel();
+    thread::spawn(move || {
+        let limit = timeout.saturating_add(LAST_WORDS);
+        if dropped.recv_timeout(limit) == Err(RecvTimeoutError::Timeout) {
+            process::exit(TIMED_OUT.into());
+        }
+    });
+    guard
 }
 
 /// Prints the last notes, and what each fault has done.
-fn report(emulator: &Emulator) -> Result<()> {
-    let (notes, capture) = emulator.notes();
+fn report(cluster: &Cluster, needs_faults_to_fire: bool) -> Result<()> {
+    let Some(emulator) = &cluster.emulator else {
+        return Ok(());
+    };
+    let (notes, capture) = cluster.notes();
     show(notes, "\n");
-    show(emulator.ask(&["report"])?.lines(), "\n");
-    capture
+    let report = emulator.ask(&["report"])?;
+    // The notes had the seed.
+    let faults = report
+        .lines()
+        .filter(|line| !line.starts_with("fault seed "));
+    show(faults, "\n");
+    capture?;
+    if needs_faults_to_fire {
+        emulator.ask(&["fired"])?;
+    }
+    Ok(())
 }
 
 fn show(notes: impl IntoIterator<Item = impl std::fmt::Display>, newline: &str) {
@@ -81,196 +118,103 @@ fn show(notes: impl IntoIterator<Item = impl std::fmt::Display>, newline: &str) 
     }
 }
 
-/// Why the caller's wait for one node is over.
-enum End {
-    Exit(u8),
-    CannotWrite(io::Error),
+struct Outcome {
+    status: u8,
+    /// Whether the command has ended on every node.
+    is_whole: bool,
 }
 
-fn attend(cluster: &Cluster, nodes: &[Node], spawn: &Spawn, limit: Option<Duration>) -> Result<u8> {
+/// The command's first failure.
+struct Failure {
+    node: usize,
+    status: u8,
+    time: Instant,
+    others_killed: bool,
+}
+
+fn attend(cluster: &Cluster, nodes: &[Node], spawn: &Spawn, options: &Options) -> Result<Outcome> {
     let mut terminal = spawn.terminal.then(RawTerminal::enter).transpose()?;
+    let newline = if spawn.terminal { "\r\n" } else { "\n" };
     let (ended, ends) = mpsc::channel();
-    let mut jobs = Vec::new();
+    let mut running = BTreeMap::new();
     for node in nodes {
         let prefix = (nodes.len() > 1).then(|| format!("{}: ", node.name));
-        jobs.push(start(node, spawn, prefix, jobs.is_empty(), ended.clone())?);
+        let job = streams::start(node, spawn, prefix, node.index == 0, ended.clone())?;
+        running.insert(node.index, job);
     }
 
     let started = Instant::now();
-    let (mut status, mut running) = (0, nodes.len());
-    while running > 0 {
-        if let Some(terminal) = &mut terminal {
-            terminal.pass_size(&jobs[0]);
+    let mut failure: Option<Failure> = None;
+    let unless_failed = loop {
+        if let Some((terminal, job)) = terminal.as_mut().zip(running.get(&0)) {
+            terminal.pass_size(job);
         }
-        if let Some(emulator) = &cluster.emulator {
-            show(
-                emulator.notes_so_far(),
-                if spawn.terminal { "\r\n" } else { "\n" },
-            );
-        }
+        show(cluster.notes_so_far(), newline);
         match ends.recv_timeout(TICK) {
-            Ok(End::Exit(code)) => {
-                status = if status == 0 { code } else { status };
-                running -= 1;
+            Ok(End::Exit { node, status }) => {
+                running.remove(&node);
+                failure = failure.or((status != 0).then(|| Failure {
+                    node,
+                    status,
+                    time: Instant::now(),
+                    others_killed: false,
+                }));
             }
             Ok(End::CannotWrite(error)) if error.kind() == io::ErrorKind::BrokenPipe => {
-                return Ok(BROKEN_PIPE);
+                return Ok(Outcome {
+                    status: failure.map_or(BROKEN_PIPE, |failure| failure.status),
+                    is_whole: false,
+                });
             }
-            Ok(End::CannotWrite(error)) => anyhow::bail!("cannot write the output: {error}"),
+            Ok(End::CannotWrite(error)) => bail!("cannot write the output: {error}"),
             Err(_) => cluster.alive()?,
         }
-        if let Some(limit) = limit.filter(|&limit| running > 0 && started.elapsed() > limit) {
-            drop(terminal);
-            eprintln!("ferro: timed out after {} s", limit.as_secs_f64());
-            return Ok(TIMED_OUT);
+        if running.is_empty() {
+            break 0;
         }
-    }
-    Ok(status)
-}
-
-fn start(
-    node: &Node,
-    spawn: &Spawn,
-    prefix: Option<String>,
-    gets_input: bool,
-    ended: mpsc::Sender<End>,
-) -> Result<Job> {
-    let (took, taken) = mpsc::channel();
-    let (mut stdout, mut stderr) = (Lines::new(prefix.clone()), Lines::new(prefix));
-    let job = node.spawn(spawn.clone(), move |message| {
-        let written = match &message {
-            Message::Stdout(data) => emit(io::stdout(), &stdout.push(data)),
-            Message::Stderr(data) => emit(io::stderr(), &stderr.push(data)),
-            Message::Exit(_) => {
-                emit(io::stdout(), &stdout.finish()).and(emit(io::stderr(), &stderr.finish()))
-            }
-            _ => Ok(()),
-        };
-        // Nobody listens once the run is over.
-        match (written, message) {
-            (Err(error), _) => drop(ended.send(End::CannotWrite(error))),
-            (_, Message::Exit(status)) => drop(ended.send(End::Exit(status))),
-            (_, Message::InputTaken) => drop(took.send(())),
-            _ => {}
+        if let Some(limit) = options.timeout.filter(|&limit| started.elapsed() > limit) {
+            let (seconds, names) = (limit.as_secs_f64(), names(&running));
+            let line = format!("timed out after {seconds} s; still running on {names}");
+            show([line], newline);
+            show(stalled_qps(cluster).lines(), newline);
+            break TIMED_OUT;
         }
-    })?;
-    if gets_input {
-        let job = job.clone();
-        thread::spawn(move || feed(&job, &taken));
-    } else {
-        job.send(Message::Input(Vec::new()));
-    }
-    Ok(job)
-}
-
-fn emit(mut stream: impl Write, data: &[u8]) -> io::Result<()> {
-    stream.write_all(data)?;
-    stream.flush()
-}
-
-fn feed(job: &Job, taken: &mpsc::Receiver<()>) {
-    let mut chunk = vec![0; CHUNK];
-    loop {
-        let length = io::stdin().read(&mut chunk).unwrap_or(0);
-        job.send(Message::Input(chunk[..length].to_vec()));
-        if length == 0 || taken.recv().is_err() {
-            return;
-        }
-    }
-}
-
-/// With a prefix, turns a stream into whole prefixed lines. Without one, changes nothing.
-struct Lines {
-    prefix: Option<String>,
-    partial: Vec<u8>,
-}
-
-impl Lines {
-    /// Longer lines are broken, so that output with no newline cannot pile up.
-    const LONGEST: usize = 1 << 20;
-
-    fn new(prefix: Option<String>) -> Self {
-        Self {
-            prefix,
-            partial: Vec::new(),
-        }
-    }
-
-    fn push(&mut self, data: &[u8]) -> Vec<u8> {
-        if self.prefix.is_none() {
-            return data.to_vec();
-        }
-        let mut lines = Vec::new();
-        for piece in data.split_inclusive(|&byte| byte == b'\n') {
-            self.partial.extend(piece);
-            if piece.ends_with(b"\n") || self.partial.len() >= Self::LONGEST {
-                lines.extend(self.finish());
+        if let Some(failure) = failure.as_mut().filter(|_| !options.keep_going) {
+            if !failure.end_others(&running) {
+                break failure.status;
             }
         }
-        lines
-    }
+    };
+    Ok(Outcome {
+        status: failure.map_or(unless_failed, |failure| failure.status),
+        is_whole: running.is_empty(),
+    })
+}
 
-    fn finish(&mut self) -> Vec<u8> {
-        let line = std::mem::take(&mut self.partial);
-        match &self.prefix {
-            Some(prefix) if !line.is_empty() => [
-                prefix.as_bytes(),
-                line.strip_suffix(b"\n").unwrap_or(&line),
-                b"\n",
-            ]
-            .concat(),
-            _ => line,
+impl Failure {
+    /// Kills the other nodes' commands after the grace. False once they have had time to die.
+    fn end_others(&mut self, running: &BTreeMap<usize, Job>) -> bool {
+        if self.time.elapsed() > GRACE && !std::mem::replace(&mut self.others_killed, true) {
+            let (node, status, names) = (self.node, self.status, names(running));
+            let line = format!(
+                "the command failed on node{node} with status {status}, so it is killed on \
+                 {names}; --keep-going would wait"
+            );
+            show([line], "\n");
+            running.values().for_each(|job| job.send(Message::Kill));
         }
+        self.time.elapsed() < GRACE + LAST_WORDS
     }
 }
 
-/// The caller's terminal, passing every key to the guest until this is dropped.
-struct RawTerminal {
-    saved: Termios,
-    size: (u16, u16),
+fn names(running: &BTreeMap<usize, Job>) -> String {
+    Vec::from_iter(running.keys().map(|node| format!("node{node}"))).join(", ")
 }
 
-impl RawTerminal {
-    fn enter() -> Result<Self> {
-        let saved = tcgetattr(io::stdin())?;
-        let mut raw = saved.clone();
-        raw.make_raw();
-        tcsetattr(io::stdin(), OptionalActions::Now, &raw)?;
-        Ok(Self {
-            saved,
-            size: (0, 0),
-        })
-    }
-
-    fn pass_size(&mut self, job: &Job) {
-        let size = tcgetwinsize(io::stdin()).map_or(self.size, |size| (size.ws_row, size.ws_col));
-        if std::mem::replace(&mut self.size, size) != size {
-            job.send(Message::Resize(size.0, size.1));
-        }
-    }
-}
-
-impl Drop for RawTerminal {
-    fn drop(&mut self) {
-        // A terminal that has gone needs no restoring.
-        let _ = tcsetattr(io::stdin(), OptionalActions::Now, &self.saved);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn prefixes_do_not_depend_on_chunking() {
-        for size in 1..12 {
-            let mut lines = Lines::new(Some("n: ".into()));
-            let mut text: Vec<u8> = b"one\n\ntwo\nx"
-                .chunks(size)
-                .flat_map(|c| lines.push(c))
-                .collect();
-            text.extend(lines.finish());
-            assert_eq!(text, b"n: one\nn: \nn: two\nn: x\n");
-        }
-    }
+fn stalled_qps(cluster: &Cluster) -> String {
+    let answer = cluster
+        .emulator()
+        .and_then(|emulator| emulator.ask(&["stalled"]));
+    // The final report says so if the emulator does not answer.
+    answer.unwrap_or_default()
 }

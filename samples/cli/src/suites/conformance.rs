@@ -13,6 +13,7 @@ use std::time::Duration;
 const PROGRAM: &str = "ferro-conformance";
 /// These fill the device, which takes minutes.
 const SLOW_AREA: &str = "capacity::";
+const FATAL_AREA: &str = "fatal::";
 const LIMIT: Duration = Duration::from_secs(2400);
 
 pub fn cases(harness: &mut Harness) -> Result<()> {
@@ -39,6 +40,8 @@ fn run(harness: &mut Harness, slow: bool) -> Result<()> {
         return Ok(());
     }
 
+    let is_everything = !slow && list.lines().all(|name| harness.wants(name));
+
     // Results are kept even if the kernel's log then fails the suite.
     let mut results = Vec::new();
     let shape = Options {
@@ -47,17 +50,26 @@ fn run(harness: &mut Harness, slow: bool) -> Result<()> {
     };
     let ran = harness.on_cluster(&shape, |cluster| {
         let node = &cluster.nodes[0];
-        let output = node
-            .start([PROGRAM, "--device", "ferro0"].iter().chain(&names))?
-            .wait(LIMIT)?;
-        results = tap::parse(&output.stdout, "");
-        if !results
-            .iter()
-            .any(|(_, outcome)| matches!(outcome, Outcome::Failed(_)))
-        {
-            output.success()?;
+        let mut run = |names: &[&str]| {
+            let argv = [PROGRAM, "--device", "ferro0"].iter().chain(names);
+            let output = node.start(argv)?.wait(LIMIT)?;
+            results.extend(tap::parse(&output.stdout, ""));
+            let has_failure = results
+                .iter()
+                .any(|(_, outcome)| matches!(outcome, Outcome::Failed(_)));
+            if has_failure {
+                Ok(())
+            } else {
+                output.success().map(drop)
+            }
+        };
+        if !is_everything {
+            return run(&names);
         }
-        Ok(())
+        // With no filter it must leave the device to its other users.
+        run(&[])?;
+        node.shell("! dmesg | grep 'giving up on the device'")?;
+        run(&[FATAL_AREA])
     });
     // Some tests leave the device dead on purpose.
     harness.shut_down();

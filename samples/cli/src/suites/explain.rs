@@ -3,11 +3,12 @@
 //! Each common mistake gets a line that leads to its fix.
 
 use super::{faults, service::says};
+use crate::cluster::Cluster;
 use crate::commands::test::Harness;
-use anyhow::Result;
+use anyhow::{ensure, Result};
 
 /// The names are those of the `mistakes` example.
-const MISTAKES: [(&str, &[&str]); 17] = [
+const MISTAKES: [(&str, &[&str]); 19] = [
     (
         "rkey",
         &[
@@ -78,6 +79,15 @@ const MISTAKES: [(&str, &[&str]); 17] = [
         &["LOC_LEN_ERR", "room for 8 bytes, and the message needs 64"],
     ),
     ("mask", &["ibv_modify_qp", "missing PKEY_INDEX"]),
+    ("rnr-timer", &["min_rnr_timer is 200, but must be 0 to 31"]),
+    (
+        "read-depth",
+        &[
+            "REM_INV_REQ_ERR",
+            "max_dest_rd_atomic is 1",
+            "max_rd_atomic 4",
+        ],
+    ),
     (
         "early-send",
         &[
@@ -100,14 +110,58 @@ const MISTAKES: [(&str, &[&str]); 17] = [
     ("full-queue", &["ibv_post_recv", "the queue is full"]),
 ];
 
+/// Lines of shell for node0, and what each is told. `!` expects the program to fail.
+const CONNECTIONS: [(&str, &str, &[&str]); 4] = [
+    (
+        "no-listener",
+        "! rping -c -a node1-ib -p 7300",
+        &["node0: the rdma_cm connection to 198.51.100.2:7300 fails: node1 has no listener"],
+    ),
+    (
+        "no-datagram-listener",
+        "! udaddy -s node1-ib",
+        &["198.51.100.2:7174 fails: node1 has no listener"],
+    ),
+    (
+        "management-peer",
+        "! rping -c -a node1",
+        &[
+            "node0: rdma_resolve_addr fails: 192.0.2.2 is node1 on the management",
+            "use node1-ib",
+        ],
+    ),
+    (
+        "management-listener",
+        "! rping -s -a node0",
+        &[
+            "node0: rdma_bind_addr fails: 192.0.2.1 is node0 on the management",
+            "use node0-ib",
+        ],
+    ),
+];
+
+/// What a line of shell on node0 prints, and the notes that it causes.
+fn explained(cluster: &Cluster, script: &str) -> Result<String> {
+    cluster.notes().1?;
+    let printed = cluster.nodes[0].shell(&format!("exec 2>&1; {script}"))?;
+    Ok(printed + &cluster.notes().0.join("\n"))
+}
+
 pub fn cases(harness: &mut Harness) -> Result<()> {
-    for (name, phrases) in MISTAKES {
+    let mistakes = MISTAKES.map(|(name, phrases)| (name, format!("mistakes {name}"), phrases));
+    let connections = CONNECTIONS.map(|(name, script, phrases)| (name, script.into(), phrases));
+    for (name, script, phrases) in mistakes.into_iter().chain(connections) {
         harness.guest_case(name, &faults::shape(), |cluster| {
-            let emulator = cluster.emulator()?;
-            emulator.notes().1?;
-            let refusals = cluster.nodes[0].shell(&format!("mistakes {name} 2>&1"))?;
-            says(&(refusals + &emulator.notes().0.join("\n")), phrases)
+            says(&explained(cluster, &script)?, phrases)
         });
     }
+    harness.guest_case("ordinary-disconnect", &faults::shape(), |cluster| {
+        let rping = "rping -a node0-ib -p 7301 -C 3";
+        let script =
+            format!("{rping} -s & ferro-await cm-listener 7301; ssh node1 {rping} -c; wait $!");
+        let text = explained(cluster, &script)?;
+        ensure!(!text.contains("WR_FLUSH_ERR"), "{text}");
+        Ok(())
+    });
     Ok(())
 }

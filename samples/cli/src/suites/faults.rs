@@ -3,7 +3,7 @@
 //! Real programs under faults. The emulator's own tests have every kind and selector.
 
 use super::run::caller::{expect, Caller};
-use super::service::{managed, numbers, says, with_faults};
+use super::service::{eventually, managed, numbers, says, with_faults};
 use super::storage;
 use crate::cluster::{Cluster, Node};
 use crate::commands::test::Harness;
@@ -22,13 +22,15 @@ const RETRY_MILLIS: u64 = 8 * (4096 << 14) / 1_000_000;
 type Case = fn(&Cluster) -> Result<()>;
 
 /// The last two leave a port to the subnet manager, and a node without its device.
-const CASES: [(&str, Case); 8] = [
+const CASES: [(&str, Case); 10] = [
     ("storm/transfers", transfers),
     ("storm/nvme", nvme),
     ("relaxed", relaxed),
     ("completion", completion),
     ("command", command),
+    ("corrupt-broadcast", corrupt_broadcast),
     ("link-down", link_down),
+    ("cm-reconnect", cm_reconnect),
     ("migration", migration),
     ("fatal", fatal),
 ];
@@ -129,6 +131,32 @@ fn command(cluster: &Cluster) -> Result<()> {
     )
 }
 
+fn corrupt_broadcast(cluster: &Cluster) -> Result<()> {
+    let port = "/sys/class/infiniband/ferro0/ports/1";
+    let errors = || numbers(&cluster.nodes[0], port, ["counters/port_rcv_errors"]);
+    let [before] = errors()?;
+    under(
+        cluster,
+        "ferro-fault corrupt node=1 port=1 transport=ud count=3 crc=bad",
+        |node| node.shell("ping -b -c 4 -i 0.01 -W 0.01 198.51.100.255 || :"),
+    )?;
+    expect(errors()?, [before + 3])
+}
+
+/// The manual's recipe. The link stays down for longer than rdma_cm's QPs retry.
+fn cm_reconnect(cluster: &Cluster) -> Result<()> {
+    let rping = "rping -a node0-ib -p 7310 -C 100 -V";
+    let _server = cluster.nodes[0].start(["sh", "-c", &format!("{rping} -s -P")])?;
+    cluster.nodes[0].run(["ferro-await", "cm-listener", "7310"])?;
+    let order = "ferro-fault link-down node=1 port=1 owner=user nth=50 time=20s";
+    let client = format!("until {rping} -c 2>&1; do ferro-await ipoib; echo again; done");
+    let output = under(cluster, order, |node| {
+        let output = node.shell(&client)?;
+        node.shell("ferro-await ipoib").map(|_| output)
+    })?;
+    says(&output, &["cq completion failed status 12", "again"])
+}
+
 /// A busy host lengthens the wait, so only the emulator's own tests have it exactly.
 fn link_down(cluster: &Cluster) -> Result<()> {
     let order = "ferro-fault link-down node=1 opcode=fetch-add nth=9 time=3s";
@@ -160,33 +188,40 @@ fn migration(cluster: &Cluster) -> Result<()> {
 fn fatal(cluster: &Cluster) -> Result<()> {
     under(cluster, "ferro-fault fatal node=1", |node| {
         let wait = "until dmesg | grep -q 'giving up on the device'; do sleep 0.1; done";
-        node.shell(wait).map(drop)
+        node.shell(wait)?;
+        eventually(|| says(&node.run(["rdma", "link"])?, &["state DOWN"; 2]))?;
+        says(&node.run(["ibstat"])?, &["State: Down"; 2])?;
+        says(&node.run(["ibv_devinfo"])?, &["PORT_DOWN"; 2])
     })
 }
 
 fn one_seed_twice(caller: &Caller) -> Result<()> {
     let plan = "version = 1\nseed = 7\n[[fault]]\nkind = 'drop'\nprobability = 0.03\n";
     fs::write(caller.file("plan.toml"), plan)?;
-    let run = |faults: &[&str]| -> Result<String> {
-        let rest = ["--fault", "rnr", "--sm", "static", "reconnect"];
-        Ok(caller
-            .run(&[faults, &rest].concat(), b"")?
-            .with_status(0)?
-            .stderr)
+    let run = |faults: &[&str], rnr, status| -> Result<String> {
+        let rest = ["--fault", rnr, "--sm", "static", "reconnect"];
+        let ended = caller.run(&[faults, &rest].concat(), b"")?;
+        Ok(ended.with_status(status)?.stderr)
     };
-    let first = run(&["--faults", "plan.toml"])?;
+    let first = run(&["--faults", "plan.toml"], "rnr optional=yes", 0)?;
     says(
         &first,
         &[
             "fault seed 7",
             ") hit node0 QP",
             " times, ",
-            "warning: fault 2 (rnr) never fired",
+            "warning: fault 2 (rnr optional=yes) never fired",
         ],
     )?;
+    expect(first.matches("fault seed").count(), 1)?;
+    let complaint = "ferro: fault 2 (rnr) had to fire; give it optional=yes if it need not\n";
     expect(
-        run(&["--seed", "7", "--fault", "drop probability=0.03"])?,
-        first,
+        run(
+            &["--seed", "7", "--fault", "drop probability=0.03"],
+            "rnr",
+            125,
+        )?,
+        first.replace(" optional=yes", "") + complaint,
     )
 }
 

@@ -2,6 +2,7 @@
 
 //! The user's exact mask reaches the driver on an unpatched kernel, as `rdma res show qp` tells.
 
+use super::service::says;
 use crate::commands::test::Harness;
 use crate::masks;
 use crate::options::Options;
@@ -23,5 +24,13 @@ pub fn cases(harness: &mut Harness) -> Result<()> {
         );
         traces.iter().try_for_each(masks::Trace::check)
     });
+    harness.guest_case(
+        "stalled-refusal-holds-no-lock",
+        &Options::default(),
+        |cluster| {
+            let shown = cluster.nodes[0].shell("ferro-stall-fault rdma resource show qp -dd")?;
+            says(&shown, &["RC RESET -> RTS: no such transition"])
+        },
+    );
     Ok(())
 }

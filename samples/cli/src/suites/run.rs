@@ -4,18 +4,20 @@
 
 pub(super) mod caller;
 
+use super::service::says;
 use crate::commands::test::Harness;
 use crate::options::Kernel;
 use anyhow::{ensure, Result};
 use caller::{descendants, expect, Caller};
 use rustix::process::{kill_process, Pid, Signal};
-use std::fs;
+use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 type Case = fn(&Caller) -> Result<()>;
 
-const CASES: [(&str, Case); 11] = [
+const CASES: [(&str, Case); 12] = [
     ("arguments-streams-status", arguments_streams_status),
     ("input-and-shares", input_and_shares),
     ("verbs-program", verbs_program),
@@ -23,6 +25,7 @@ const CASES: [(&str, Case); 11] = [
     ("missing-command", missing_command),
     ("refusals", refusals),
     ("timeout", timeout),
+    ("failure-ends-the-others", failure_ends_the_others),
     ("kernel-warning", kernel_warning),
     ("kernel-panic", kernel_panic),
     ("signals-side-by-side", signals_side_by_side),
@@ -58,7 +61,9 @@ fn input_and_shares(caller: &Caller) -> Result<()> {
     let input: Vec<u8> = (0..1_000_003_u32).map(|i| (i ^ (i >> 8)) as u8).collect();
     fs::create_dir(caller.file("../more"))?;
     fs::write(caller.file("../more/in"), "shared\n")?;
-    let script = "tee copy; pwd >../more/out; cat ../more/in >&2";
+    // What is written beside the shares would be lost, so it must fail.
+    let script = "tee copy; pwd >../more/out; cat ../more/in >&2
+        if touch ../lost 2>/dev/null; then exit 1; fi; touch /tmp/own ~/own";
     let ended = caller.run(&["--share", "../more", "--", "sh", "-ec", script], &input)?;
     expect((ended.status, ended.stderr), (0, "shared\n".into()))?;
     ensure!(
@@ -90,13 +95,16 @@ fn verbs_program(caller: &Caller) -> Result<()> {
 }
 
 fn several_nodes(caller: &Caller) -> Result<()> {
-    // node0 fails too, but only once node1's command has gone.
+    // node0 fails too, but only once node1's command has been gone for longer than the grace.
     let script = r#"echo $FERRO_NODE/$FERRO_NODES $(cat /sys/class/infiniband/ferro0/ports/1/lid)
         if [ $FERRO_NODE = 1 ]; then printf bye >&2; echo $$ >pid; exit 3; fi
         until [ -s pid ]; do sleep 0.1; done
-        ssh node1 "while [ -e /proc/$(cat pid) ]; do sleep 0.1; done; hostname"; exit 4"#;
+        ssh node1 "while [ -e /proc/$(cat pid) ]; do sleep 0.1; done; sleep 6; hostname"; exit 4"#;
     let ended = caller
-        .run(&["--nodes", "2", "--", "sh", "-c", script], b"")?
+        .run(
+            &["--nodes", "2", "--keep-going", "--", "sh", "-c", script],
+            b"",
+        )?
         .with_status(3)?;
     let stdout = ended.stdout();
     let mut lines: Vec<_> = stdout.lines().collect();
@@ -129,11 +137,54 @@ fn refusals(caller: &Caller) -> Result<()> {
     Ok(())
 }
 
+/// Nobody reads the capture, and a send waits for ever.
 fn timeout(caller: &Caller) -> Result<()> {
-    caller
-        .run(&["--timeout", "1", "--", "sleep", "9999"], b"")?
-        .with_status(124)?
-        .says("timed out")
+    ensure!(
+        Command::new("mkfifo")
+            .arg(caller.file("fifo"))
+            .status()?
+            .success(),
+        "no FIFO"
+    );
+    let _unread = File::options()
+        .read(true)
+        .write(true)
+        .open(caller.file("fifo"))?;
+    let script = "ferro-await --timeout 1 listener 9
+        ibv_rc_pingpong -s 300000 & ferro-await listener 18515; ibv_rc_pingpong -s 300000 localhost";
+    let options = [
+        "--timeout",
+        "10",
+        "--capture",
+        "fifo",
+        "--fault",
+        "rnr after=1",
+    ];
+    let ended = caller.run(&[&options[..], &["sh", "-c", script]].concat(), b"")?;
+    says(
+        &ended.with_status(124)?.stderr,
+        &[
+            "ferro-await: waited 1 s on node0 for a listener on TCP port 9",
+            "timed out after 10 s; still running on node0",
+            "send of 300000 bytes",
+            "has waited",
+            "its pipe was not read in time",
+        ],
+    )
+}
+
+/// node1's status is that of a timeout, which must not pass for one.
+fn failure_ends_the_others(caller: &Caller) -> Result<()> {
+    let script = "[ $FERRO_NODE = 0 ] && exec sleep 9999
+        echo '<4>WARNING: made up by the test' >/dev/kmsg; exit 124";
+    let ended = caller.run(&["--nodes", "2", "--sm=static", "sh", "-c", script], b"")?;
+    says(
+        &ended.with_status(124)?.stderr,
+        &[
+            "the command failed on node1 with status 124, so it is killed on node0",
+            "WARNING: made up by the test",
+        ],
+    )
 }
 
 fn kernel_warning(caller: &Caller) -> Result<()> {

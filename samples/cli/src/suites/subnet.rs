@@ -30,9 +30,11 @@ const UNMANAGED: [Case; 7] = [
 ];
 
 /// On the subnet that `run` sets up, with two ports a node.
-const MANAGED: [Case; 13] = [
+const MANAGED: [Case; 15] = [
     ("ready", links::ready),
     ("ibstat", topology::ibstat),
+    ("inventory", topology::inventory),
+    ("renamed", topology::renamed),
     ("ibnetdiscover", topology::ibnetdiscover),
     ("iblinkinfo", topology::iblinkinfo),
     ("ibtracert", topology::ibtracert),

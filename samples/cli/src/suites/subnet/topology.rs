@@ -72,9 +72,29 @@ pub fn ibstat(cluster: &Cluster) -> Result<()> {
         ];
         Printout::of(node, "ibstat")?
             .shows(&[&format!("Node GUID: {:#018x}", ports[0].node_guid())])?
+            .shows(&["CA type: Ferro\n", "Hardware version: 1\n"])?
             .lists(&labels, &expected.collect::<Vec<_>>())?;
     }
     Ok(())
+}
+
+/// What collectors read from sysfs, netlink and PCI configuration space.
+pub fn inventory(cluster: &Cluster) -> Result<()> {
+    let script = "ibv_devinfo; rdma link; cd /sys/class/infiniband/ferro0/device
+        grep -H . max_link_speed current_link_speed max_link_width power_state";
+    ask(cluster, script)?.shows(&[
+        "board_id: FERRO_0000000001\n",
+        "link ferro0/1 subnet_prefix fe80:0000:0000:0000 lid 2 ",
+        "max_link_speed:8.0 GT/s PCIe\ncurrent_link_speed:8.0 GT/s PCIe\n",
+        "max_link_width:16\npower_state:D0\n",
+    ])?;
+    Ok(())
+}
+
+pub fn renamed(cluster: &Cluster) -> Result<()> {
+    let script = "rdma dev set ferro0 name ibp1s0; trap 'rdma dev set ibp1s0 name ferro0' EXIT
+        ferro-await link; ferro-await port; ferro-up ipoib; ferro-await ipoib; ibv_devices";
+    ask(cluster, script)?.shows(&["ibp1s0"]).map(drop)
 }
 
 pub fn ibnetdiscover(cluster: &Cluster) -> Result<()> {
@@ -123,8 +143,12 @@ pub fn ibtracert(cluster: &Cluster) -> Result<()> {
 pub fn smpquery(cluster: &Cluster) -> Result<()> {
     for port in PORTS {
         let (lid, route) = (port.lid(), format!("0,1,{}", port.switch_port()));
-        let script = format!("smpquery nodeinfo {lid}; smpquery -D portinfo {route}");
+        let script = format!(
+            "smpquery nodeinfo {lid}; smpquery -D portinfo {route}; smpquery pkeys {lid} {}",
+            port.number
+        );
         ask(cluster, &script)?.shows(&[
+            "\n0: 0xffff 0x0000 ",
             "NodeType: Channel Adapter\nNumPorts: 2\n",
             &format!("PortGuid: {:#018x}\n", port.guid()),
             &format!("\nLid: {lid}\nSMLid: 1\n"),
