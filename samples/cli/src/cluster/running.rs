@@ -97,16 +97,21 @@ impl<'a> Running<'a> {
 
     /// Waits until the command's stdout holds `text`.
     pub fn await_output(&mut self, text: &str, limit: Duration) -> Result<()> {
+        self.await_any(&[text], limit).map(drop)
+    }
+
+    /// Waits until it holds any of `texts`, and returns the first of those that it does.
+    pub fn await_any<'t>(&mut self, texts: &[&'t str], limit: Duration) -> Result<&'t str> {
         let deadline = Instant::now() + limit;
         loop {
             let ended = self.ends_within(TURN)?;
             let [stdout, stderr] = self.texts();
-            if stdout.contains(text) {
-                return Ok(());
+            if let Some(text) = texts.iter().find(|text| stdout.contains(*text)) {
+                return Ok(text);
             }
             ensure!(
                 !ended && Instant::now() < deadline,
-                "{} did not print {text:?}\n{stdout}{stderr}",
+                "{} printed none of {texts:?}\n{stdout}{stderr}",
                 self.title
             );
         }

@@ -10,8 +10,16 @@ use anyhow::{anyhow, Result};
 impl Cluster {
     /// OpenSM starts only now, so that its first sweep finds every node, and under its name.
     pub(super) fn start_subnet(&self, manager: SubnetManager) -> Result<()> {
-        self.on_each(|node| self.join_subnet(node, manager))
-            .map(drop)
+        self.on_each(|node| self.join_subnet(node, manager))?;
+        if manager == SubnetManager::OpenSm && self.nodes.len() > 1 {
+            // A first packet waits for a path record. When many nodes start their commands at once,
+            // OpenSM gets too little of the host to answer within IPoIB's second.
+            self.on_each(|node| {
+                let peers = node.start(["ferro-await", "--timeout=0", "peers"])?;
+                peers.wait(BOOT_LIMIT)?.success()
+            })?;
+        }
+        Ok(())
     }
 
     /// Gives a static subnet what `--sm opensm` would have, unless it has that already.

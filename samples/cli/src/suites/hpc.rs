@@ -2,12 +2,11 @@
 
 //! UCX, libfabric and Open MPI. They are told which transports to use, and nothing is tuned.
 
-use super::service::{by_rdma, eventually, managed, numbers, says, with_faults, Service, SERVER};
+use super::service::{by_rdma, managed, says, Service, LIMIT, SERVER};
 use crate::cluster::Cluster;
 use crate::commands::test::Harness;
 use crate::traffic::Flow;
 use anyhow::{ensure, Result};
-use std::thread;
 
 const MESSAGES: u64 = 50;
 
@@ -75,36 +74,30 @@ fn libfabric(
         client: format!("{command} -P {port} {SERVER}"),
         flows: [Flow::new(10, size); 2],
     };
-    let run = || service.run(cluster).map(drop);
     match endpoint {
-        "rdm" => without_disconnection(cluster, run),
-        _ => run(),
+        "rdm" => by_rdma(cluster, service.flows, || rxm(cluster, &service)),
+        _ => service.run(cluster).map(drop),
     }
 }
 
-/// Runs `work`, whose ends connect once through rdma_cm, and keeps each from hearing the other go.
-///
-/// On hearing that, rxm destroys its QP before it polls again, and so can lose the peer's last
-/// message. The first message is held back until the connection stands and the CM can be cut off.
-fn without_disconnection(cluster: &Cluster, work: impl FnOnce() -> Result<()>) -> Result<()> {
-    let server = &cluster.nodes[0];
-    let counters = "/sys/class/infiniband/ferro0/ports/1/hw_counters";
-    let refusals = || numbers(server, counters, ["tx_rnr_naks"]);
-    let before = refusals()?;
-    let release = || {
-        eventually(|| {
-            ensure!(refusals()? != before, "the client has sent nothing");
-            Ok(())
-        })?;
-        server.shell("ferro-fault --clear drop class=cm").map(drop)
+/// When its peer disconnects, rxm destroys the QP before it polls again, and then misses the
+/// completions that went with it. An end may fail or hang only if the provider shows just that.
+fn rxm(cluster: &Cluster, service: &Service) -> Result<()> {
+    let start = |node: usize, line: &str| {
+        let script = format!("FERRO_EXPLAIN=1 {line} 2>&1 && echo finished");
+        cluster.nodes[node].start(["sh", "-c", &script])
     };
-    let held = || {
-        thread::scope(|scope| {
-            let release = scope.spawn(release);
-            work().and(release.join().expect("the release does not panic"))
-        })
-    };
-    with_faults(server, "ferro-fault rnr node=0", held).map(drop)
+    let server = start(0, &service.server)?;
+    cluster.nodes[0].shell(&service.ready)?;
+    for mut end in [start(1, &service.client)?, server] {
+        let outcomes = ["finished", "with successful completions unpolled"];
+        if end.await_any(&outcomes, LIMIT)? != outcomes[0] {
+            println!(
+                "libfabric destroyed a QP with completions unpolled, as clients.rst describes"
+            );
+        }
+    }
+    Ok(())
 }
 
 /// Runs the example job with a rank on each node.

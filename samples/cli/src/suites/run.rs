@@ -150,8 +150,7 @@ fn timeout(caller: &Caller) -> Result<()> {
         .read(true)
         .write(true)
         .open(caller.file("fifo"))?;
-    let script = "ferro-await --timeout 1 listener 9
-        ibv_rc_pingpong -s 300000 & ferro-await listener 18515; ibv_rc_pingpong -s 300000 localhost";
+    let script = "ibv_rc_pingpong -s 300000 & ferro-await listener 18515; ibv_rc_pingpong -s 300000 localhost";
     let options = [
         "--timeout",
         "10",
@@ -164,7 +163,6 @@ fn timeout(caller: &Caller) -> Result<()> {
     says(
         &ended.with_status(124)?.stderr,
         &[
-            "ferro-await: waited 1 s on node0 for a listener on TCP port 9",
             "timed out after 10 s; still running on node0",
             "send of 300000 bytes",
             "has waited",
@@ -176,11 +174,13 @@ fn timeout(caller: &Caller) -> Result<()> {
 /// node1's status is that of a timeout, which must not pass for one.
 fn failure_ends_the_others(caller: &Caller) -> Result<()> {
     let script = "[ $FERRO_NODE = 0 ] && exec sleep 9999
+        ferro-await --timeout 1 listener 9
         echo '<4>WARNING: made up by the test' >/dev/kmsg; exit 124";
     let ended = caller.run(&["--nodes", "2", "--sm=static", "sh", "-c", script], b"")?;
     says(
         &ended.with_status(124)?.stderr,
         &[
+            "ferro-await: waited 1 s on node1 for a listener on TCP port 9",
             "the command failed on node1 with status 124, so it is killed on node0",
             "WARNING: made up by the test",
         ],

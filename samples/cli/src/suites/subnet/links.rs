@@ -19,8 +19,7 @@ pub fn ready(cluster: &Cluster) -> Result<()> {
             &format!("opensm {}\n", u8::from(host == 1)),
         ])?;
     }
-    reachable(cluster)?;
-    // A hardware address ends in its port's GUID.
+    // The peers are known before any ping. A hardware address ends in its port's GUID.
     Printout::of(
         &cluster.nodes[1],
         "ip -4 neighbour | sed 's/lladdr.*:00:00:0/at /'",
@@ -29,7 +28,7 @@ pub fn ready(cluster: &Cluster) -> Result<()> {
         "198.51.100.1 dev ib0 at 1:01",
         "203.0.113.1 dev ib1 at 1:02",
     ])?;
-    Ok(())
+    reachable(cluster)
 }
 
 fn reachable(cluster: &Cluster) -> Result<()> {
