@@ -178,7 +178,7 @@ layout! {
 }
 
 /// The sizes of the tables that attributes index.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug)]
 pub struct Tables {
     /// Ports of the device.
     pub ports: u8,

@@ -87,7 +87,7 @@ impl AddressVector {
 }
 
 /// Refuses a source GID that has no GUID. The core refuses an entry of zeros, but on InfiniBand an
-/// empty one has the subnet prefix.
+/// empty one may have the subnet prefix.
 ///
 /// # Safety
 ///

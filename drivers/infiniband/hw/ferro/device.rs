@@ -157,7 +157,10 @@ impl<'a> rdma::Driver for Ferro<'a> {
             index: index.try_into()?,
             ..Default::default()
         };
-        Ok(self.0.control.run(command)?.bytes)
+        let gid = self.0.control.run(command)?.bytes;
+        // The core knows an empty entry by its zeros, but takes the subnet prefix from the last.
+        let is_hidden = gid.ends_with(&[0; 8]) && index + 1 < self.0.info.gids.into();
+        Ok(if is_hidden { Gid::default() } else { gid })
     }
 
     fn query_pkey(&self, port: u32, index: u16) -> Result<u16> {
@@ -166,7 +169,11 @@ impl<'a> rdma::Driver for Ferro<'a> {
             index,
             ..Default::default()
         };
-        Ok(self.0.control.run(command)?.value)
+        match self.0.control.run(command) {
+            // libibumad lists no adapter whose P_Keys cannot be read.
+            Err(_) if self.0.control.is_dead() => Ok(0),
+            result => Ok(result?.value),
+        }
     }
 
     fn modify_port_capabilities(&self, port: u32, set: u32, clear: u32) -> Result {

@@ -27,7 +27,7 @@ const WANTED: [&str; 7] = [
     "infiniband.mad.mgmtclass == 3 && infiniband.mad.method == 0x81 && infiniband.pathrecord.dlid == 1 && infiniband.pathrecord.slid == 2",
     "infiniband.lrh.slid == 2 && infiniband.cm.req.serviceid.dport == 7174",
     "infiniband.lrh.slid == 1 && infiniband.cm.rep.localqpn",
-    "infiniband.lrh.dlid >= 0xc000 && infiniband.grh && arp.dst.proto_ipv4 == 198.51.100.1",
+    "infiniband.lrh.dlid >= 0xc000 && infiniband.grh && arp.opcode == 1 && arp.dst.proto_ipv4 == 198.51.100.0/30",
     "infiniband.bth.opcode == 6 && infiniband.reth.dmalen == 65536",
 ];
 

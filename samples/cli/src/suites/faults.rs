@@ -191,7 +191,10 @@ fn fatal(cluster: &Cluster) -> Result<()> {
         node.shell(wait)?;
         eventually(|| says(&node.run(["rdma", "link"])?, &["state DOWN"; 2]))?;
         says(&node.run(["ibstat"])?, &["State: Down"; 2])?;
-        says(&node.run(["ibv_devinfo"])?, &["PORT_DOWN"; 2])
+        says(
+            &node.shell("! ibv_devinfo 2>&1")?,
+            &["the device has failed"],
+        )
     })
 }
 

@@ -4,7 +4,7 @@
 
 use super::{
     attributes::to_device,
-    validate::{Caller, Proposal, Refusal},
+    validate::{Caller, Proposal, Reason},
     Qp, Queues,
 };
 use crate::{ah::saturate, device::Ferro};
@@ -25,14 +25,14 @@ const ATTEMPTS: usize = 3;
 pub(super) struct Attempt {
     mask: QpMask,
     core_mask: QpMask,
-    refusal: Option<Refusal>,
+    reason: Option<Reason>,
 }
 
-fn explain(refusal: &Refusal) -> user::Refusal {
+fn explain(reason: &Reason) -> user::Refusal {
     let mut reply = user::Refusal::default();
     if let Some(mut out) = NullTerminatedFormatter::new(&mut reply.text) {
         // Text that does not fit is better cut than lost.
-        let _ = write!(out, "{refusal}");
+        let _ = write!(out, "{reason}");
     }
     reply
 }
@@ -41,10 +41,10 @@ impl Attempt {
     pub(super) fn describe(&self, details: &Details) -> Result {
         details.hex(c"user_mask", self.mask.0)?;
         details.hex(c"core_mask", self.core_mask.0)?;
-        self.refusal.map_or(Ok(()), |refusal| {
+        self.reason.map_or(Ok(()), |reason| {
             details.text(
                 c"refused",
-                CStr::from_bytes_until_nul(&explain(&refusal).text).map_err(|_| EINVAL)?,
+                CStr::from_bytes_until_nul(&explain(&reason).text).map_err(|_| EINVAL)?,
             )
         })
     }
@@ -86,37 +86,37 @@ impl Qp<'_> {
             .map(|udata| udata.exchange_nothing())
             .transpose()?;
 
-        let refusal = match self.apply_if_valid(&mut proposal, QpMask(request.core_mask.0))? {
-            Ok(()) => return Ok(()),
-            Err(refusal) => refusal,
+        let Some(reason) = self.apply_if_valid(&mut proposal, QpMask(request.core_mask.0))? else {
+            return Ok(());
         };
         // A provider asks for the reason by leaving room for it. The copy can wait in a page fault
         // for as long as the caller likes, so no lock is held.
         if let Some(udata) = &request.udata {
-            udata.reply(&explain(&refusal))?;
+            udata.reply(&explain(&reason))?;
         }
-        Err(refusal.errno())
+        Err(reason.refusal.errno())
     }
 
-    /// Judges the proposal by the QP's present state. The outer error is the device's.
-    fn apply_if_valid(
-        &self,
-        proposal: &mut Proposal,
-        core_mask: QpMask,
-    ) -> Result<Result<(), Refusal>> {
+    /// Judges the proposal by the QP's present state, and returns the reason if it is refused.
+    fn apply_if_valid(&self, proposal: &mut Proposal, core_mask: QpMask) -> Result<Option<Reason>> {
+        let tables = self.handle.hca.info.tables();
         let mut last_attempt = self.last_attempt.lock();
         for _ in 0..ATTEMPTS {
             proposal.from = QpState::from_raw(self.attributes()?.state).ok_or(EIO)?;
-            let verdict = proposal.validate(self.handle.hca.info.tables());
+            let verdict = proposal.validate(tables);
+            let reason = verdict.err().map(|refusal| Reason {
+                refusal,
+                proposal: *proposal,
+                tables,
+            });
             *last_attempt = Some(Attempt {
                 mask: proposal.mask,
                 core_mask,
-                refusal: verdict.err(),
+                reason,
             });
-            match verdict.map(|to| self.apply(proposal, to)) {
-                Ok(Err(EAGAIN)) => {}
-                Ok(applied) => return applied.map(Ok),
-                Err(refusal) => return Ok(Err(refusal)),
+            match verdict.map_or(Ok(()), |to| self.apply(proposal, to)) {
+                Err(EAGAIN) => {}
+                result => return result.map(|()| reason),
             }
         }
         Err(EIO)

@@ -21,7 +21,7 @@ pub(super) enum Caller {
 }
 
 /// A modification, with the state that it finds the QP in.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy)]
 pub(super) struct Proposal {
     pub(super) caller: Caller,
     pub(super) qp_type: QpType,
@@ -35,8 +35,6 @@ pub(super) struct Proposal {
 /// Everything that is wrong with a modification.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Refusal {
-    proposal: Proposal,
-    tables: Tables,
     to: QpState,
     no_such_transition: bool,
     unsupported: QpMask,
@@ -52,8 +50,6 @@ impl Proposal {
             QpState::from_raw(self.attributes.state).filter(|_| self.mask.contains(QpMask::STATE));
         let to = requested.unwrap_or(self.from);
         let sound = Refusal {
-            proposal: *self,
-            tables,
             to,
             no_such_transition: false,
             unsupported: QpMask::NONE,
@@ -116,20 +112,32 @@ impl Refusal {
     }
 }
 
-impl fmt::Display for Refusal {
+/// A refusal, with what it takes to put it into words.
+#[derive(Clone, Copy)]
+pub(super) struct Reason {
+    pub(super) refusal: Refusal,
+    pub(super) proposal: Proposal,
+    pub(super) tables: Tables,
+}
+
+impl fmt::Display for Reason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let proposal = &self.proposal;
-        write!(f, "{} {} -> {}", proposal.qp_type, proposal.from, self.to)?;
+        let (refusal, proposal) = (&self.refusal, &self.proposal);
+        write!(
+            f,
+            "{} {} -> {}",
+            proposal.qp_type, proposal.from, refusal.to
+        )?;
         let mut separator = ':';
-        if self.no_such_transition {
+        if refusal.no_such_transition {
             f.write_str(": no such transition")?;
             separator = ';';
         }
         let faults = [
-            ("unsupported", self.unsupported),
-            ("missing", self.missing),
-            ("unexpected", self.unexpected),
-            ("out of range", self.out_of_range),
+            ("unsupported", refusal.unsupported),
+            ("missing", refusal.missing),
+            ("unexpected", refusal.unexpected),
+            ("out of range", refusal.out_of_range),
         ];
         for (fault, attributes) in faults
             .iter()
@@ -139,7 +147,7 @@ impl fmt::Display for Refusal {
             separator = ';';
         }
         separator = ':';
-        for (_, field) in proposal.out_of_range(self.out_of_range, self.tables) {
+        for (_, field) in proposal.out_of_range(refusal.out_of_range, self.tables) {
             write!(f, "{separator} {field}")?;
             separator = ';';
         }

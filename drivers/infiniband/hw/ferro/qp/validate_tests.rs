@@ -2,7 +2,7 @@
 
 //! Holds the driver's validation against Linux's own table.
 
-use super::{Caller, Proposal};
+use super::{Caller, Proposal, Reason};
 use ferro_abi::{
     qp::{Path, QpAttributes, QpMask, QpState, QpType, Tables},
     transition::{inert, rule},
@@ -104,7 +104,12 @@ fn compare(caller: Caller) -> Result<(u32, u32)> {
 
 fn reason(proposal: &Proposal) -> Result<CString> {
     let refusal = proposal.validate(TABLES).err().ok_or(EINVAL)?;
-    CString::try_from_fmt(format_args!("{refusal}"))
+    let reason = Reason {
+        refusal,
+        proposal: *proposal,
+        tables: TABLES,
+    };
+    CString::try_from_fmt(format_args!("{reason}"))
 }
 
 #[kunit_tests(ferro_modify_qp)]

@@ -27,6 +27,7 @@ pub struct Domain {
 pub struct Region {
     pub mr: Mr,
     pub arena: usize,
+    is_pinned_writable: bool,
 }
 
 pub struct Window {
@@ -36,6 +37,10 @@ pub struct Window {
 
 fn refusal_of(access: Access) -> Option<i32> {
     (lets_peers_write(access) && !access.contains(Access::LOCAL_WRITE)).then_some(EINVAL)
+}
+
+fn pins_writable(access: Access) -> bool {
+    lets_peers_write(access) || access.intersects(Access::LOCAL_WRITE | Access::MW_BIND)
 }
 
 impl Worker<'_> {
@@ -107,7 +112,11 @@ impl Worker<'_> {
         let mr = domain.pd.register(memory, access);
         if let Some(mr) = self.verb("reg_mr", refusal_of(access), mr)? {
             self.add_grant(mr.lkey(), domain.id, arena, memory, access, Holder::Region)?;
-            self.regions.push(Region { mr, arena });
+            self.regions.push(Region {
+                mr,
+                arena,
+                is_pinned_writable: pins_writable(access),
+            });
         }
         Ok(())
     }
@@ -140,14 +149,23 @@ impl Worker<'_> {
     }
 
     pub fn reregister(&mut self) -> Result<()> {
-        let Some(Region { mut mr, arena }) = self.take_region() else {
+        let Some(Region {
+            mut mr,
+            arena,
+            mut is_pinned_writable,
+        }) = self.take_region()
+        else {
             return Ok(());
         };
         let (key, changes) = (mr.lkey(), self.rng.u8(1..8));
         let domain = (changes & 1 != 0).then(|| self.any_pd());
         let memory = (changes & 2 != 0).then(|| self.any_slice(arena));
         let access = (changes & 4 != 0).then(|| self.most_of(ALL_RIGHTS));
-        let refusal = (access.and_then(refusal_of)).or(self.keys.has_windows(key).then_some(EBUSY));
+        let lacks_pin =
+            memory.is_none() && !is_pinned_writable && access.is_some_and(pins_writable);
+        let refusal = (access.and_then(refusal_of))
+            .or(lacks_pin.then_some(EACCES))
+            .or(self.keys.has_windows(key).then_some(EBUSY));
         let outcome = mr.reregister(domain.as_ref().map(|d| &d.pd), memory.as_ref(), access);
         if self.verb("rereg_mr", refusal, outcome)?.is_some() {
             let old = self.keys.get(key).expect("a region has a grant").clone();
@@ -157,17 +175,24 @@ impl Worker<'_> {
                 access.unwrap_or(old.access),
             );
             self.add_grant(mr.lkey(), pd, arena, &mr, access, Holder::Region)?;
+            if memory.is_some() {
+                is_pinned_writable = pins_writable(access);
+            }
         }
-        self.regions.push(Region { mr, arena });
+        self.regions.push(Region {
+            mr,
+            arena,
+            is_pinned_writable,
+        });
         Ok(())
     }
 
     pub fn deregister(&mut self) -> Result<()> {
-        let Some(Region { mr, arena }) = self.take_region() else {
+        let Some(region) = self.take_region() else {
             return Ok(());
         };
-        let key = mr.lkey();
-        let kept = mr.deregister().err();
+        let key = region.mr.lkey();
+        let kept = region.mr.deregister().err();
         let is_busy = self.keys.has_windows(key);
         ensure!(
             kept.is_some() == is_busy,
@@ -178,7 +203,7 @@ impl Worker<'_> {
             if is_busy { "refused" } else { "done" }
         ));
         match kept {
-            Some(mr) => self.regions.push(Region { mr, arena }),
+            Some(mr) => self.regions.push(Region { mr, ..region }),
             None => self.keys.remove(key),
         }
         Ok(())

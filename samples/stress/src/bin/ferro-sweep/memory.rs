@@ -125,7 +125,7 @@ fn new_access(rig: &Loopback, trial: &Trial) -> Result<()> {
         ensure!(is_writable()? == wanted, "writable should be {wanted}");
         Ok(())
     };
-    let change = |mr: &mut Mr| mr.reregister(None, None, Some(ALL_RIGHTS));
+    let change = |mr: &mut Mr| mr.reregister(None, Some(&memory), Some(ALL_RIGHTS));
     reregister(trial, mr, change, || is(false), || is(true))
 }
 

@@ -7,7 +7,7 @@
 //! - `start`: starts it. Both ends must be connected.
 //! - `stream`, `disk`: waits until that has checked some more data.
 //! - `lose-peer`: waits for the stream to fail while the device lives, and destroys it.
-//! - `lose-device`: waits for `DEVICE_FATAL`, and goes on using the stream's rings.
+//! - `lose-device`: waits for `DEVICE_FATAL` and a failed poll, and goes on using the rings.
 //! - `bury`: uses them once more, checks that nothing was written since, and destroys them.
 
 use crate::disk::Disk;
@@ -84,6 +84,7 @@ impl Load {
             }
             ("lose-device", "") => {
                 self.until("DEVICE_FATAL", |load| load.stream()?.has_died())?;
+                self.until("polling's end", |load| Ok(load.stream()?.has_dead_cq))?;
                 self.remains = self.stream.take().map(Remains::of).transpose()?;
             }
             ("bury", "") => self.remains.take().context("nothing has died")?.bury()?,

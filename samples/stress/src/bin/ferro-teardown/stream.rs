@@ -35,6 +35,8 @@ pub struct Stream {
     pub received: u64,
     /// The status of the first request that failed.
     pub failure: Option<Status>,
+    /// Whether polling has failed, as it must once the device is gone.
+    pub has_dead_cq: bool,
 }
 
 impl Stream {
@@ -63,6 +65,7 @@ impl Stream {
             rounds: 0,
             received: 0,
             failure: None,
+            has_dead_cq: false,
         };
         crate::flood::connect(&stream.context, &stream.idle, stream.idle.number())?;
         (0..RECEIVES.into()).try_for_each(|slot| stream.post_receive(slot))?;
@@ -105,8 +108,16 @@ impl Stream {
 
     /// Checks what has completed, and starts a round if none is under way. It never waits.
     pub fn step(&mut self) -> Result<()> {
-        while let Some(done) = self.cq.poll()? {
-            self.on_completion(done)?;
+        loop {
+            match self.cq.poll() {
+                Ok(Some(done)) => self.on_completion(done)?,
+                Ok(None) => break,
+                Err(error) if error.errno == errno::EIO => {
+                    self.has_dead_cq = true;
+                    return Ok(());
+                }
+                Err(error) => return Err(error.into()),
+            }
         }
         if self.is_under_way || self.failure.is_some() {
             return Ok(());
@@ -154,7 +165,11 @@ impl Stream {
             .post_recv(&[RecvWr::new(0, self.inbox.sge(0, BYTES))])?;
         self.post_receive(0)?;
         self.cq.arm(false)?;
-        self.cq.poll_many(u16::MAX >> 8)?;
+        let polled = self.cq.poll().map_err(|error| error.errno);
+        ensure!(
+            polled == Err(errno::EIO),
+            "polling gave {polled:?}, not EIO"
+        );
         Ok(self.context.clock()?)
     }
 }
