@@ -143,7 +143,14 @@ fn deleted_kernel_source() -> Result<()> {
             rm -rf "${tree%/*}"/$deletion
             /ferro/src/scripts/setup/kernel stock; ls "${tree%/*}/source/Makefile"
         done"#;
-    output_of(Command::new("unshare").args(["--mount", "sh", "-ec", script])).map(drop)
+    output_of(Command::new("unshare").args([
+        "--mount",
+        "--propagation=unchanged",
+        "sh",
+        "-ec",
+        script,
+    ]))
+    .map(drop)
 }
 
 fn unsupported_rdma_core() -> Result<()> {

@@ -2,7 +2,8 @@
 
 //! A user without privileges who misuses rings, doorbells, keys and limits harms only themselves.
 
-use super::checked;
+use super::{checked, service::with_faults};
+use crate::cluster::Cluster;
 use crate::commands::test::Harness;
 use anyhow::{ensure, Context, Result};
 use std::time::Duration;
@@ -11,11 +12,23 @@ const LIMIT: Duration = Duration::from_secs(2 * 3600);
 
 pub fn cases(harness: &mut Harness) -> Result<()> {
     misuse(harness, "misuse/node0", "");
+    harness.guest_case("slow-commands/node0", &checked::unmanaged(), slow_commands);
     Ok(())
 }
 
 pub fn soak(harness: &mut Harness) -> Result<()> {
     misuse(harness, "long-misuse/node0", " --long");
+    Ok(())
+}
+
+/// Slow commands widen the race: the window is made after the deregistration has begun, and bound
+/// before the device gets to that.
+fn slow_commands(cluster: &Cluster) -> Result<()> {
+    let node = &cluster.nodes[0];
+    let order = "ferro-fault 'hang-command node=0 command=create-region every=1 time=50ms' \
+        'hang-command node=0 command=destroy every=1 time=100ms'";
+    let race = || node.run(["ferro-unprivileged", "bind-during-deregistration"]);
+    print!("{}", with_faults(node, order, race)?.0);
     Ok(())
 }
 

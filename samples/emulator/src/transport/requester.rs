@@ -118,7 +118,9 @@ impl Requester {
     pub fn wait(&self, settings: &Settings) -> Option<Wait> {
         Some(Wait {
             request: self.started.front()?.request,
-            since: self.waiting_since?,
+            since: self
+                .waiting_since
+                .filter(|_| settings.service.is_reliable())?,
             peer_not_ready: self.peer_not_ready,
             is_endless: match self.peer_not_ready {
                 true => settings.attributes.rnr_retry == RNR_RETRY_FOR_EVER,

@@ -14,17 +14,18 @@ use ferro_abi::{
 };
 use ferro_stress::loopback::{Loopback, ALL_RIGHTS};
 use ferro_verbs::{Memory, MwType, Pd, QpType, Remote, PAGE};
-use std::{sync::mpsc, thread};
+use std::{sync::mpsc, thread, time::Duration};
 
-/// Each round registers a region, hands out its key, and deregisters it when told to. One that a
-/// window holds goes at the next word. Returns how many did.
-fn deregister(pd: &Pd, keys: &mpsc::Sender<Remote>, go: &mpsc::Receiver<()>) -> Result<u32> {
+/// Each round registers a region, hands out its key, and deregisters it after the delay that it is
+/// sent. One that a window holds goes at the next message. Returns how many did.
+fn deregister(pd: &Pd, keys: &mpsc::Sender<Remote>, go: &mpsc::Receiver<Duration>) -> Result<u32> {
     let mut refusals = 0;
     loop {
         let region = pd.register(&Memory::new(PAGE)?, ALL_RIGHTS)?;
-        if keys.send(region.at(0)).is_err() || go.recv().is_err() {
+        let Some(delay) = keys.send(region.at(0)).ok().and_then(|()| go.recv().ok()) else {
             return Ok(refusals);
-        }
+        };
+        thread::sleep(delay);
         let kept = region.deregister().err();
         refusals += u32::from(kept.is_some());
         go.recv()?;
@@ -36,14 +37,14 @@ pub fn bind_during_deregistration(setting: &Setting) -> Result<String> {
     let context = ferro_verbs::Context::open(None)?;
     let pd = context.lease_pd()?;
     let user = User::on(Loopback::on(pd.share().here(), context)?)?;
-    let rounds = if setting.is_long { 1000 } else { 60 };
+    let rounds = if setting.is_long { 1000 } else { 4 };
     let refusals = thread::scope(|scope| {
         let ((give_key, keys), (go, told), shared) = (mpsc::channel(), mpsc::channel(), pd.share());
         let other = scope.spawn(move || deregister(&shared.here(), &give_key, &told));
-        for _ in 0..rounds {
+        for round in 0..rounds {
             let (end, _peer) = user.pair(QpType::RC, false)?;
             let target = keys.recv()?;
-            go.send(())?;
+            go.send(Duration::from_millis(round % 4 * 5))?;
             let window = user.rig.pd.alloc_mw(MwType::TYPE_2)?;
             let bind = Bind {
                 address: target.addr,
@@ -56,7 +57,7 @@ pub fn bind_during_deregistration(setting: &Setting) -> Result<String> {
             user.send(&end, &send_entry(header(SendOpcode::BindWindow, bind), &[]));
             end.completion(Queue::Send)?;
             drop(window);
-            go.send(())?;
+            go.send(Duration::ZERO)?;
         }
         drop((keys, go));
         other.join().expect("the thread does not panic")
