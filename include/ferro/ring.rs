@@ -41,8 +41,8 @@ pub enum Word {
     DeviceIndex = 64,
     /// Not zero while the device needs no doorbell for this ring.
     DoorbellOff = 68,
-    /// Not zero once a user's completion queue will get no more entries, because the device has
-    /// died or is being removed. The driver writes this one.
+    /// Not zero once a user's completion queue is not worth waiting on, because the device has died
+    /// or is being removed. The driver writes this one, on removal while the device still runs.
     Failed = 72,
 }
 

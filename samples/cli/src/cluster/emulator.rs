@@ -18,7 +18,7 @@ use std::thread;
 use std::time::Duration;
 
 /// The emulator waits for nothing, so this is reached only if it has been stopped.
-const ANSWER_LIMIT: Duration = Duration::from_secs(60);
+const ANSWER_LIMIT: Duration = Duration::from_secs(15);
 
 pub struct Emulator {
     pub(super) process: Process,

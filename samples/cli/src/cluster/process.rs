@@ -3,7 +3,9 @@
 //! A host process that must keep running for as long as its cluster does.
 
 use anyhow::{anyhow, ensure, Context, Error, Result};
-use rustix::process::{kill_process, Pid, Signal};
+use rustix::event::{poll, PollFd, PollFlags, Timespec};
+use rustix::io::retry_on_intr;
+use rustix::process::{kill_process, pidfd_open, Pid, PidfdFlags, Signal};
 use std::fs::{self, File};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
@@ -11,6 +13,11 @@ use std::process::{Child, ChildStdout, Command, Stdio};
 use std::sync::Mutex;
 
 const LOG_LINES_SHOWN: usize = 30;
+/// After this long, a process that was asked to end is killed.
+const TERMINATION_LIMIT: Timespec = Timespec {
+    tv_sec: 30,
+    tv_nsec: 0,
+};
 
 pub struct Process {
     name: String,
@@ -70,6 +77,11 @@ impl Process {
         self.alive()?;
         let mut child = self.child.lock().unwrap();
         kill_process(Pid::from_child(&child), Signal::TERM)?;
+        let process = pidfd_open(Pid::from_child(&child), PidfdFlags::empty())?;
+        let mut exit = [PollFd::new(&process, PollFlags::IN)];
+        if retry_on_intr(|| poll(&mut exit, Some(&TERMINATION_LIMIT)))? == 0 {
+            child.kill()?;
+        }
         let status = child.wait()?;
         ensure!(status.success(), "{} ended ({status})", self.name);
         Ok(())

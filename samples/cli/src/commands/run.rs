@@ -29,7 +29,7 @@ const TICK: Duration = Duration::from_millis(100);
 /// How long the other nodes have to finish once the command has failed on one.
 const GRACE: Duration = Duration::from_secs(5);
 /// How long a killed command has to die, and a run that has timed out to say what it knows.
-const LAST_WORDS: Duration = Duration::from_secs(30);
+const LAST_WORDS: Duration = Duration::from_secs(60);
 
 /// Runs `argv` on every node, and returns the first non-zero status.
 pub fn run(options: &Options, argv: Vec<OsString>) -> Result<u8> {
@@ -62,13 +62,15 @@ fn session(options: &Options, argv: Vec<OsString>, is_shell: bool) -> Result<u8>
     let is_whole = outcome.as_ref().is_ok_and(|outcome| outcome.is_whole);
     let _watchdog = watchdog.filter(|_| !is_whole);
     let reported = report(&cluster, is_whole && !is_shell);
-    let status = outcome?.status;
     let checked = match is_whole {
+        // The error has the kernel's last words.
+        _ if outcome.is_err() => Ok(()),
         true => cluster.check(),
         // The command may still be running, and the guest in no state to answer.
         false => cluster.nodes.iter().try_for_each(Node::check_console),
     };
     let captured = cluster.finish_capture().map(|notes| show(notes, "\n"));
+    let status = outcome?.status;
     let results = [checked, reported, captured];
     let errors = Vec::from_iter(results.into_iter().filter_map(Result::err));
     show(errors.iter().map(|error| format!("{error:#}")), "\n");
@@ -128,7 +130,8 @@ struct Outcome {
 struct Failure {
     node: usize,
     status: u8,
-    time: Instant,
+    /// When the others are killed, and after that, when they are given up on.
+    deadline: Instant,
     others_killed: bool,
 }
 
@@ -156,7 +159,7 @@ fn attend(cluster: &Cluster, nodes: &[Node], spawn: &Spawn, options: &Options) -
                 failure = failure.or((status != 0).then(|| Failure {
                     node,
                     status,
-                    time: Instant::now(),
+                    deadline: Instant::now() + GRACE,
                     others_killed: false,
                 }));
             }
@@ -194,7 +197,9 @@ fn attend(cluster: &Cluster, nodes: &[Node], spawn: &Spawn, options: &Options) -
 impl Failure {
     /// Kills the other nodes' commands after the grace. False once they have had time to die.
     fn end_others(&mut self, running: &BTreeMap<usize, Job>) -> bool {
-        if self.time.elapsed() > GRACE && !std::mem::replace(&mut self.others_killed, true) {
+        let now = Instant::now();
+        let kills = now > self.deadline && !std::mem::replace(&mut self.others_killed, true);
+        if kills {
             let (node, status, names) = (self.node, self.status, names(running));
             let line = format!(
                 "the command failed on node{node} with status {status}, so it is killed on \
@@ -203,7 +208,11 @@ impl Failure {
             show([line], "\n");
             running.values().for_each(|job| job.send(Message::Kill));
         }
-        self.time.elapsed() < GRACE + LAST_WORDS
+        // A command's exit comes after its output, which a slow reader may be holding up.
+        if kills || (self.others_killed && streams::is_writing()) {
+            self.deadline = now + LAST_WORDS;
+        }
+        now <= self.deadline
     }
 }
 

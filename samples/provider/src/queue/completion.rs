@@ -38,7 +38,7 @@ impl CompletionQueue {
         Ok(count)
     }
 
-    /// The error comes after the last completion, which may have been written since the first look.
+    /// A dead device's last completion may have been written since the first look, and comes first.
     #[cold]
     fn after_failure(&self) -> Result<u32> {
         let failed = format_args!("the device has failed or has been removed");

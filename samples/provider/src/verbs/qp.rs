@@ -11,7 +11,7 @@ use crate::{
     sys,
 };
 use ferro_abi::{
-    qp::{QpAttributes, QpMask, QpState, Tables},
+    qp::{QpMask, QpState, Tables},
     range::OutOfRange,
     user::Refusal,
 };
@@ -157,10 +157,10 @@ pub unsafe extern "C" fn modify(
     match outcome {
         Ok(()) if new_state == Some(sys::IBV_QPS_RESET) => qp.start_over(),
         Err(error) if explaining => {
-            // SAFETY: The verbs contract: the attributes and the QP's context are alive.
-            let (attributes, context) = unsafe { (&*attributes, (*handle).context) };
-            // SAFETY: As above.
-            let field = || out_of_range(attributes, mask, unsafe { context::tables(context) }?);
+            // SAFETY: By the verbs contract the QP and its context are alive, and the program has
+            // set the attributes that the mask names.
+            let field =
+                || unsafe { out_of_range(attributes, mask, context::tables((*handle).context)?) };
             let line = explain::refused_modify(qp.number(), mask, error, &reply.private, field);
             complain(format_args!("{line}"));
         }
@@ -170,23 +170,33 @@ pub unsafe extern "C" fn modify(
 }
 
 /// The first value that is out of range, of the kinds that ib_core checks before the driver can.
-fn out_of_range(given: &sys::ibv_qp_attr, mask: QpMask, tables: Tables) -> Option<OutOfRange> {
-    let byte = |value: u32| value.try_into().unwrap_or(u8::MAX);
-    let attributes = QpAttributes {
-        state: byte(given.qp_state),
-        port: given.port_num,
-        path: address::path(&given.ah_attr),
-        alternate_path: address::path(&given.alt_ah_attr),
-        ..Default::default()
+///
+/// # Safety
+///
+/// The fields of `given` that `mask` names are initialized. No other is read.
+unsafe fn out_of_range(
+    given: *const sys::ibv_qp_attr,
+    mask: QpMask,
+    tables: Tables,
+) -> Option<OutOfRange> {
+    let check = OutOfRange::check;
+    let (states, ports) = (|| 0..QpState::ALL.len() as u32, || tables.port_numbers());
+    let path = |given, prefix| Some(address::path(given).out_of_range(tables)?.within(prefix));
+    // SAFETY: Each arm reads only fields of its own attribute, and runs only if the mask has that.
+    let check_attribute = |attribute| unsafe {
+        match mask & attribute {
+            QpMask::STATE => check("qp_state", (*given).qp_state, states()),
+            QpMask::CUR_STATE => check("cur_qp_state", (*given).cur_qp_state, states()),
+            QpMask::PORT => check("port_num", (*given).port_num.into(), ports()),
+            QpMask::AV => path(&(*given).ah_attr, "ah_attr."),
+            QpMask::ALT_PATH => check("alt_port_num", (*given).alt_port_num.into(), ports())
+                .or(path(&(*given).alt_ah_attr, "alt_ah_attr.")),
+            _ => None,
+        }
     };
-    let checked = QpMask::STATE | QpMask::PORT | QpMask::AV | QpMask::ALT_PATH;
-    let states = 0..QpState::ALL.len() as u32;
-    let assumed = OutOfRange::check("cur_qp_state", given.cur_qp_state, states);
-    let alternate = OutOfRange::check("alt_port_num", given.alt_port_num, tables.port_numbers());
-    let first = attributes.out_of_range(mask & checked, tables).next();
-    (first.map(|(_, field)| field))
-        .or(assumed.filter(|_| mask.contains(QpMask::CUR_STATE)))
-        .or(alternate.filter(|_| mask.contains(QpMask::ALT_PATH)))
+    (0..u32::BITS)
+        .map(|place| QpMask(1 << place))
+        .find_map(check_attribute)
 }
 
 pub unsafe extern "C" fn query(

@@ -32,7 +32,8 @@ struct Faults {
 impl Faults {
     fn of(memory: &Memory) -> io::Result<Self> {
         // SAFETY: The call takes no pointer.
-        let fd = unsafe { libc::syscall(libc::SYS_userfaultfd, libc::O_CLOEXEC) };
+        let fd =
+            unsafe { libc::syscall(libc::SYS_userfaultfd, libc::O_CLOEXEC | libc::O_NONBLOCK) };
         if fd < 0 {
             return Err(io::Error::last_os_error());
         }
@@ -72,7 +73,12 @@ impl Faults {
 
     fn expect(&self, page: u64) -> Result<()> {
         let mut message = [0u64; 4];
-        (&self.file).read_exact(message.as_mut_bytes())?;
+        wait_for("a page fault", || {
+            match (&self.file).read(message.as_mut_bytes()) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(None),
+                read => Ok(Some(read?)),
+            }
+        })?;
         ensure!(
             message[2] == self.address(page),
             "the fault was not on page {page}"

@@ -6,8 +6,11 @@ use crate::cluster::{Job, Node};
 use anyhow::Result;
 use ferro_cli::{Message, Spawn, CHUNK};
 use std::io::{self, Read, Write};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc;
 use std::thread;
+
+static WRITERS: AtomicUsize = AtomicUsize::new(0);
 
 /// Why the caller's wait for one node is over.
 pub enum End {
@@ -55,8 +58,15 @@ pub fn start(
 }
 
 pub fn emit(mut stream: impl Write, data: &[u8]) -> io::Result<()> {
-    stream.write_all(data)?;
-    stream.flush()
+    WRITERS.fetch_add(1, Relaxed);
+    let written = stream.write_all(data).and_then(|()| stream.flush());
+    WRITERS.fetch_sub(1, Relaxed);
+    written
+}
+
+/// Whether some output is waiting for the caller to take it.
+pub fn is_writing() -> bool {
+    WRITERS.load(Relaxed) > 0
 }
 
 fn feed(job: &Job, taken: &mpsc::Receiver<()>) {
