@@ -157,10 +157,11 @@ pub unsafe extern "C" fn modify(
     match outcome {
         Ok(()) if new_state == Some(sys::IBV_QPS_RESET) => qp.start_over(),
         Err(error) if explaining => {
-            // SAFETY: By the verbs contract the QP and its context are alive, and the program has
-            // set the attributes that the mask names.
-            let field =
-                || unsafe { out_of_range(attributes, mask, context::tables((*handle).context)?) };
+            let field = || {
+                // SAFETY: By the verbs contract the QP and its context are alive, and the program
+                // has set the attributes that the mask names.
+                unsafe { out_of_range(attributes, mask, context::tables((*handle).context)?) }
+            };
             let line = explain::refused_modify(qp.number(), mask, error, &reply.private, field);
             complain(format_args!("{line}"));
         }
