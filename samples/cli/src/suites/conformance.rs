@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! The tests of `samples/conformance`, on the stock kernel.
+//! The tests of `samples/tests/conformance`, on the stock kernel.
 
 use super::{output_of, tap};
 use crate::commands::test::{Harness, Outcome};
