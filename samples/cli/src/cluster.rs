@@ -89,7 +89,10 @@ impl Cluster {
         shares.sort_by(|a, b| a.guest.cmp(&b.guest));
         shares.dedup_by(|a, b| a.guest == b.guest);
 
-        let faults = Emulator::check_faults(options)?;
+        options.faults.parse(ferro_control::Shape {
+            nodes: options.nodes,
+            ports: options.ports as u8,
+        })?;
         let directory = Directory::new()?;
         let mut stage = paths::script("guest/stage");
         let staged = stage
@@ -128,8 +131,12 @@ impl Cluster {
                 cluster.cm_traces = cluster.on_each(CmTrace::start)?;
             }
         }
-        if let Some(request) = faults {
-            cluster.emulator()?.ask(&request)?;
+        if !options.faults.is_empty() {
+            let faults = options.faults.clone();
+            cluster.emulator()?.ask(&ferro_control::Request::Inject {
+                faults,
+                clear: false,
+            })?;
         }
         Ok(cluster)
     }

@@ -5,7 +5,11 @@
 use crate::bench::options::Plan;
 use crate::commands::package::Wanted;
 use anyhow::{anyhow, bail, ensure, Context, Result};
-use ferro_cli::control::Order;
+use clap::Parser as _;
+use ferro_control::{
+    args::FaultCommandArgs,
+    fault::{values, Faults, Source},
+};
 use lexopt::prelude::*;
 use lexopt::Parser;
 use std::ffi::OsString;
@@ -103,7 +107,7 @@ pub struct Options {
     pub iommu_nodes: Range<usize>,
     pub hca: Hca,
     /// Put in force once the cluster is ready.
-    pub faults: Vec<Order>,
+    pub faults: Faults,
     /// Where `ferro fault` finds the run.
     pub control: Option<PathBuf>,
     pub explain: bool,
@@ -130,7 +134,7 @@ impl Default for Options {
             accelerator: "tcg",
             iommu_nodes: 0..0,
             hca: Hca::Active,
-            faults: Vec::new(),
+            faults: Faults::default(),
             control: None,
             explain: false,
             capture: None,
@@ -148,11 +152,20 @@ pub enum Request {
     Build(Kernel),
     Run(Options, Vec<OsString>),
     Shell(Options),
-    Fault(PathBuf, Vec<Order>),
+    Fault(PathBuf, FaultCommandArgs),
     Demo,
     Bench(Plan),
     Package(Wanted),
     Test(Selection),
+}
+
+#[derive(clap::Parser)]
+#[command(no_binary_name = true)]
+struct FaultOptions {
+    #[arg(long)]
+    control: Option<PathBuf>,
+    #[command(flatten)]
+    command: FaultCommandArgs,
 }
 
 /// Which tests to run.
@@ -181,11 +194,13 @@ impl Request {
             "demo" => parser
                 .next()?
                 .map_or(Ok(Self::Demo), |extra| Err(unexpected(extra))),
-            "fault" => match Order::parse(parser)? {
-                None => Ok(Self::Help),
-                Some((orders, Some(socket))) => Ok(Self::Fault(socket, orders)),
-                Some(_) => bail!("fault needs --control SOCKET, as the run was given it"),
-            },
+            "fault" => {
+                let options = FaultOptions::try_parse_from(parser.raw_args()?)?;
+                let socket = options
+                    .control
+                    .context("fault needs --control SOCKET, as the run was given it")?;
+                Ok(Self::Fault(socket, options.command))
+            }
             "package" => Wanted::parse(parser).map(Self::Package),
             "test" => Self::test(parser, false),
             "soak" => Self::test(parser, true),
@@ -266,9 +281,24 @@ impl Options {
                 Long("no-driver") if options.hca == Hca::Absent => {}
                 Long("no-driver") => options.hca = Hca::Unbound,
                 Long("no-hca") => options.hca = Hca::Absent,
-                Long("fault") => options.faults.push(Order::Fault(parser.value()?.string()?)),
-                Long("faults") => options.faults.push(Order::Plan(parser.value()?.into())),
-                Long("seed") => options.faults.push(Order::Seed(parser.value()?.string()?)),
+                Long("fault") => options
+                    .faults
+                    .sources
+                    .push(Source::Spec(parser.value()?.string()?)),
+                Long("faults") => {
+                    let name = PathBuf::from(parser.value()?);
+                    options
+                        .faults
+                        .sources
+                        .push(Source::read_plan(&name, &crate::paths::of_caller(&name)?)?);
+                }
+                Long("seed") => {
+                    options.faults.seed = Some(values::number(
+                        "the seed",
+                        &parser.value()?.string()?,
+                        0..=u64::MAX,
+                    )?)
+                }
                 Long("control") => options.control = Some(parser.value()?.into()),
                 Long("explain") => options.explain = true,
                 Long("capture") => options.capture = Some(parser.value()?.into()),

@@ -3,15 +3,18 @@
 //! The `ferro-emulator` command.
 
 use anyhow::{bail, ensure, Context, Result};
+use clap::{value_parser, CommandFactory, Parser, ValueEnum};
+use ferro_control::{
+    args::{FaultArgs, Generate},
+    Shape, MAX_NODES, MAX_PORTS, READY_LINE,
+};
 use ferro_emulator::{
-    fabric::{Capture, Fabric, MAX_NODES},
+    fabric::{Capture, Fabric},
     server::{self, Control},
 };
-use lexopt::prelude::*;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use std::{
     fs::{self, File},
-    num::NonZeroU64,
     os::unix::{
         fs::FileTypeExt,
         net::{UnixListener, UnixStream},
@@ -21,97 +24,65 @@ use std::{
     time::SystemTime,
 };
 
-const USAGE: &str = "\
-Usage: ferro-emulator --sm static|none [OPTIONS] SOCKET...
-
-Serves one InfiniBand adapter on each SOCKET to QEMU's vfio-user-pci device, all on one switch.
-Prints \"ready\" once every socket listens, and then the faults that fire and the explanations.
-
-  --sm static       no subnet manager: ports start active, and the Nth socket's port 1 has LID N
-  --sm none         ports start cold, and wait for a subnet manager in a guest
-  --ports 1|2       ports of each adapter (1)
-  --fault SPEC      inject a fault from the start; repeatable
-  --faults FILE     inject those of a plan; repeatable
-  --seed N          the seed of their chances (random)
-  --control SOCKET  take faults on this socket while running; repeatable
-  --explain         say why each completion failed
-  --capture FILE    write every packet to a pcap file
-  --capture-limit MIB
-                    end that file at this size (1024)
-  --check           only read the faults, and print them as specs";
-
-const CAPTURE_MEBIBYTES: u64 = 1024;
-
-#[derive(Default)]
+/// Serve emulated InfiniBand HCAs to QEMU
+///
+/// Serves one HCA on each SOCKET to QEMU's vfio-user-pci device, all on one switch, and prints
+/// "ready" once every socket listens. Faults that fire and explanations go to standard output,
+/// other messages to standard error.
+///
+/// A socket serves one guest at a time. When that guest exits, its links go down, the other guests
+/// go on, and the socket accepts a new guest.
+///
+/// SIGINT or SIGTERM removes the sockets and ends the emulator; running guests find their HCAs
+/// gone. After SIGKILL the sockets stay, and a QEMU 11 with a request under way aborts, or stalls
+/// until its timeout.
+///
+/// installing.rst, in the manual of the package ferro, has the QEMU command line.
+#[derive(Parser)]
+#[command(
+    name = "ferro-emulator",
+    args_override_self = true,
+    verbatim_doc_comment
+)]
 struct Options {
-    static_lids: bool,
+    /// What gives the ports their LIDs
+    #[arg(long, value_name = "MODE", required = true)]
+    sm: Option<SubnetManager>,
+    /// Ports of each HCA, 1 or 2
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    #[arg(value_parser = value_parser!(u8).range(1..=MAX_PORTS.into()))]
     ports: u8,
-    sockets: Vec<PathBuf>,
-    /// The faults, as a request on the control socket would have them.
-    request: Vec<String>,
-    controls: Vec<PathBuf>,
+    #[command(flatten)]
+    faults: FaultArgs,
+    /// Accept `ferro fault` on this socket; repeatable
+    #[arg(long, value_name = "SOCKET")]
+    control: Vec<PathBuf>,
+    /// Say why each completion failed
+    #[arg(long)]
     explain: bool,
+    /// Write every packet to a pcap file
+    #[arg(long, value_name = "FILE")]
     capture: Option<PathBuf>,
-    capture_mebibytes: Option<NonZeroU64>,
+    /// End the capture file at this size
+    #[arg(long, value_name = "MIB", default_value_t = 1024)]
+    #[arg(value_parser = value_parser!(u64).range(1..))]
+    capture_limit: u64,
+    /// Only parse the faults, and print them as specs
+    #[arg(long)]
+    check: bool,
+    #[arg(long, hide = true, exclusive = true)]
+    generate: Option<Generate>,
+    /// 1 to 16 paths that do not exist yet, one for each guest
+    #[arg(value_name = "SOCKET", required = true)]
+    sockets: Vec<PathBuf>,
 }
 
-/// `None` if only help was asked for.
-fn parse_arguments() -> Result<Option<Options>> {
-    let (mut manager, mut ports, mut sockets) = (None, 1, Vec::new());
-    let mut options = Options::default();
-    let mut parser = lexopt::Parser::from_env();
-    while let Some(argument) = parser.next()? {
-        match argument {
-            Long("sm") => manager = Some(parser.value()?),
-            Long("ports") => match parser.value()? {
-                value if value == "1" => ports = 1,
-                value if value == "2" => ports = 2,
-                value => bail!("--ports is 1 or 2, not {value:?}"),
-            },
-            Long("fault") => options
-                .request
-                .extend(["fault".into(), parser.value()?.string()?]),
-            Long("seed") => options
-                .request
-                .extend(["seed".into(), parser.value()?.string()?]),
-            Long("faults") => {
-                let path = parser.value()?;
-                let text =
-                    fs::read_to_string(&path).with_context(|| format!("cannot read {path:?}"))?;
-                options
-                    .request
-                    .extend(["plan".into(), path.to_string_lossy().into(), text]);
-            }
-            Long("control") => options.controls.push(parser.value()?.into()),
-            Long("explain") => options.explain = true,
-            Long("capture") => options.capture = Some(parser.value()?.into()),
-            Long("capture-limit") => {
-                let mebibytes = parser.value()?.parse();
-                options.capture_mebibytes =
-                    Some(mebibytes.context("--capture-limit is a number of MiB, from 1")?);
-            }
-            Long("check") => options.request.push("check".into()),
-            Short('h') | Long("help") => return Ok(None),
-            Value(socket) => sockets.push(socket.into()),
-            _ => return Err(argument.unexpected().into()),
-        }
-    }
-    let manager = manager.context("--sm static or --sm none is required; see --help")?;
-    ensure!(
-        manager == "static" || manager == "none",
-        "--sm must be static or none, not {manager:?}"
-    );
-    ensure!(
-        (1..=MAX_NODES).contains(&sockets.len()),
-        "give 1 to {MAX_NODES} sockets, not {}",
-        sockets.len()
-    );
-    Ok(Some(Options {
-        static_lids: manager == "static",
-        ports,
-        sockets,
-        ..options
-    }))
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum SubnetManager {
+    /// No manager: ports start active, and port 1 of the Nth socket has LID N
+    Static,
+    /// Ports start without LIDs, and wait for a subnet manager in a guest
+    None,
 }
 
 /// Listens on every path, or leaves none of them behind.
@@ -144,7 +115,7 @@ fn stop_signals() -> std::io::Result<UnixStream> {
     Ok(reader)
 }
 
-fn open_capture(path: &Path, mebibytes: Option<NonZeroU64>) -> std::io::Result<Capture> {
+fn open_capture(path: &Path, mebibytes: u64) -> std::io::Result<Capture> {
     let epoch = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     let epoch = epoch.as_nanos() as u64;
     if path
@@ -153,7 +124,7 @@ fn open_capture(path: &Path, mebibytes: Option<NonZeroU64>) -> std::io::Result<C
     {
         return Capture::to_pipe(path.into(), epoch);
     }
-    let mebibytes = mebibytes.map_or(CAPTURE_MEBIBYTES, NonZeroU64::get);
+
     Capture::to_file(
         File::create(path)?,
         mebibytes.saturating_mul(1 << 20),
@@ -161,44 +132,49 @@ fn open_capture(path: &Path, mebibytes: Option<NonZeroU64>) -> std::io::Result<C
     )
 }
 
-fn run() -> Result<()> {
-    let Some(options) = parse_arguments()? else {
-        println!("{USAGE}");
-        return Ok(());
-    };
-    let nodes = options.sockets.len();
-    let mut fabric = match options.static_lids {
-        true => Fabric::with_static_lids(nodes, options.ports),
-        false => Fabric::with_cold_ports(nodes, options.ports),
-    };
-    server::obey(
-        &mut fabric,
-        ["seed", &fastrand::u32(..).to_string()].into_iter(),
-    )?;
-    let reply = server::obey(&mut fabric, options.request.iter().map(String::as_str))?;
-    if options.request.iter().any(|word| word == "check") {
-        print!("{reply}");
+fn run(options: Options) -> Result<()> {
+    if let Some(file) = options.generate {
+        return Ok(file.print(Options::command())?);
+    }
+    let (nodes, ports) = (options.sockets.len(), options.ports);
+    ensure!(
+        nodes <= MAX_NODES,
+        "give 1 to {MAX_NODES} sockets, not {nodes}"
+    );
+    let faults = options.faults.read(|path| Ok(path.into()))?;
+    let mut plan = faults.parse(Shape { nodes, ports })?;
+    if options.check {
+        plan.seed.inspect(|seed| println!("seed {seed}"));
+        plan.faults
+            .iter()
+            .for_each(|fault| println!("{}", fault.text));
         return Ok(());
     }
+    plan.seed.get_or_insert_with(|| fastrand::u32(..).into());
+    let mut fabric = match options.sm == Some(SubnetManager::Static) {
+        true => Fabric::with_static_lids(nodes, ports),
+        false => Fabric::with_cold_ports(nodes, ports),
+    };
+    fabric.inject(plan, false)?;
     if options.explain {
         fabric.explain();
     }
     if let Some(path) = &options.capture {
-        let capture = open_capture(path, options.capture_mebibytes);
+        let capture = open_capture(path, options.capture_limit);
         fabric.capture(capture.with_context(|| format!("cannot capture to {path:?}"))?);
     }
     let stop = stop_signals()?;
-    let paths = [options.sockets, options.controls].concat();
+    let paths = [options.sockets, options.control].concat();
     let mut listeners = listen(&paths)?;
     let control = Control::new(listeners.split_off(nodes))?;
-    println!("ready");
+    println!("{READY_LINE}");
     let served = server::serve(fabric, listeners, &control, &stop);
     remove(&paths);
     served.context("cannot wait for guests")
 }
 
 fn main() -> ExitCode {
-    match run() {
+    match run(ferro_control::args::parse_or_exit(1)) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("ferro-emulator: {error:#}");

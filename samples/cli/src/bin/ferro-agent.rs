@@ -3,7 +3,7 @@
 //! `ferro-agent PORT`: runs in a guest, and starts the jobs that arrive on a virtio-serial port.
 
 use anyhow::{bail, Context, Result};
-use ferro_cli::{Message, Spawn, CHUNK};
+use ferro_control::agent::{Message, Spawn, CHUNK};
 use rustix::event::{poll, PollFd, PollFlags};
 use rustix::process::{kill_process_group, pidfd_open, Pid, PidfdFlags, Signal};
 use rustix::pty::{ioctl_tiocgptpeer, openpt, unlockpt, OpenptFlags};

@@ -2,36 +2,33 @@
 
 //! Changes the faults from inside a guest, over a serial port that leads to the emulator.
 
-use anyhow::{ensure, Result};
-use ferro_cli::control::{GuestPort, Order};
+use anyhow::Result;
+use clap::Parser;
+use ferro_control::{
+    args::{parse_or_exit, FaultCommandArgs},
+    GuestPort,
+};
 use std::process::ExitCode;
 
-const USAGE: &str = "\
-Usage: ferro-fault [--clear] [--seed N] [--faults FILE] [--report] [--objects] [SPEC...]
+/// Change the faults of the running cluster
+#[derive(Parser)]
+#[command(name = "ferro-fault", args_override_self = true)]
+struct Options {
+    #[command(flatten)]
+    command: FaultCommandArgs,
+}
 
-Changes the faults of the running cluster, as in: ferro-fault link-down node=1 time=2s
-
-  --clear        first end every fault, and bring the links back up
-  --seed N       the seed of the faults from now on
-  --faults FILE  add those of a plan
-  --report       print what each fault has done
-  --objects      print how many objects of each kind each adapter holds";
-
-fn run() -> Result<()> {
-    let Some((orders, socket)) = Order::parse(lexopt::Parser::from_env())? else {
-        println!("{USAGE}");
-        return Ok(());
-    };
-    ensure!(
-        socket.is_none(),
-        "--control is for the host; a guest needs none"
-    );
-    print!("{}", GuestPort::open()?.ask(&orders)?);
+fn run(options: Options) -> Result<()> {
+    let requests = options.command.requests(|path| Ok(path.into()))?;
+    let port = GuestPort::open()?;
+    for request in &requests {
+        print!("{}", port.ask(request)?);
+    }
     Ok(())
 }
 
 fn main() -> ExitCode {
-    match run() {
+    match run(parse_or_exit(1)) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("ferro-fault: {error:#}");

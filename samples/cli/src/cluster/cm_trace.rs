@@ -5,7 +5,7 @@
 
 use super::{Job, Node, COMMAND_LIMIT};
 use anyhow::Result;
-use ferro_cli::{Message, Spawn};
+use ferro_control::agent::{Message, Spawn};
 use std::collections::HashSet;
 use std::sync::{mpsc, Mutex};
 use std::time::Duration;

@@ -6,7 +6,7 @@ use super::{Directory, Process};
 use crate::options::{Options, SubnetManager};
 use crate::paths;
 use anyhow::{ensure, Context, Result};
-use ferro_cli::control;
+use ferro_control::Request;
 use std::fs;
 use std::io::{BufRead, BufReader};
 use std::os::unix::fs::FileTypeExt;
@@ -29,23 +29,6 @@ pub struct Emulator {
 }
 
 impl Emulator {
-    /// Returns the request that puts the options' faults in force, once an emulator of that shape
-    /// has accepted it. That one has no capture, so a mistake costs no earlier file.
-    pub(super) fn check_faults(options: &Options) -> Result<Option<Vec<String>>> {
-        if options.faults.is_empty() {
-            return Ok(None);
-        }
-        let request = control::request(&options.faults, paths::of_caller)?;
-        let plain = Options {
-            capture: None,
-            control: None,
-            ..options.clone()
-        };
-        let directory = Directory::new()?;
-        Self::start(&plain, &directory)?.ask(&[&request[..], &["check".into()]].concat())?;
-        Ok(Some(request))
-    }
-
     pub(super) fn start(options: &Options, directory: &Directory) -> Result<Self> {
         let mut command =
             Command::new(paths::from_bootstrap("FERRO_OUT")?.join("built/ferro-emulator"));
@@ -94,11 +77,10 @@ impl Emulator {
         self.process.id()
     }
 
-    pub fn ask(&self, words: &[impl ToString]) -> Result<String> {
-        let words = Vec::from_iter(words.iter().map(ToString::to_string));
+    pub fn ask(&self, request: &Request) -> Result<String> {
         let stream = UnixStream::connect(&self.socket).context("the emulator does not answer")?;
         stream.set_read_timeout(Some(ANSWER_LIMIT))?;
-        control::ask(stream, &words)
+        ferro_control::ask(stream, request)
     }
 
     /// The faults that have fired and the explanations, as far as they have come.
@@ -108,7 +90,7 @@ impl Emulator {
 
     /// The same for everything up to now. The result is that of the capture.
     pub fn notes(&self) -> (Vec<String>, Result<()>) {
-        let health = self.ask(&["sync"]).map(drop);
+        let health = self.ask(&Request::Sync).map(drop);
         let notes = self.notes.lock().unwrap();
         let lines = std::iter::from_fn(|| notes.recv_timeout(ANSWER_LIMIT).ok());
         (lines.take_while(|line| line != "synced").collect(), health)

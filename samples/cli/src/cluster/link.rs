@@ -3,7 +3,7 @@
 //! The host's end of the connection to a guest's agent.
 
 use anyhow::{ensure, Context, Result};
-use ferro_cli::{Message, Spawn};
+use ferro_control::agent::{Message, Spawn};
 use std::collections::HashMap;
 use std::io::BufReader;
 use std::os::unix::net::UnixStream;

@@ -9,7 +9,7 @@ use super::running::Running;
 use super::{qemu, Site};
 use crate::options::Hca;
 use anyhow::{anyhow, bail, ensure, Context, Error, Result};
-use ferro_cli::{Message, Spawn};
+use ferro_control::agent::{Message, Spawn};
 use std::ffi::{OsStr, OsString};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::{Arc, Mutex};

@@ -5,7 +5,7 @@
 use super::node::COMMAND_LIMIT;
 use super::{Job, Node};
 use anyhow::{bail, ensure, Context, Result};
-use ferro_cli::{Message, Spawn};
+use ferro_control::agent::{Message, Spawn};
 use std::ffi::{OsStr, OsString};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};

@@ -4,13 +4,15 @@
 
 use crate::paths;
 use anyhow::{Context, Result};
-use ferro_cli::control::{self, Order};
+use ferro_control::args::FaultCommandArgs;
 use std::path::Path;
 
-pub fn fault(socket: &Path, orders: &[Order]) -> Result<()> {
-    let request = control::request(orders, paths::of_caller)?;
+pub fn fault(socket: &Path, args: &FaultCommandArgs) -> Result<()> {
+    let requests = args.requests(paths::of_caller)?;
     let stream = paths::connect(&paths::of_caller(socket)?)
         .with_context(|| format!("no run listens on {socket:?}; start one with --control"))?;
-    print!("{}", control::ask(stream, &request)?);
+    for request in &requests {
+        print!("{}", ferro_control::ask(&stream, request)?);
+    }
     Ok(())
 }

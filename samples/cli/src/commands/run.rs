@@ -10,7 +10,8 @@ use crate::options::Options;
 use crate::paths::Share;
 use crate::{build, FAILED};
 use anyhow::{bail, Result};
-use ferro_cli::{Message, Spawn};
+use ferro_control::agent::{Message, Spawn};
+use ferro_control::Request;
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::io::{self, IsTerminal};
@@ -100,7 +101,7 @@ fn report(cluster: &Cluster, needs_faults_to_fire: bool) -> Result<()> {
     };
     let (notes, capture) = cluster.notes();
     show(notes, "\n");
-    let report = emulator.ask(&["report"])?;
+    let report = emulator.ask(&Request::Report)?;
     // The notes had the seed.
     let faults = report
         .lines()
@@ -108,7 +109,7 @@ fn report(cluster: &Cluster, needs_faults_to_fire: bool) -> Result<()> {
     show(faults, "\n");
     capture?;
     if needs_faults_to_fire {
-        emulator.ask(&["fired"])?;
+        emulator.ask(&Request::CheckFired)?;
     }
     Ok(())
 }
@@ -223,7 +224,7 @@ fn names(running: &BTreeMap<usize, Job>) -> String {
 fn stalled_qps(cluster: &Cluster) -> String {
     let answer = cluster
         .emulator()
-        .and_then(|emulator| emulator.ask(&["stalled"]));
+        .and_then(|emulator| emulator.ask(&Request::StalledQps));
     // The final report says so if the emulator does not answer.
     answer.unwrap_or_default()
 }

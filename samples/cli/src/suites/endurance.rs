@@ -9,6 +9,7 @@ use crate::cluster::{Cluster, Running};
 use crate::commands::test::Harness;
 use crate::traffic::{self, Counters, Flow};
 use anyhow::{ensure, Context, Result};
+use ferro_control::{fault::Faults, Request};
 use footprint::Footprint;
 use std::time::{Duration, Instant};
 
@@ -77,14 +78,14 @@ impl Storm<'_> {
         loop {
             if Instant::now() >= self.next_flap {
                 let flap = format!("link-flap node={} time=200ms cycles=1", self.flaps % 2);
-                emulator.ask(&["fault", &flap])?;
+                emulator.ask(&Request::inject(flap))?;
                 (self.flaps, self.next_flap) = (self.flaps + 1, Instant::now() + FLAP_INTERVAL);
             }
             let totals = self.ends.run(STINT)?;
             if Instant::now() < end {
                 continue;
             }
-            let report = emulator.ask(&["report"])?;
+            let report = emulator.ask(&Request::Report)?;
             let has_zero = |line: &String| line.split(' ').any(|total| total.ends_with("=0"));
             if !report.contains("never fired") && !totals.iter().any(has_zero) {
                 return Ok(totals);
@@ -114,15 +115,21 @@ fn mixed(cluster: &Cluster, seed: u32, [warm_up, time]: [Duration; 2]) -> Result
         flaps: 0,
         next_flap: Instant::now(),
     };
-    emulator.ask(&["seed", &seed.to_string()])?;
-    (FAULTS.iter()).try_for_each(|fault| emulator.ask(&["fault", fault]).map(drop))?;
+    let faults = Faults {
+        seed: Some(seed.into()),
+        ..Faults::from_specs(FAULTS)
+    };
+    emulator.ask(&Request::Inject {
+        faults,
+        clear: false,
+    })?;
     storm.rage(warm_up)?;
     let before = Footprint::settled(cluster, PROGRAM)?;
     let totals = storm.rage(time)?;
     let growth = Footprint::settled(cluster, PROGRAM)?.is_no_larger_than(&before)?;
     storm.ends.finish()?;
-    let report = emulator.ask(&["report"])?;
-    emulator.ask(&["clear"])?;
+    let report = emulator.ask(&Request::Report)?;
+    emulator.ask(&Request::clear())?;
     cluster.on_each(|node| node.run(["ferro-await", "ipoib"]))?;
 
     // A read's bytes go the other way, so only the sum of both directions is known.

@@ -4,7 +4,7 @@
 
 use super::{Damage, Frame, Medium, Source};
 use crate::{
-    faults::{Action, Fate, Occasion, Party, SharedInjector, Site},
+    faults::{Action, Occasion, PacketAction, Party, SharedInjector, Site},
     wire::{mad::GSI_QPN, Psn, Service},
     Nanos,
 };
@@ -57,7 +57,7 @@ impl Impaired {
             node,
             port,
             qp,
-            operation: Some(header.body.into()),
+            operation: Some(crate::faults::body_operation(header.body)),
         }
     }
 
@@ -90,14 +90,14 @@ impl Medium for Impaired {
         let (mut due, mut patience, mut copies) = (now, None, 0);
         for (action, draw) in self.injector.borrow_mut().decide(&occasion) {
             match action {
-                Action::Packet(Fate::Drop) => frame.damage = Damage::Lost,
-                Action::Packet(Fate::Duplicate) => copies += 1,
-                Action::Packet(Fate::Delay(time)) => due += time,
-                Action::Packet(Fate::Reorder(time)) => patience = Some(time),
-                Action::Packet(Fate::Corrupt) if frame.damage != Damage::Lost => {
+                Action::Packet(PacketAction::Drop) => frame.damage = Damage::Lost,
+                Action::Packet(PacketAction::Duplicate) => copies += 1,
+                Action::Packet(PacketAction::Delay(time)) => due += time,
+                Action::Packet(PacketAction::Reorder(time)) => patience = Some(time),
+                Action::Packet(PacketAction::Corrupt) if frame.damage != Damage::Lost => {
                     frame.damage = Damage::Flipped(draw);
                 }
-                Action::Packet(Fate::CorruptSilently) => {
+                Action::Packet(PacketAction::CorruptSilently) => {
                     let byte = (draw / 8) as usize % frame.payload.len();
                     frame.payload[byte] ^= 1 << (draw % 8);
                 }
@@ -145,7 +145,7 @@ impl Medium for Impaired {
 mod tests {
     use super::*;
     use crate::{
-        faults::{Rule, Shape},
+        faults::{Fault, Shape},
         wire::{
             mad::{class, Mad},
             Route,
@@ -155,7 +155,7 @@ mod tests {
     #[test]
     fn a_packet_that_nothing_overtakes_leaves_no_trace() {
         let injector = SharedInjector::default();
-        let rule = Rule::parse("reorder class=any", Shape { nodes: 1, ports: 1 });
+        let rule = Fault::parse("reorder class=any", Shape { nodes: 1, ports: 1 });
         injector.borrow_mut().add(rule.unwrap());
         let mad = Mad::request(class::LID_ROUTED, 1, 0);
         let frame = Frame {

@@ -7,7 +7,7 @@ use super::{
     Fabric, Frame, Link, Source,
 };
 use crate::{
-    faults::{Occasion, Plan, Shape, SharedInjector, Site, Upset},
+    faults::{Occasion, Plan, Shape, SharedInjector, Site, StateChange},
     hca::Payload,
     Nanos,
 };
@@ -57,7 +57,11 @@ impl Fabric {
 
     /// Puts a plan's rules in force, with `replace` in place of all others, or changes nothing.
     pub fn inject(&mut self, plan: Plan, replace: bool) -> Result<()> {
-        self.has_room_for(&plan, replace)?;
+        plan.check_room(if replace {
+            0
+        } else {
+            self.lab.injector.borrow().active()
+        })?;
         let mut injector = self.lab.injector.borrow_mut();
         injector.set_time(self.now);
         if replace {
@@ -68,16 +72,12 @@ impl Fabric {
         if let Some(seed) = plan.seed {
             injector.set_seed(seed);
         }
-        plan.rules.into_iter().for_each(|rule| injector.add(rule));
+        plan.faults.into_iter().for_each(|rule| injector.add(rule));
         drop(injector);
         self.lab.is_active = true;
         self.tend();
         self.manage();
         Ok(())
-    }
-
-    pub fn has_room_for(&self, plan: &Plan, replace: bool) -> Result<()> {
-        (self.lab.injector.borrow()).has_room_for(plan.rules.len(), replace)
     }
 
     /// Records every packet from now on.
@@ -199,8 +199,8 @@ impl Fabric {
         for &(upset, target) in &upsets {
             let Some(node) = target.node else { continue };
             match (upset, target.port, target.qp) {
-                (Upset::Fatal, ..) => self.hcas[node].fail(),
-                (_, _, Some(qp)) if upset.is_of_a_qp() => self.hcas[node].upset(qp.qpn, upset),
+                (StateChange::Fatal, ..) => self.hcas[node].fail(),
+                (_, _, Some(qp)) if upset.targets_qp() => self.hcas[node].upset(qp.qpn, upset),
                 (_, Some(port), _) => self.upset_link(Link { node, port }, upset),
                 _ => {}
             }
@@ -211,13 +211,13 @@ impl Fabric {
         }
     }
 
-    fn upset_link(&mut self, link: Link, upset: Upset) {
+    fn upset_link(&mut self, link: Link, upset: StateChange) {
         let port = self.switch.port_of(link);
         self.lab.flapping.remove(&port);
         self.lab.cut |= 1 << port;
         match upset {
-            Upset::LinkUp => self.lab.cut ^= 1 << port,
-            Upset::Flap { time, cycles } => {
+            StateChange::LinkUp => self.lab.cut ^= 1 << port,
+            StateChange::Flap { time, cycles } => {
                 let flapping = Flapping {
                     next: self.now + time,
                     time,

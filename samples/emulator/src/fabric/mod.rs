@@ -31,9 +31,6 @@ use run_queue::RunQueue;
 use std::collections::VecDeque;
 use switch::Switch;
 
-/// Adapters on the switch.
-pub const MAX_NODES: usize = 16;
-
 /// The full default partition, two more full ones, and a limited membership of the first of those.
 const STATIC_PKEYS: [u16; 4] = [0xffff, 0x8001, 0x8002, 0x0001];
 /// A locally administered EUI-64.

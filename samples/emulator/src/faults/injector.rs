@@ -5,12 +5,11 @@
 //! There is no stream of random numbers, whose order timing would change. Each draw is a hash of
 //! the seed, the rule, the QP and the occasion's place among that QP's own.
 
-use super::{Action, Occasion, Place, Rule, Site, Upset};
+use super::{Action, Fault, Occasion, Place, Site, StateChange};
 use crate::{wire::Psn, Nanos};
-use anyhow::{bail, ensure, Result};
+use anyhow::{bail, Result};
 use std::collections::{BTreeMap, HashMap};
 
-const MAX_RULES: usize = 256;
 /// Firings of one rule that get a line each.
 const TOLD: u64 = 20;
 /// Packets of one flow whose repeats are remembered.
@@ -22,7 +21,7 @@ pub type Party = (Option<usize>, Option<u32>);
 #[derive(Debug)]
 struct Armed {
     number: usize,
-    rule: Rule,
+    rule: Fault,
     /// The seed, mixed with the rule's text.
     key: u64,
     starts: Nanos,
@@ -53,7 +52,7 @@ pub struct Injector {
     flows: HashMap<(Party, bool), Flow>,
     /// The rule that last held up each QP's traffic.
     culprits: HashMap<Party, usize>,
-    upsets: Vec<(Upset, Occasion)>,
+    upsets: Vec<(StateChange, Occasion)>,
     notes: Vec<String>,
 }
 
@@ -67,16 +66,11 @@ impl Injector {
         self.seed = seed;
     }
 
-    pub fn has_room_for(&self, rules: usize, after_clear: bool) -> Result<()> {
-        let kept = if after_clear { 0 } else { self.armed.len() };
-        ensure!(
-            kept + rules <= MAX_RULES,
-            "at most {MAX_RULES} faults can be in force at once"
-        );
-        Ok(())
+    pub fn active(&self) -> usize {
+        self.armed.len()
     }
 
-    pub fn add(&mut self, rule: Rule) {
+    pub fn add(&mut self, rule: Fault) {
         if self.announced.replace(self.seed) != Some(self.seed) {
             self.notes.push(format!("fault seed {}", self.seed));
         }
@@ -113,7 +107,7 @@ impl Injector {
 
     pub fn watches_packets(&self) -> bool {
         self.armed.iter().any(|armed| {
-            matches!(armed.rule.action, Action::Packet(_) | Action::Upset(_))
+            matches!(armed.rule.action, Action::Packet(_) | Action::State(_))
                 && !armed.waits_for_clock
         })
     }
@@ -176,7 +170,7 @@ impl Injector {
             if let Some(draw) = armed.draw(occasion) {
                 armed.fire(occasion, &mut self.upsets, &mut self.notes);
                 actions.push((armed.rule.action, mix(draw, 0)));
-                if matches!(armed.rule.action, Action::Packet(_) | Action::NotReady) {
+                if matches!(armed.rule.action, Action::Packet(_) | Action::Rnr) {
                     self.culprits.insert(party_of(occasion), armed.number);
                 }
             }
@@ -203,7 +197,7 @@ impl Injector {
         self.culprits.get(&(Some(node), Some(qpn))).copied()
     }
 
-    pub fn take_upsets(&mut self) -> Vec<(Upset, Occasion)> {
+    pub fn take_upsets(&mut self) -> Vec<(StateChange, Occasion)> {
         std::mem::take(&mut self.upsets)
     }
 
@@ -259,7 +253,7 @@ impl Armed {
         *seen += u64::from(is_new);
         let past = seen
             .checked_sub(schedule.after.unwrap_or(0))
-            .filter(|&past| past > 0 || !schedule.counts())?;
+            .filter(|&past| past > 0 || !schedule.counts_events())?;
         let who = [
             party.0.map_or(u64::MAX, |node| node as u64),
             party.1.unwrap_or(0).into(),
@@ -279,7 +273,7 @@ impl Armed {
     fn fire(
         &mut self,
         occasion: &Occasion,
-        upsets: &mut Vec<(Upset, Occasion)>,
+        upsets: &mut Vec<(StateChange, Occasion)>,
         notes: &mut Vec<String>,
     ) {
         self.fired += 1;
@@ -291,7 +285,7 @@ impl Armed {
         {
             self.fired_first += u64::from(place.repeats == 0);
         }
-        if let Action::Upset(upset) = self.rule.action {
+        if let Action::State(upset) = self.rule.action {
             upsets.push((upset, *occasion));
         }
         if self.fired <= TOLD {

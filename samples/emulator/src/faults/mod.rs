@@ -5,16 +5,10 @@
 
 mod injector;
 mod occasion;
-mod plan;
-mod rule;
-mod spec;
-pub mod words;
 
+pub use ferro_control::{fault::*, Shape};
 pub use injector::{Injector, Party};
-pub use occasion::{Occasion, Place, QpFacts, Site};
-pub use plan::Plan;
-pub use rule::{Action, Class, Fate, Operation, Owner, Rule, Schedule, Selector, Upset};
-pub use spec::Shape;
+pub use occasion::{body_operation, command_name, work_operation, Occasion, Place, QpFacts, Site};
 
 /// The injector, as the fabric and its adapters share it.
 pub type SharedInjector = std::rc::Rc<std::cell::RefCell<Injector>>;

@@ -2,9 +2,9 @@
 
 //! The moments at which a rule may fire.
 
-use super::{words, Action, Class, Operation, Owner, Rule, Upset};
-use crate::wire::{mad::class, Service};
-use ferro_abi::{command::Opcode, completion::Queue};
+use super::{values, Action, Class, Fault, Operation, Owner, Queue, StateChange};
+use crate::wire::{mad::class, Atomic, Body, Service, Syndrome};
+use ferro_abi::{command::Opcode, work::SendOpcode};
 use std::fmt;
 
 /// What selectors ask of a QP.
@@ -67,7 +67,7 @@ impl Occasion {
     }
 
     /// Whether a rule's kind and selectors take this.
-    pub(super) fn suits(&self, rule: &Rule) -> bool {
+    pub(super) fn suits(&self, rule: &Fault) -> bool {
         fn allows<T: PartialEq>(wanted: Option<T>, found: Option<T>) -> bool {
             wanted.is_none() || wanted == found
         }
@@ -77,7 +77,7 @@ impl Occasion {
             && allows(wanted.port, self.port)
             && allows(wanted.qpn, self.qp.map(|qp| qp.qpn))
             && allows(wanted.owner, self.qp.map(|qp| qp.owner))
-            && allows(wanted.service, self.qp.map(|qp| qp.service))
+            && allows(wanted.transport, self.qp.map(|qp| transport(qp.service)))
             && allows(wanted.operation, self.operation)
             && match (wanted.class, self.site) {
                 (
@@ -95,14 +95,16 @@ impl Occasion {
             }
     }
 
-    fn is_site_of(&self, rule: &Rule) -> bool {
+    fn is_site_of(&self, rule: &Fault) -> bool {
         let wanted = &rule.selector;
-        if rule.action == Action::Upset(Upset::FailSrq) && !self.qp.is_some_and(|qp| qp.has_srq) {
+        if rule.action == Action::State(StateChange::FailSrq)
+            && !self.qp.is_some_and(|qp| qp.has_srq)
+        {
             return false;
         }
         match (rule.action, self.site) {
             (
-                Action::Packet(super::Fate::CorruptSilently),
+                Action::Packet(super::PacketAction::CorruptSilently),
                 Site::Packet {
                     has_payload: false, ..
                 },
@@ -113,16 +115,16 @@ impl Occasion {
                 Site::Packet {
                     is_response: true, ..
                 },
-            ) if rule.schedule.counts() && wanted.operation.is_none() => false,
+            ) if rule.schedule.counts_events() && wanted.operation.is_none() => false,
             (Action::Packet(_), Site::Packet { .. }) => true,
-            (Action::Upset(upset), Site::Packet { .. }) => {
-                self.node.is_some() && (upset.is_of_a_qp() || !rule.is_timed())
+            (Action::State(upset), Site::Packet { .. }) => {
+                self.node.is_some() && (upset.targets_qp() || !rule.is_timed())
             }
-            (Action::Upset(Upset::Fatal), Site::Clock) => {
+            (Action::State(StateChange::Fatal), Site::Clock) => {
                 self.qp.is_none() && self.port == wanted.port
             }
-            (Action::Upset(upset), Site::Clock) => {
-                self.port.is_some() && self.qp.is_some() == upset.is_of_a_qp()
+            (Action::State(upset), Site::Clock) => {
+                self.port.is_some() && self.qp.is_some() == upset.targets_qp()
             }
             (Action::Complete(_), Site::Work(queue)) => {
                 wanted.queue.unwrap_or(Queue::Send) == queue
@@ -131,9 +133,11 @@ impl Occasion {
                 // The driver's health check sends this one by the clock.
                 wanted
                     .command
-                    .map_or(opcode != Opcode::QueryDevice, |command| command == opcode)
+                    .map_or(opcode != Opcode::QueryDevice, |command| {
+                        command == command_name(opcode)
+                    })
             }
-            (Action::NotReady, Site::Arrival) | (Action::Relax(_), Site::RelaxedWrite) => true,
+            (Action::Rnr, Site::Arrival) | (Action::Relax(_), Site::RelaxedWrite) => true,
             _ => false,
         }
     }
@@ -150,7 +154,7 @@ impl fmt::Display for Occasion {
             (None, Some(port)) => write!(f, " port {port}")?,
             (None, None) => {}
         }
-        let operation = self.operation.map_or("", words::operation_name);
+        let operation = self.operation.map_or("", values::operation_name);
         match self.site {
             Site::Packet {
                 class: Some(class), ..
@@ -165,8 +169,57 @@ impl fmt::Display for Occasion {
             Site::Work(Queue::Send) => write!(f, ", {operation} request"),
             Site::Work(_) => f.write_str(", receive request"),
             Site::Arrival | Site::RelaxedWrite => write!(f, ", incoming {operation}"),
-            Site::Command(opcode) => write!(f, ", {}", words::command_name(opcode)),
+            Site::Command(opcode) => write!(f, ", {}", command_name(opcode)),
             Site::Clock => Ok(()),
         }
+    }
+}
+pub fn body_operation(body: Body) -> Operation {
+    match body {
+        Body::Send(_) | Body::Datagram { .. } => Operation::Send,
+        Body::Write(..) => Operation::Write,
+        Body::Read(_) => Operation::Read,
+        Body::Atomic(_, Atomic::CompareSwap { .. }) => Operation::CompareSwap,
+        Body::Atomic(_, Atomic::FetchAdd(_)) => Operation::FetchAdd,
+        Body::Atomic(_, Atomic::Write(_)) => Operation::AtomicWrite,
+        Body::Flush { .. } => Operation::Flush,
+        Body::ReadResponse => Operation::ReadResponse,
+        Body::AtomicResponse(_) => Operation::AtomicResponse,
+        Body::Acknowledge(Syndrome::Ack) => Operation::Ack,
+        Body::Acknowledge(Syndrome::Nak(_)) => Operation::Nak,
+        Body::Acknowledge(Syndrome::NotReady(_)) => Operation::RnrNak,
+    }
+}
+
+pub fn work_operation(opcode: SendOpcode) -> Operation {
+    use SendOpcode::*;
+    match opcode {
+        Send | SendWithImmediate | SendWithInvalidate => Operation::Send,
+        Write | WriteWithImmediate => Operation::Write,
+        Read => Operation::Read,
+        CompareSwap => Operation::CompareSwap,
+        FetchAdd => Operation::FetchAdd,
+        AtomicWrite => Operation::AtomicWrite,
+        Flush => Operation::Flush,
+        BindWindow => Operation::Bind,
+        LocalInvalidate => Operation::Invalidate,
+        FastRegister => Operation::Register,
+    }
+}
+
+/// `CreateQp` is `create-qp`.
+pub fn command_name(opcode: Opcode) -> &'static str {
+    let index = Opcode::ALL.iter().position(|&other| other == opcode);
+    index
+        .and_then(|index| values::COMMANDS.split(' ').nth(index))
+        .unwrap_or_default()
+}
+
+fn transport(service: Service) -> super::Transport {
+    match service {
+        Service::Rc => super::Transport::Rc,
+        Service::Uc => super::Transport::Uc,
+        Service::Ud => super::Transport::Ud,
+        Service::Xrc => super::Transport::Xrc,
     }
 }

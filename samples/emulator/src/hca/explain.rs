@@ -4,7 +4,7 @@
 
 use super::{qp_host::QpHost, work::SgeList, Hca};
 use crate::{
-    faults::{words, Operation, Owner, QpFacts},
+    faults::{body_operation, values, work_operation, Operation, Owner, QpFacts},
     management::ManagedPort,
     transport::{Failure, Request, Settings},
     wire::{Body, Header, Notice, Packet, Route, GRH_BYTES},
@@ -251,7 +251,7 @@ impl QpHost<'_> {
                 format!("the receive has room for {room} bytes, and the message needs {size}")
             }
             (Cause::OperationDisabled, body) => {
-                let right = match body.into() {
+                let right = match body_operation(body) {
                     Operation::Read => "READ",
                     Operation::CompareSwap | Operation::FetchAdd => "ATOMIC",
                     _ => "WRITE",
@@ -281,7 +281,7 @@ impl QpHost<'_> {
 }
 
 pub(super) fn describe(request: &Request) -> String {
-    let name = words::operation_name(request.opcode.into());
+    let name = values::operation_name(work_operation(request.opcode));
     format!(
         "{name} of {} bytes, wr_id {:#x},",
         request.bytes, request.entry.id
@@ -291,7 +291,7 @@ pub(super) fn describe(request: &Request) -> String {
 fn headline(what: &str, status: CompletionStatus, cause: Cause) -> String {
     format!(
         "{what} failed with {} (vendor_err {:#x})",
-        words::status_name(status),
+        values::status_name(status as u8),
         cause as u32
     )
 }

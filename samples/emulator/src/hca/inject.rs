@@ -4,7 +4,10 @@
 
 use super::{qp::Qp, qp_host::QpHost, Casualty, Hca, Incident, Shared};
 use crate::{
-    faults::{Action, Occasion, Operation, Owner, QpFacts, SharedInjector, Site, Upset},
+    faults::{
+        body_operation, work_operation, Action, Errno, Occasion, Operation, Owner, QpFacts, Queue,
+        SharedInjector, Site, StateChange,
+    },
     transport::{Failure, Request, Settings},
     wire::Psn,
     Nanos,
@@ -12,7 +15,7 @@ use crate::{
 use ferro_abi::{
     cause::Cause,
     command::{CreateQp, Opcode, Status, NO_OBJECT},
-    completion::Queue,
+    completion::CompletionStatus,
     qp::QpType,
     registers::KERNEL_CONTEXT,
 };
@@ -84,7 +87,13 @@ impl Shared {
             .watch
             .decide(&Occasion::on_node(self.watch.node, site))?
         {
-            Action::FailCommand(status) => Some(Interference::Fail(status)),
+            Action::FailCommand(errno) => Some(Interference::Fail(match errno {
+                Errno::NoMemory => Status::Exhausted,
+                Errno::Invalid => Status::Invalid,
+                Errno::Busy => Status::Busy,
+                Errno::BadAddress => Status::BadAddress,
+                Errno::Unsupported => Status::Unsupported,
+            })),
             Action::HangCommand(time) => Some(Interference::HangUntil(
                 time.map_or(Nanos::MAX, |time| self.now + time),
             )),
@@ -121,13 +130,13 @@ impl Hca {
     }
 
     /// Fails a QP, or its CQ or SRQ and with that every QP that uses it.
-    pub fn upset(&mut self, qpn: u32, upset: Upset) {
+    pub fn upset(&mut self, qpn: u32, upset: StateChange) {
         let Some(qp) = self.qps.get_mut(qpn) else {
             return;
         };
         let (created, shared) = (qp.queues.created, &mut self.shared);
         match upset {
-            Upset::FailCq(queue) => {
+            StateChange::FailCq(queue) => {
                 let has_own = queue == Queue::Receive && created.receive_cq != NO_OBJECT;
                 let number = if has_own {
                     created.receive_cq
@@ -147,7 +156,7 @@ impl Hca {
                     }
                 }
             }
-            Upset::FailSrq => {
+            StateChange::FailSrq => {
                 for number in Vec::from_iter(shared.xrc_srqs(created.xrcd).chain([created.srq])) {
                     if let Some(srq) = shared.srqs.get_mut(number) {
                         srq.fail(&mut shared.events);
@@ -188,7 +197,9 @@ impl QpHost<'_> {
 
     #[cold]
     pub(super) fn offer(&self, site: Site, operation: Option<Operation>) -> Option<Action> {
-        let incoming = self.incoming.map(|(packet, _)| packet.header.body.into());
+        let incoming = self
+            .incoming
+            .map(|(packet, _)| body_operation(packet.header.body));
         self.shared.watch.decide(&Occasion {
             port: Some(self.port),
             qp: Some(self.facts()),
@@ -199,9 +210,13 @@ impl QpHost<'_> {
 
     #[cold]
     pub(super) fn spoil_send(&self, request: &mut Request) {
-        let action = self.offer(Site::Work(Queue::Send), Some(request.opcode.into()));
+        let action = self.offer(
+            Site::Work(Queue::Send),
+            Some(work_operation(request.opcode)),
+        );
         if let Some(Action::Complete(status)) = action {
-            request.defect = Some(Failure::new(status, Cause::Injected));
+            request.defect = CompletionStatus::from_raw(status)
+                .map(|status| Failure::new(status, Cause::Injected));
         }
     }
 
@@ -215,7 +230,7 @@ impl QpHost<'_> {
         let action =
             (self.queues.held.as_ref()).and_then(|_| self.offer(Site::Work(Queue::Receive), None));
         if let Some(Action::Complete(status)) = action {
-            self.queues.forced_status = Some(status);
+            self.queues.forced_status = CompletionStatus::from_raw(status);
             return Err(Cause::Injected);
         }
         Ok(())

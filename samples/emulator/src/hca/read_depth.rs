@@ -24,7 +24,7 @@ pub(super) struct UnseenAnswers(VecDeque<Answered>);
 
 impl UnseenAnswers {
     pub fn add(&mut self, posted: u32) {
-        if self.0.len() == MAX_OUTSTANDING_READS.into() {
+        if self.0.len() == usize::from(MAX_OUTSTANDING_READS) {
             self.0.pop_front();
         }
         self.0.push_back(Answered {

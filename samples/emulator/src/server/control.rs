@@ -2,19 +2,16 @@
 
 //! The control socket, through which faults change while guests run.
 //!
-//! A request is words with the byte 0x1f between them, and ends with a zero byte. Its first word
-//! is a tag. The reply has the same form: the tag, `ok` or `error`, and a text. Each connection has
-//! a thread, so that no client can hold up the fabric.
+//! Each connection has a thread, so that no client can hold up the fabric. The requests themselves
+//! are carried out by the main thread.
 
 use super::output;
-use crate::{
-    fabric::Fabric,
-    faults::{words, Plan, Rule},
-};
-use anyhow::{bail, Context, Result};
+use crate::fabric::Fabric;
+use anyhow::Result;
+use ferro_control::{Request, SYNC_LINE};
 use rustix::event::{eventfd, EventfdFlags};
 use std::{
-    io::{self, BufRead, BufReader, Read, Write},
+    io,
     os::{
         fd::OwnedFd,
         unix::net::{UnixListener, UnixStream},
@@ -23,126 +20,68 @@ use std::{
     thread,
 };
 
-const SEPARATOR: char = '\x1f';
-const MAX_REQUEST: u64 = 2 << 20;
-/// Printed for `sync`, after every note from before it.
-const SYNC_LINE: &str = "synced";
-
-type Request = (String, mpsc::Sender<Result<String>>);
+/// A request, and where its reply goes.
+type Call = (Request, mpsc::Sender<Result<String>>);
 
 pub struct Control {
-    pub(super) bell: Arc<OwnedFd>,
-    requests: mpsc::Receiver<Request>,
+    /// Readable while there are calls.
+    pub(super) eventfd: Arc<OwnedFd>,
+    calls: mpsc::Receiver<Call>,
 }
 
 impl Control {
     pub fn new(listeners: Vec<UnixListener>) -> io::Result<Self> {
-        let bell = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
-        let (sender, requests) = mpsc::channel();
+        let eventfd = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
+        let (sender, calls) = mpsc::channel();
         for listener in listeners {
-            let (bell, sender) = (bell.clone(), sender.clone());
+            let (eventfd, sender) = (eventfd.clone(), sender.clone());
             thread::spawn(move || {
                 for stream in listener.incoming().map_while(Result::ok) {
-                    let (bell, sender) = (bell.clone(), sender.clone());
-                    _ = thread::Builder::new().spawn(move || converse(&stream, &bell, &sender));
+                    let (eventfd, sender) = (eventfd.clone(), sender.clone());
+                    _ = thread::Builder::new()
+                        .spawn(move || serve_client(&stream, &eventfd, &sender));
                 }
             });
         }
-        Ok(Self { bell, requests })
+        Ok(Self { eventfd, calls })
     }
 
-    pub(super) fn attend(&self, fabric: &mut Fabric) {
-        // The bell has rung, and only this thread reads it.
-        _ = rustix::io::read(&*self.bell, &mut [0; 8]);
-        for (request, reply) in self.requests.try_iter() {
-            _ = reply.send(obey(fabric, request.split(SEPARATOR)));
+    pub(super) fn answer_calls(&self, fabric: &mut Fabric) {
+        // This cannot fail: the eventfd is readable, and only this thread reads it.
+        _ = rustix::io::read(&*self.eventfd, &mut [0; 8]);
+        for (request, reply) in self.calls.try_iter() {
+            _ = reply.send(obey(fabric, &request));
         }
     }
 }
 
-fn converse(
-    mut stream: &UnixStream,
-    bell: &OwnedFd,
-    requests: &mpsc::Sender<Request>,
-) -> Result<()> {
-    let mut reader = BufReader::new(stream);
-    loop {
-        let mut bytes = Vec::new();
-        if (&mut reader).take(MAX_REQUEST).read_until(0, &mut bytes)? == 0 {
-            return Ok(());
-        }
-        let text = String::from_utf8_lossy(&bytes);
-        // A client that was killed may have left half a request, which lacks the closing separator.
-        let whole = text.strip_suffix("\x1f\0");
-        let Some((tag, request)) = whole.and_then(|text| text.split_once(SEPARATOR)) else {
-            continue;
-        };
+fn serve_client(stream: &UnixStream, eventfd: &OwnedFd, calls: &mpsc::Sender<Call>) -> Result<()> {
+    ferro_control::serve(stream, |request| {
         let (sender, reply) = mpsc::channel();
-        requests.send((request.into(), sender))?;
-        rustix::io::write(bell, &1u64.to_ne_bytes())?;
-        let (verdict, text) = match reply.recv()? {
-            Ok(text) => ("ok", text),
-            Err(error) => ("error", format!("{error:#}")),
-        };
-        stream.write_all(format!("\0{tag}{SEPARATOR}{verdict}{SEPARATOR}{text}\0").as_bytes())?;
-    }
+        calls.send((request, sender))?;
+        rustix::io::write(eventfd, &1u64.to_ne_bytes())?;
+        reply.recv()?
+    })
 }
 
 /// Carries out all of a request or none of it, and returns the text of the reply.
-pub fn obey<'a>(fabric: &mut Fabric, mut request: impl Iterator<Item = &'a str>) -> Result<String> {
-    let (mut all, mut seed) = (Plan::default(), None);
-    let [mut clear, mut check, mut report, mut objects, mut sync, mut stalled, mut fired] =
-        [false; 7];
-    while let Some(word) = request.next() {
-        let mut argument = || {
-            request
-                .next()
-                .with_context(|| format!("{word} needs an argument"))
-        };
-        match word {
-            "fault" => all.rules.push(Rule::parse(argument()?, fabric.shape())?),
-            "plan" => {
-                let plan = Plan::parse(argument()?, argument()?, fabric.shape())?;
-                all.seed = plan.seed.or(all.seed);
-                all.rules.extend(plan.rules);
-            }
-            "seed" => seed = Some(words::number("the seed", argument()?, 0..=u64::MAX)?),
-            "clear" => clear = true,
-            "check" => check = true,
-            "report" => report = true,
-            "objects" => objects = true,
-            "stalled" => stalled = true,
-            "fired" => fired = true,
-            "sync" => sync = true,
-            _ => bail!(
-                "{word:?} is none of fault, plan, seed, clear, check, report, objects, stalled, fired and sync"
-            ),
+pub fn obey(fabric: &mut Fabric, request: &Request) -> Result<String> {
+    let mut lines = Vec::new();
+    match request {
+        Request::Inject { faults, clear } => {
+            fabric.inject(faults.parse(fabric.shape())?, *clear)?
         }
-    }
-    all.seed = seed.or(all.seed);
-    if check {
-        fabric.has_room_for(&all, clear)?;
-        let seed = all.seed.map(|seed| format!("seed {seed}"));
-        let lines = seed
-            .into_iter()
-            .chain(all.rules.into_iter().map(|rule| rule.text));
-        return Ok(lines.map(|line| line + "\n").collect());
-    }
-    fabric.inject(all, clear)?;
-    if sync {
-        output::print(fabric.take_notes());
-        output::print(vec![SYNC_LINE.into()]);
-        fabric.check_capture()?;
-    }
-    if fired {
-        fabric.check_fired()?;
-    }
-    let mut lines = if report { fabric.report() } else { Vec::new() };
-    if stalled {
-        lines.extend(fabric.stalled_qps());
-    }
-    if objects {
-        lines.extend((0..fabric.shape().nodes).map(|node| objects_of(fabric, node)));
+        Request::Report => lines = fabric.report(),
+        Request::CheckFired => fabric.check_fired()?,
+        Request::Objects => {
+            lines.extend((0..fabric.shape().nodes).map(|node| objects_of(fabric, node)))
+        }
+        Request::StalledQps => lines = fabric.stalled_qps(),
+        Request::Sync => {
+            output::print(fabric.take_notes());
+            output::print(vec![SYNC_LINE.into()]);
+            fabric.check_capture()?;
+        }
     }
     Ok(lines.into_iter().map(|line| line + "\n").collect())
 }

@@ -15,11 +15,8 @@ mod socket;
 
 pub use control::{obey, Control};
 
-use crate::{
-    fabric::{Fabric, MAX_NODES},
-    hca::Hca,
-    Nanos,
-};
+use crate::{fabric::Fabric, hca::Hca, Nanos};
+use ferro_control::MAX_NODES;
 use function::Function;
 use rustix::{
     event::{poll, PollFd, PollFlags, Timespec},
@@ -144,7 +141,7 @@ pub fn serve(
             fabric.hca(node).power_cycle();
         }
         if ready[slots.len()] {
-            control.attend(&mut fabric);
+            control.answer_calls(&mut fabric);
         }
         let sockets_due = now() + SOCKET_INTERVAL;
         deadline = loop {
@@ -185,7 +182,7 @@ fn wait(
 ) -> io::Result<[bool; MAX_NODES + 2]> {
     let mut fds: [_; MAX_NODES + 2] = std::array::from_fn(|n| match slots.get(n) {
         Some(slot) => slot.interest(),
-        None if n == slots.len() => PollFd::new(&control.bell, PollFlags::IN),
+        None if n == slots.len() => PollFd::new(&control.eventfd, PollFlags::IN),
         None => PollFd::new(stop, PollFlags::IN),
     });
     let timeout = timeout.and_then(|nanos| Timespec::try_from(Duration::from_nanos(nanos)).ok());

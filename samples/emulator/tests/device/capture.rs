@@ -327,14 +327,7 @@ fn xrc_flush_and_atomic_write_have_these_bytes() {
 fn a_capture_shows_what_faults_did() {
     let (a, b) = user_pair(QpType::Uc);
     let file = tap(&a);
-    a.order(&[
-        "fault",
-        "drop nth=1",
-        "fault",
-        "corrupt nth=2",
-        "fault",
-        "duplicate nth=3",
-    ]);
+    a.faults_with_seed(0, &["drop nth=1", "corrupt nth=2", "duplicate nth=3"]);
     a.write_to(&b, 300 << 10);
     a.completions();
     let sent = packets(&file);

@@ -4,7 +4,7 @@
 
 use crate::lab::*;
 use ferro_abi::registers::{DeviceState, COMMAND_DOORBELL, CONTROL_BAR};
-use ferro_emulator::faults::words::STATUSES;
+use ferro_emulator::faults::values::STATUSES;
 
 #[test]
 fn the_nth_request_ends_with_any_status() {
@@ -17,7 +17,7 @@ fn the_nth_request_ends_with_any_status() {
             ends,
             [
                 (0, 0),
-                (status as u8, Cause::Injected as u32),
+                (status, Cause::Injected as u32),
                 (Ended::Flushed as u8, 0)
             ]
         );
@@ -120,11 +120,8 @@ fn a_command_hangs_for_its_time_or_for_good() {
     for (spec, ends) in [("hang-command time=2s", true), ("hang-command", false)] {
         let [node, _] = Subnet::boot();
         let (slot, done) = (PAGE + 2 * COMMAND_SLOT_BYTES as u64, 3);
-        ferro_emulator::server::obey(
-            &mut node.subnet.fabric.borrow_mut(),
-            ["fault", spec].into_iter(),
-        )
-        .unwrap();
+        ferro_emulator::server::obey(&mut node.subnet.fabric.borrow_mut(), &Request::inject(spec))
+            .unwrap();
         node.write(
             slot,
             with!(CommandHeader {

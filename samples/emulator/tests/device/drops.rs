@@ -35,7 +35,7 @@ fn the_counter_of_losses_agrees_with_the_report() {
     a.write_to(&b, 2 << 20);
     a.completions();
     let lost = a.node.counter(Counter::DroppedByFault);
-    let report = a.order(&["report"]);
+    let report = a.ask(Request::Report);
     let line = format!("(drop probability=10%) fired {lost} times");
     assert!(report.contains(&line), "{lost} were lost:\n{report}");
 }

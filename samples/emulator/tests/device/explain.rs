@@ -149,11 +149,11 @@ fn an_endless_wait_gets_one_line() {
     let line = "node0 QP 0x100: send of 8 bytes, wr_id 0x0, has waited 1 s: node1 QP 0x200 had no receive posted, and rnr_retry is 7";
     says(&a, &[line]);
     assert!(a
-        .order(&["stalled"])
+        .ask(Request::StalledQps)
         .starts_with(&line.replace("1 s", "6 s")));
     b.receive(0, &[b.sge(0, 8)]);
     assert_eq!(a.statuses(), [Ended::Success]);
-    assert_eq!(a.order(&["stalled"]), "");
+    assert_eq!(a.ask(Request::StalledQps), "");
 
     let (a, b) = askew(QpType::Rc, |a, _| (a.timeout, a.destination_qpn) = (0, 7));
     a.write_to(&b, 8);

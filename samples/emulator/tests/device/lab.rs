@@ -3,19 +3,35 @@
 //! What a user does to a running subnet.
 
 pub use crate::pair::*;
+pub use ferro_control::{fault::Faults, Request};
 
 pub const MILLISECOND: u64 = 1_000_000;
 
 impl End {
-    /// Sends the words of a control request.
-    pub fn order(&self, words: &[&str]) -> String {
+    pub fn try_ask(&self, request: Request) -> anyhow::Result<String> {
         let mut fabric = self.node.subnet.fabric.borrow_mut();
         fabric.set_time(self.node.subnet.now.get());
-        ferro_emulator::server::obey(&mut fabric, words.iter().copied()).unwrap()
+        ferro_emulator::server::obey(&mut fabric, &request)
+    }
+
+    /// Sends a control request that must succeed.
+    pub fn ask(&self, request: Request) -> String {
+        self.try_ask(request).unwrap()
     }
 
     pub fn fault(&self, spec: &str) {
-        self.order(&["fault", spec]);
+        self.ask(Request::inject(spec));
+    }
+
+    pub fn faults_with_seed(&self, seed: u64, specs: &[&str]) {
+        let faults = Faults {
+            seed: Some(seed),
+            ..Faults::from_specs(specs.iter().copied())
+        };
+        self.ask(Request::Inject {
+            faults,
+            clear: false,
+        });
     }
 
     pub fn notes(&self) -> Vec<String> {

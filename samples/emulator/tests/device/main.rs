@@ -25,4 +25,3 @@ mod queues;
 mod read_depth;
 mod reliable;
 mod socket;
-mod specs;

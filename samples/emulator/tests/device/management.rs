@@ -229,7 +229,7 @@ fn a_link_change_is_trapped_until_the_manager_represses_it() {
     );
     assert_eq!(manager.traps(2 * SECOND, false), [128, 128]);
     assert_eq!(manager.traps(SECOND, true), [128]);
-    assert_eq!(manager.traps(20 * SECOND, false), []);
+    assert!(manager.traps(20 * SECOND, false).is_empty());
     assert_eq!(manager.ask(SWITCH, GET, SWITCH_INFO, 0, &[])[75] & 4, 4);
     assert_eq!(manager.change(SWITCH, 2, |info| info[33] |= 0x20), 0);
     assert_eq!(manager.peer_state(), 2);

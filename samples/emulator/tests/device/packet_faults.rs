@@ -8,23 +8,18 @@ use ferro_emulator::{
     wire::mad::{class, method, Mad},
 };
 
-const STORM: [&str; 10] = [
-    "fault",
+const STORM: &[&str] = &[
     "drop probability=5%",
-    "fault",
     "duplicate probability=5%",
-    "fault",
     "reorder probability=5%",
-    "fault",
     "delay probability=2% time=6ms",
-    "fault",
     "corrupt probability=2%",
 ];
 
 /// Returns the notes and the report.
 fn weather(qp_type: QpType, seed: u64) -> (Vec<String>, String) {
     let (a, b) = user_pair(qp_type);
-    a.order(&[&["seed", &seed.to_string()], &STORM[..]].concat());
+    a.faults_with_seed(seed, STORM);
     let data = noise(400_000, seed);
     a.write(0, &data);
     a.write_to(&b, 400_000);
@@ -55,7 +50,7 @@ fn weather(qp_type: QpType, seed: u64) -> (Vec<String>, String) {
     ] {
         assert!(a.node.counter(counter) > 0, "{counter:?}");
     }
-    (a.notes(), a.order(&["report"]))
+    (a.notes(), a.ask(Request::Report))
 }
 
 #[test]
@@ -79,7 +74,7 @@ fn a_qps_fates_depend_neither_on_its_psns_nor_on_other_traffic() {
         let (a, b) = connect(users(QpType::Uc, false), |qp| {
             (qp.send_psn, qp.receive_psn) = (psn, psn)
         });
-        a.order(&["seed", "3", "fault", "drop probability=10%"]);
+        a.faults_with_seed(3, &["drop probability=10%"]);
         for _ in 0..100 {
             a.write_to(&b, 8);
             if noisy {
@@ -225,10 +220,10 @@ fn links_go_and_come_as_told() {
     assert_eq!(events_within(4 * MILLISECOND), []);
     assert_eq!(events_within(10 * MILLISECOND), [PortError]);
     assert_eq!(events_within(SECOND), [PortActive, PortError, PortActive]);
-    for ending in [&["fault", "link-up"][..], &["clear"]] {
+    for ending in [Request::inject("link-up"), Request::clear()] {
         b.fault("link-down node=1");
         assert_eq!(events_within(SECOND), [PortError; 2]);
-        b.order(ending);
+        b.ask(ending);
         assert_eq!(events_within(SECOND), [PortActive; 2]);
     }
     assert_eq!(b.node.subnet.step(), None);
@@ -237,14 +232,7 @@ fn links_go_and_come_as_told() {
 #[test]
 fn the_report_warns_of_a_rule_that_never_fired() {
     let (a, b) = user_pair(QpType::Rc);
-    a.order(&[
-        "seed",
-        "9",
-        "fault",
-        "drop nth=1",
-        "fault",
-        "drop opcode=read",
-    ]);
+    a.faults_with_seed(9, &["drop nth=1", "drop opcode=read"]);
     a.write_to(&b, 8);
     assert_eq!(a.statuses(), [Ended::Success]);
     assert_eq!(
@@ -254,8 +242,8 @@ fn the_report_warns_of_a_rule_that_never_fired() {
             "fault 1 (drop nth=1) hit node0 QP 0x100, write packet 1"
         ]
     );
-    assert_eq!(
-        a.order(&["clear", "report"]),
+    a.ask(Request::clear());
+    assert_eq!(a.ask(Request::Report),
         "fault seed 9\nfault 1 (drop nth=1) fired once\nwarning: fault 2 (drop opcode=read) never fired\n"
     );
 }
@@ -264,13 +252,12 @@ fn the_report_warns_of_a_rule_that_never_fired() {
 fn a_request_with_a_bad_part_changes_nothing() {
     let (a, _) = user_pair(QpType::Rc);
     a.fault("rnr");
-    let before = a.order(&["report"]);
-    let too_many = ["fault", "drop"].repeat(256);
-    for request in [&["clear", "fault", "drop", "fault", "lose"][..], &too_many] {
-        let mut fabric = a.node.subnet.fabric.borrow_mut();
-        assert!(ferro_emulator::server::obey(&mut fabric, request.iter().copied()).is_err());
+    let before = a.ask(Request::Report);
+    for (specs, clear) in [(vec!["drop", "lose"], true), (vec!["drop"; 256], false)] {
+        let faults = Faults::from_specs(specs);
+        assert!(a.try_ask(Request::Inject { faults, clear }).is_err());
     }
-    assert_eq!(a.order(&["report"]), before);
+    assert_eq!(a.ask(Request::Report), before);
 }
 
 #[test]
@@ -287,10 +274,10 @@ fn a_fault_has_to_fire_unless_it_is_optional_or_left_to_chance() {
         a.fault(spec);
         a.write_to(&b, 8);
         a.completions();
-        for words in [&["fired"][..], &["clear", "fired"]] {
-            let mut fabric = a.node.subnet.fabric.borrow_mut();
-            let verdict = ferro_emulator::server::obey(&mut fabric, words.iter().copied());
+        for _ in ["while active", "after a clear"] {
+            let verdict = a.try_ask(Request::CheckFired);
             assert_eq!(verdict.is_ok(), passes, "{spec}: {verdict:?}");
+            a.ask(Request::clear());
         }
     }
 }

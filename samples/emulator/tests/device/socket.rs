@@ -200,9 +200,9 @@ fn a_signal_ends_it_with_every_request_answered_and_no_socket_left() {
 fn bad_arguments_are_named_and_leave_no_socket() {
     let directory = TempDir::new().unwrap();
     for (arguments, complaint) in [
-        ("a", "--sm static or --sm none is required"),
-        ("--sm static", "give 1 to 16 sockets, not 0"),
-        ("--sm static --ports 3 a", "--ports is 1 or 2"),
+        ("a", "not provided:\n  --sm <MODE>"),
+        ("--sm static", "not provided:\n  <SOCKET>"),
+        ("--sm static --ports 3 a", "3 is not in 1..=2"),
         ("--sm static a missing/b", "cannot listen on \"missing/b\""),
     ] {
         let mut command = Command::new(PROGRAM);
@@ -262,11 +262,9 @@ fn readers_who_stop_hold_up_neither_the_guests_nor_a_signal() {
         .success());
     let mut emulator = Emulator::start_in(directory, &["--control", "c", "--capture", "fifo"]);
     // Each request prints a line, and together they overfill a pipe.
-    let mut control = emulator.connect("c").0;
-    let mut replies = BufReader::new(control.try_clone().unwrap()).split(0);
+    let control = emulator.connect("c").0;
     for _ in 0..10_000 {
-        control.write_all(b"t\x1fsync\x1f\0").unwrap();
-        assert_eq!(replies.nth(1).unwrap().unwrap(), b"t\x1fok\x1f");
+        ferro_control::ask(&control, &ferro_control::Request::Sync).unwrap();
     }
     assert_eq!(
         emulator.connect("a").read(CONTROL_BAR, VERSION),

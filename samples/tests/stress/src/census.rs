@@ -3,7 +3,7 @@
 //! Counts of all that a verb could leave behind, in the device, the kernel and this process.
 
 use anyhow::{ensure, Context, Result};
-use ferro_cli::control::{GuestPort, Order};
+use ferro_control::{GuestPort, Request};
 use std::{
     collections::{BTreeMap, BTreeSet},
     env,
@@ -77,7 +77,7 @@ impl Census {
     }
 
     fn count_in_device(&self, counts: &mut Counts) -> Result<()> {
-        let text = self.emulator.ask(&[Order::Objects])?;
+        let text = self.emulator.ask(&Request::Objects)?;
         let line = text.lines().nth(self.node).context("no such node")?;
         for (kind, count) in line.split(' ').filter_map(|word| word.split_once('=')) {
             counts.0.insert(format!("device {kind}"), count.parse()?);

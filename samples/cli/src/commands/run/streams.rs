@@ -4,7 +4,7 @@
 
 use crate::cluster::{Job, Node};
 use anyhow::Result;
-use ferro_cli::{Message, Spawn, CHUNK};
+use ferro_control::agent::{Message, Spawn, CHUNK};
 use std::io::{self, Read, Write};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc;

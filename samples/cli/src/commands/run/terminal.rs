@@ -4,7 +4,7 @@
 
 use crate::cluster::Job;
 use anyhow::Result;
-use ferro_cli::Message;
+use ferro_control::agent::Message;
 use rustix::termios::{tcgetattr, tcgetwinsize, tcsetattr, OptionalActions, Termios};
 use std::io;
 

@@ -4,10 +4,11 @@
 
 use super::{input::Input, scene::Scene};
 use crate::pair::*;
-use ferro_emulator::{
-    faults::{Action, Plan, Rule, Shape, Upset},
-    server::obey,
+use ferro_control::{
+    fault::{Action, Fault, Faults, Plan, Source, StateChange},
+    Request, Shape,
 };
+use ferro_emulator::server::obey;
 
 const SHAPE: Shape = Shape { nodes: 2, ports: 2 };
 const NUMBERS: [&str; 10] = [
@@ -59,47 +60,46 @@ pub fn run(input: &mut Input<'_>) -> usize {
         }
     }
     scene.wait(4);
-    obey(&mut scene.subnet.fabric.borrow_mut(), ["clear"].into_iter()).unwrap();
+    obey(&mut scene.subnet.fabric.borrow_mut(), &Request::clear()).unwrap();
     scene.sides.iter().for_each(|side| side.check_memory());
     scene.check_reboot();
     accepted
 }
 
-fn stops_commands(rule: &Rule) -> bool {
+fn stops_commands(rule: &Fault) -> bool {
     matches!(
         rule.action,
-        Action::HangCommand(_) | Action::Upset(Upset::Fatal)
+        Action::HangCommand(_) | Action::State(StateChange::Fatal)
     )
 }
 
 /// A request is carried out whole, or refused with a reason and without any effect.
-fn order(input: &mut Input<'_>, scene: &Scene, rules: &mut Vec<Rule>) -> bool {
-    let (mut words, known) = (Vec::new(), rules.len());
+fn order(input: &mut Input<'_>, scene: &Scene, rules: &mut Vec<Fault>) -> bool {
+    let (mut faults, mut clear, known) = (Faults::default(), false, rules.len());
     loop {
         match input.below(8) {
             0..=3 => {
                 let text = spec(input);
-                rules.extend(Rule::parse(&text, SHAPE));
-                words.extend(["fault".into(), text]);
+                rules.extend(Fault::parse(&text, SHAPE));
+                faults.sources.push(Source::Spec(text));
             }
             4 | 5 => {
                 let text = plan(input);
-                rules.extend(Plan::parse("p", &text, SHAPE).unwrap_or_default().rules);
-                words.extend(["plan".into(), "p".into(), text]);
+                rules.extend(Plan::parse("p", &text, SHAPE).unwrap_or_default().faults);
+                faults.sources.push(Source::Plan {
+                    name: "p".into(),
+                    text,
+                });
             }
-            6 => words.extend(["seed".into(), input.pick(&NUMBERS).into()]),
-            _ => words.push(
-                input
-                    .pick(&["clear", "check", "report", "objects", "fault", ""])
-                    .into(),
-            ),
+            6 => faults.seed = Some(input.pick(&[0, 1, 7, u64::MAX])),
+            _ => clear = true,
         }
         if !input.rarely() {
             break;
         }
     }
     for rule in &rules[known..] {
-        let again = Rule::parse(&rule.text, SHAPE);
+        let again = Fault::parse(&rule.text, SHAPE);
         assert_eq!(
             again.ok().as_ref(),
             Some(rule),
@@ -109,19 +109,23 @@ fn order(input: &mut Input<'_>, scene: &Scene, rules: &mut Vec<Rule>) -> bool {
     let mut fabric = scene.subnet.fabric.borrow_mut();
     fabric.set_time(scene.subnet.now.get());
     let before = fabric.report();
-    let outcome = obey(&mut fabric, words.iter().map(String::as_str));
+    let request = Request::Inject { faults, clear };
+    let outcome = obey(&mut fabric, &request);
+    for query in [Request::Objects, Request::StalledQps] {
+        obey(&mut fabric, &query).unwrap();
+    }
     if let Err(error) = &outcome {
         let message = format!("{error:#}");
         let is_one_line = !message.is_empty() && !message.contains(char::is_control);
-        assert!(is_one_line, "{words:?} gets {message:?}");
-        assert_eq!(fabric.report(), before, "{words:?}");
+        assert!(is_one_line, "{request:?} gets {message:?}");
+        assert_eq!(fabric.report(), before, "{request:?}");
     }
     outcome.is_ok()
 }
 
 /// One of the words that the refusal of `spec` offers, so that new ones need no list here.
 fn offered(input: &mut Input<'_>, spec: &str) -> Option<String> {
-    let message = format!("{:#}", Rule::parse(spec, SHAPE).err()?);
+    let message = format!("{:#}", Fault::parse(spec, SHAPE).err()?);
     let (list, _) = message.split_once("one of ")?.1.split_once(';')?;
     Some(input.pick(&Vec::from_iter(list.split(", "))).into())
 }

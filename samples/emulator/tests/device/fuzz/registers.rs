@@ -110,7 +110,7 @@ fn header(command: u16, body: &[u8], flags: u32) -> [u32; 4] {
 /// A request gets exactly the one reply that it asks for. Says whether that tells of success.
 fn check_reply(request: [u32; 4], reply: &[u8]) -> bool {
     if request[2] & NO_REPLY != 0 {
-        assert_eq!(reply, []);
+        assert_eq!(reply, [0u8; 0]);
         return false;
     }
     let ([id, bytes, flags, errno], _) = <[u32; 4]>::read_from_prefix(reply).unwrap();

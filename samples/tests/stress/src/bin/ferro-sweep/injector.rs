@@ -3,7 +3,7 @@
 //! The two ways to fail the nth step of a call.
 
 use anyhow::{bail, Context, Result};
-use ferro_cli::control::Order;
+use ferro_control::Request;
 use ferro_stress::census::Census;
 use std::{
     cell::Cell,
@@ -52,11 +52,12 @@ impl Injector for Commands<'_> {
             Some(nth) => format!("fail-command {} nth={nth}", self.selector),
             None => format!("hang-command {} every=1 time=1us", self.selector),
         };
-        self.census.emulator.ask(&[Order::Fault(fault)]).map(drop)
+        self.census.emulator.ask(&Request::inject(fault)).map(drop)
     }
 
     fn disarm(&self) -> Result<u32> {
-        let report = self.census.emulator.ask(&[Order::Clear, Order::Report])?;
+        self.census.emulator.ask(&Request::clear())?;
+        let report = self.census.emulator.ask(&Request::Report)?;
         match Vec::from_iter(report.split_whitespace())[..] {
             [.., "never", "fired"] => Ok(0),
             [.., "fired", "once"] => Ok(1),

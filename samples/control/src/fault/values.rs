@@ -2,16 +2,11 @@
 
 //! The names, numbers and times in a spec, as people type them.
 
-use super::{Class, Operation, Owner};
-use crate::{wire::Service, Nanos};
+use super::{Class, Errno, Nanos, Operation, Owner, Queue, Transport};
 use anyhow::{bail, Context, Result};
-use ferro_abi::{
-    command::{Opcode, Status},
-    completion::{CompletionStatus, Queue},
-};
 use std::ops::RangeInclusive;
 
-pub const OPERATIONS: &[(&str, Operation)] = &[
+pub(super) const OPERATIONS: &[(&str, Operation)] = &[
     ("send", Operation::Send),
     ("write", Operation::Write),
     ("read", Operation::Read),
@@ -20,30 +15,30 @@ pub const OPERATIONS: &[(&str, Operation)] = &[
     ("atomic-write", Operation::AtomicWrite),
     ("flush", Operation::Flush),
 ];
-pub const LOCAL_OPERATIONS: &[(&str, Operation)] = &[
+pub(super) const LOCAL_OPERATIONS: &[(&str, Operation)] = &[
     ("bind", Operation::Bind),
     ("invalidate", Operation::Invalidate),
     ("register", Operation::Register),
 ];
-pub const RESPONSES: &[(&str, Operation)] = &[
+pub(super) const RESPONSES: &[(&str, Operation)] = &[
     ("read-response", Operation::ReadResponse),
     ("atomic-response", Operation::AtomicResponse),
     ("ack", Operation::Ack),
     ("nak", Operation::Nak),
     ("rnr-nak", Operation::RnrNak),
 ];
-pub const SERVICES: &[(&str, Service)] = &[
-    ("rc", Service::Rc),
-    ("uc", Service::Uc),
-    ("ud", Service::Ud),
-    ("xrc", Service::Xrc),
+pub(super) const TRANSPORTS: &[(&str, Transport)] = &[
+    ("rc", Transport::Rc),
+    ("uc", Transport::Uc),
+    ("ud", Transport::Ud),
+    ("xrc", Transport::Xrc),
 ];
-pub const OWNERS: &[(&str, Option<Owner>)] = &[
+pub(super) const OWNERS: &[(&str, Option<Owner>)] = &[
     ("user", Some(Owner::User)),
     ("kernel", Some(Owner::Kernel)),
     ("any", None),
 ];
-pub const QUEUES: &[(&str, Queue)] = &[("send", Queue::Send), ("receive", Queue::Receive)];
+pub(super) const QUEUES: &[(&str, Queue)] = &[("send", Queue::Send), ("receive", Queue::Receive)];
 const CLASSES: &[(&str, Class)] = &[
     ("smp", Class::Smp),
     ("sa", Class::Number(0x03)),
@@ -51,32 +46,38 @@ const CLASSES: &[(&str, Class)] = &[
     ("cm", Class::Number(0x07)),
     ("any", Class::Any),
 ];
-/// By the error number that the driver makes of each.
-pub const COMMAND_ERRORS: &[(&str, Status)] = &[
-    ("ENOMEM", Status::Exhausted),
-    ("EINVAL", Status::Invalid),
-    ("EBUSY", Status::Busy),
-    ("EFAULT", Status::BadAddress),
-    ("EOPNOTSUPP", Status::Unsupported),
+pub(super) const COMMAND_ERRORS: &[(&str, Errno)] = &[
+    ("ENOMEM", Errno::NoMemory),
+    ("EINVAL", Errno::Invalid),
+    ("EBUSY", Errno::Busy),
+    ("EFAULT", Errno::BadAddress),
+    ("EOPNOTSUPP", Errno::Unsupported),
 ];
-/// As `enum ibv_wc_status` has them.
-pub const STATUSES: &[(&str, CompletionStatus)] = &[
-    ("LOC_LEN_ERR", CompletionStatus::LocalLength),
-    ("LOC_QP_OP_ERR", CompletionStatus::LocalQpOperation),
-    ("LOC_PROT_ERR", CompletionStatus::LocalProtection),
-    ("WR_FLUSH_ERR", CompletionStatus::Flushed),
-    ("MW_BIND_ERR", CompletionStatus::WindowBind),
-    ("BAD_RESP_ERR", CompletionStatus::BadResponse),
-    ("LOC_ACCESS_ERR", CompletionStatus::LocalAccess),
-    ("REM_INV_REQ_ERR", CompletionStatus::RemoteInvalidRequest),
-    ("REM_ACCESS_ERR", CompletionStatus::RemoteAccess),
-    ("REM_OP_ERR", CompletionStatus::RemoteOperation),
-    ("RETRY_EXC_ERR", CompletionStatus::RetryExceeded),
-    ("RNR_RETRY_EXC_ERR", CompletionStatus::RnrRetryExceeded),
-    ("GENERAL_ERR", CompletionStatus::General),
+/// The device's commands. A test in the emulator keeps this list equal to the device ABI's.
+pub const COMMANDS: &str = "query-device add-extents create-event-queue allocate destroy \
+    query-port query-gid query-pkey query-counters modify-port set-link process-mad \
+    set-description create-region modify-region create-cq resize-cq create-srq modify-srq \
+    query-srq create-qp modify-qp query-qp multicast";
+pub(super) const GENERAL_ERROR: u8 = 21;
+/// The errors of `enum ibv_wc_status` that the device reports.
+pub const STATUSES: &[(&str, u8)] = &[
+    ("LOC_LEN_ERR", 1),
+    ("LOC_QP_OP_ERR", 2),
+    ("LOC_PROT_ERR", 4),
+    ("WR_FLUSH_ERR", 5),
+    ("MW_BIND_ERR", 6),
+    ("BAD_RESP_ERR", 7),
+    ("LOC_ACCESS_ERR", 8),
+    ("REM_INV_REQ_ERR", 9),
+    ("REM_ACCESS_ERR", 10),
+    ("REM_OP_ERR", 11),
+    ("RETRY_EXC_ERR", 12),
+    ("RNR_RETRY_EXC_ERR", 13),
+    ("GENERAL_ERR", GENERAL_ERROR),
 ];
 
-pub fn status_name(status: CompletionStatus) -> &'static str {
+/// The name of an `enum ibv_wc_status`, without its prefix.
+pub fn status_name(status: u8) -> &'static str {
     name_in(STATUSES, status).unwrap_or("SUCCESS")
 }
 
@@ -89,41 +90,35 @@ fn name_in<T: PartialEq>(table: &[(&'static str, T)], value: T) -> Option<&'stat
     table.iter().find(|row| row.1 == value).map(|row| row.0)
 }
 
-/// `CreateQp` is `create-qp`.
-pub fn command_name(opcode: Opcode) -> String {
-    let mut name = String::new();
-    for letter in format!("{opcode:?}").chars() {
-        name.extend((letter.is_uppercase() && !name.is_empty()).then_some('-'));
-        name.push(letter.to_ascii_lowercase());
-    }
-    name
-}
-
 /// Letter case, hyphens and underscores make no difference to a name.
-pub fn folded(name: &str) -> String {
+pub(super) fn normalize(name: &str) -> String {
     name.trim().to_lowercase().replace(['-', '_'], "")
 }
 
-pub fn choose<T: Copy>(what: &str, text: &str, choices: &[(impl AsRef<str>, T)]) -> Result<T> {
-    let found = (choices.iter()).find(|choice| folded(choice.0.as_ref()) == folded(text));
+pub(super) fn choose<T: Copy>(
+    what: &str,
+    text: &str,
+    choices: &[(impl AsRef<str>, T)],
+) -> Result<T> {
+    let found = (choices.iter()).find(|choice| normalize(choice.0.as_ref()) == normalize(text));
     found.map(|choice| choice.1).with_context(|| {
         let names = Vec::from_iter(choices.iter().map(|choice| choice.0.as_ref()));
         format!("{what} is one of {}; not {text:?}", names.join(", "))
     })
 }
 
-pub fn status(text: &str) -> Result<CompletionStatus> {
+pub(super) fn status(text: &str) -> Result<u8> {
     let name = text.to_uppercase();
     let name = name.strip_prefix("IBV_WC_").unwrap_or(text);
     choose("status", name, STATUSES)
 }
 
-pub fn command(text: &str) -> Result<Opcode> {
-    let names = Opcode::ALL.iter().map(|&code| (command_name(code), code));
+pub(super) fn command(text: &str) -> Result<&'static str> {
+    let names = COMMANDS.split(' ').map(|name| (name, name));
     choose("command", text, &Vec::from_iter(names))
 }
 
-pub fn class(text: &str) -> Result<Class> {
+pub(super) fn class(text: &str) -> Result<Class> {
     match number("class", text, 0..=255) {
         Ok(number) => Ok(Class::Number(number as u8)),
         Err(_) => choose("class, unless it is a number below 256,", text, CLASSES),
@@ -145,7 +140,7 @@ pub fn number(what: &str, text: &str, range: RangeInclusive<u64>) -> Result<u64>
     }
 }
 
-pub fn probability(text: &str) -> Result<f64> {
+pub(super) fn probability(text: &str) -> Result<f64> {
     let value = match text.trim().strip_suffix('%') {
         Some(percent) => percent.trim().parse().map(|percent: f64| percent / 100.0),
         None => text.trim().parse(),
@@ -154,7 +149,7 @@ pub fn probability(text: &str) -> Result<f64> {
         .with_context(|| format!("probability is from 0 to 1, or from 0% to 100%; not {text:?}"))
 }
 
-pub fn time(what: &str, text: &str) -> Result<Nanos> {
+pub(super) fn time(what: &str, text: &str) -> Result<Nanos> {
     const DAY: f64 = 86_400e9;
     let lower = text.trim().to_lowercase();
     let units = [

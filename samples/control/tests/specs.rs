@@ -2,7 +2,10 @@
 
 //! Reading specs and plans.
 
-use ferro_emulator::faults::{Plan, Rule, Shape};
+use ferro_control::{
+    fault::{Fault, Plan},
+    Shape,
+};
 
 const SHAPE: Shape = Shape { nodes: 2, ports: 1 };
 const PLAN: &str = "version = 1\nseed = 0x10\n\n[[fault]]\nkind = \"drop\"\nprobability = 0.05\n\
@@ -10,16 +13,16 @@ const PLAN: &str = "version = 1\nseed = 0x10\n\n[[fault]]\nkind = \"drop\"\nprob
 
 #[test]
 fn a_spec_reads_as_people_type_it() {
-    let clean = Rule::parse("complete status=rem_access_err node=1 at=1500us", SHAPE).unwrap();
+    let clean = Fault::parse("complete status=rem_access_err node=1 at=1500us", SHAPE).unwrap();
     for spec in [
         " Complete  STATUS=IBV_WC_REM_ACCESS_ERR, node = node1,at=1.5MS ",
         "complete:status=rem-access-err,node=0x1,at=0.0015s",
     ] {
         let text = clean.text.clone();
         assert_eq!(
-            Rule {
+            Fault {
                 text,
-                ..Rule::parse(spec, SHAPE).unwrap()
+                ..Fault::parse(spec, SHAPE).unwrap()
             },
             clean
         );
@@ -29,10 +32,12 @@ fn a_spec_reads_as_people_type_it() {
 #[test]
 fn a_plan_means_what_its_specs_do_however_it_is_saved() {
     let specs = ["drop probability=0.05 qp=0x100", "link-down time=2s node=1"];
-    let rules = specs.map(|spec| Rule::parse(spec, SHAPE).unwrap()).to_vec();
+    let faults = specs
+        .map(|spec| Fault::parse(spec, SHAPE).unwrap())
+        .to_vec();
     let expected = Plan {
         seed: Some(16),
-        rules,
+        faults,
     };
     for text in [
         PLAN.into(),
@@ -68,7 +73,7 @@ fn a_bad_spec_gets_the_choices() {
         ("complete status=success", "RETRY_EXC_ERR"),
         ("fail-command command=create", "create-qp, modify-qp"),
     ] {
-        let message = format!("{:#}", Rule::parse(spec, SHAPE).unwrap_err());
+        let message = format!("{:#}", Fault::parse(spec, SHAPE).unwrap_err());
         assert!(message.contains(says), "{spec}: {message}");
     }
 }

@@ -6,8 +6,6 @@
 //! payload length (four bytes each, little-endian), and the payload. Both ends always come from
 //! the same build, so there is no version.
 
-pub mod control;
-
 use std::ffi::OsString;
 use std::io::{self, Read, Write};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};

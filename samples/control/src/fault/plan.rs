@@ -1,8 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Plans: rules and a seed in a TOML file.
+//! Plans: faults and a seed in a TOML file.
 
-use super::{spec::Draft, words, Rule, Shape};
+use super::{spec::Builder, values, Fault};
+use crate::Shape;
 use anyhow::{anyhow, bail, Context, Result};
 use toml::{
     de::{DeTable, DeValue},
@@ -14,7 +15,7 @@ const VERSION: u64 = 1;
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Plan {
     pub seed: Option<u64>,
-    pub rules: Vec<Rule>,
+    pub faults: Vec<Fault>,
 }
 
 #[derive(Clone, Copy)]
@@ -24,38 +25,38 @@ enum Key {
     Fault,
 }
 
-struct Source<'a> {
+struct PlanFile<'a> {
     name: &'a str,
     text: &'a str,
 }
 
 impl Plan {
-    /// Errors give `name` and the line.
+    /// Errors name the file, as `name`, and the line.
     pub fn parse(name: &str, text: &str, shape: Shape) -> Result<Self> {
-        let source = Source { name, text };
+        let file = PlanFile { name, text };
         let document = DeTable::parse(text).map_err(|error| {
-            let place = source.place(error.span().map_or(0, |span| span.start));
-            anyhow!("{place}: not TOML: {}", error.message())
+            let location = file.location(error.span().map_or(0, |span| span.start));
+            anyhow!("{location}: not TOML: {}", error.message())
         })?;
         let mut entries = Vec::from_iter(document.get_ref());
-        // Another version may have other keys, so that is the first thing to say.
+        // Another version may have other keys, so the version is checked first.
         entries.sort_by_key(|(key, _)| (!is(key, "version"), key.span().start));
         if !entries.first().is_some_and(|(key, _)| is(key, "version")) {
             bail!(
                 "{}: a plan starts with `version = {VERSION}`",
-                source.place(0)
+                file.location(0)
             );
         }
         let mut plan = Self::default();
         for (key, value) in entries {
-            let here = || source.place(key.span().start);
+            let here = || file.location(key.span().start);
             let keys = [
                 ("version", Key::Version),
                 ("seed", Key::Seed),
                 ("fault", Key::Fault),
             ];
-            let number = |what, range| words::number(what, &scalar(value.get_ref())?, range);
-            match words::choose("a key of a plan", key.get_ref(), &keys).with_context(here)? {
+            let number = |what, range| values::number(what, &scalar(value.get_ref())?, range);
+            match values::choose("a key of a plan", key.get_ref(), &keys).with_context(here)? {
                 Key::Version => _ = number("version", VERSION..=VERSION).with_context(here)?,
                 Key::Seed => plan.seed = Some(number("seed", 0..=u64::MAX).with_context(here)?),
                 Key::Fault => {
@@ -63,7 +64,7 @@ impl Plan {
                         bail!("{}: each fault starts with [[fault]]", here());
                     };
                     for fault in faults.iter() {
-                        plan.rules.push(source.rule(fault, shape)?);
+                        plan.faults.push(file.fault(fault, shape)?);
                     }
                 }
             }
@@ -72,15 +73,15 @@ impl Plan {
     }
 }
 
-impl Source<'_> {
-    fn place(&self, offset: usize) -> String {
+impl PlanFile<'_> {
+    fn location(&self, offset: usize) -> String {
         let before = self.text.bytes().take(offset);
         let line = 1 + before.filter(|&byte| byte == b'\n').count();
         format!("{:?}, line {line}", self.name)
     }
 
-    fn rule(&self, fault: &Spanned<DeValue<'_>>, shape: Shape) -> Result<Rule> {
-        let start = || self.place(fault.span().start);
+    fn fault(&self, fault: &Spanned<DeValue<'_>>, shape: Shape) -> Result<Fault> {
+        let start = || self.location(fault.span().start);
         let DeValue::Table(table) = fault.get_ref() else {
             bail!("{}: each fault starts with [[fault]]", start());
         };
@@ -90,20 +91,20 @@ impl Source<'_> {
         else {
             bail!("{}: a fault needs a kind, such as kind = \"drop\"", start());
         };
-        let mut draft = scalar(kind.get_ref())
-            .and_then(|kind| Draft::new(&kind, shape))
-            .with_context(|| self.place(key.span().start))?;
+        let mut builder = scalar(kind.get_ref())
+            .and_then(|kind| Builder::new(&kind, shape))
+            .with_context(|| self.location(key.span().start))?;
         for (key, value) in settings {
             scalar(value.get_ref())
-                .and_then(|value| draft.set(key.get_ref(), &value))
-                .with_context(|| self.place(key.span().start))?;
+                .and_then(|value| builder.set(key.get_ref(), &value))
+                .with_context(|| self.location(key.span().start))?;
         }
-        draft.finish().with_context(start)
+        builder.finish().with_context(start)
     }
 }
 
 fn is(key: &Spanned<impl AsRef<str>>, name: &str) -> bool {
-    words::folded(key.get_ref().as_ref()) == name
+    values::normalize(key.get_ref().as_ref()) == name
 }
 
 /// A value as it would stand in a spec.
