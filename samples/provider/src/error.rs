@@ -33,24 +33,24 @@ impl Errno {
         io::Error::last_os_error().raw_os_error().map_or(EIO, Self)
     }
 
-    /// Notes the reason, for the verb that ends with this error.
+    /// Records why the verb is about to fail with this error, for `FERRO_EXPLAIN`.
     #[cold]
     pub fn because(self, reason: fmt::Arguments<'_>) -> Self {
-        explain::note(self, reason);
+        explain::record(self, reason);
         self
     }
 
-    /// Ends a verb: explains the error if that is wanted, and raises it.
+    /// Fails a verb: prints the reason if `FERRO_EXPLAIN` is set, and sets `errno`.
     #[cold]
-    pub fn refuse(self, verb: &str) -> c_int {
-        explain::refused(verb, self);
-        self.raise()
+    pub fn report(self, verb: &str) -> c_int {
+        explain::report(verb, self);
+        self.set_errno()
     }
 
     /// Stores the number in `errno` and returns it. Programs look in either place.
     #[cold]
-    pub fn raise(self) -> c_int {
-        // SAFETY: libc gives each thread a valid `errno`.
+    pub fn set_errno(self) -> c_int {
+        // SAFETY: `__errno_location` points to this thread's `errno` for as long as it runs.
         unsafe { *libc::__errno_location() = self.0 };
         self.0
     }
@@ -74,20 +74,20 @@ pub fn ensure(condition: bool, otherwise: Errno) -> Result {
 
 /// Runs a verb that returns zero or an error number.
 #[inline(always)]
-pub fn status(name: &str, verb: impl FnOnce() -> Result) -> c_int {
-    verb().map_or_else(|error| error.refuse(name), |()| 0)
+pub fn errno_verb(name: &str, verb: impl FnOnce() -> Result) -> c_int {
+    verb().map_or_else(|error| error.report(name), |()| 0)
 }
 
 /// Runs a verb that returns an object, or null with `errno` set.
-pub fn pointer<T>(name: &str, verb: impl FnOnce() -> Result<*mut T>) -> *mut T {
+pub fn pointer_verb<T>(name: &str, verb: impl FnOnce() -> Result<*mut T>) -> *mut T {
     verb().unwrap_or_else(|error| {
-        error.refuse(name);
+        error.report(name);
         ptr::null_mut()
     })
 }
 
-/// Writes a line to stderr in one piece, so that those of several threads do not mix.
-pub fn complain(message: fmt::Arguments<'_>) {
-    // With stderr closed there is nobody to tell.
+/// Writes a line to stderr in one call, so that lines of different threads do not interleave.
+pub fn print_diagnostic(message: fmt::Arguments<'_>) {
+    // If stderr is closed there is nowhere to report that.
     let _ = io::stderr().write_all(format!("ferro: {message}\n").as_bytes());
 }

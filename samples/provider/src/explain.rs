@@ -1,10 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! The reasons that `FERRO_EXPLAIN=1` asks for.
+//! The explanations of failed verbs that `FERRO_EXPLAIN=1` prints.
 
 #![forbid(unsafe_code)]
 
-use crate::error::{complain, Errno};
+use crate::error::{print_diagnostic, Errno};
 use ferro_abi::{
     memory::Access,
     qp::{Path, QpMask, QpState, Tables},
@@ -15,33 +15,35 @@ use libc::{EBUSY, EFAULT, EINVAL, EIO, ENOMEM, EOPNOTSUPP};
 use std::{cell::Cell, env, fmt};
 
 thread_local! {
-    /// Why the verb under way is going to fail, and with which error.
+    /// The error with which the current verb is about to fail, and why.
     static REASON: Cell<Option<(Errno, String)>> = const { Cell::new(None) };
     static LAST_LINE: Cell<String> = const { Cell::new(String::new()) };
 }
 
-pub fn is_wanted() -> bool {
+pub fn is_enabled() -> bool {
     env::var_os("FERRO_EXPLAIN").is_some_and(|value| !value.is_empty() && value != "0")
 }
 
-pub fn note(error: Errno, reason: fmt::Arguments<'_>) {
-    if is_wanted() {
-        // A thread that is ending has no variables left, and gets the general reason.
+pub fn record(error: Errno, reason: fmt::Arguments<'_>) {
+    if is_enabled() {
+        // An exiting thread has lost its thread-locals, and gets the generic reason.
         let _ = REASON.try_with(|slot| slot.set(Some((error, reason.to_string()))));
     }
 }
 
-/// Says why a verb has failed.
-pub fn refused(verb: &str, error: Errno) {
-    if is_wanted() {
-        let noted = REASON.try_with(Cell::take).ok().flatten();
-        let noted = noted.filter(|noted| noted.0 == error).map(|noted| noted.1);
-        let reason = noted.as_deref().unwrap_or(causes_in_kernel(verb, error));
+/// Prints why a verb has failed.
+pub fn report(verb: &str, error: Errno) {
+    if is_enabled() {
+        let recorded = REASON.try_with(Cell::take).ok().flatten();
+        let recorded = recorded
+            .filter(|recorded| recorded.0 == error)
+            .map(|recorded| recorded.1);
+        let reason = recorded.as_deref().unwrap_or(likely_cause(verb, error));
         let line = format!("{verb}: {error}: {reason}");
         let repeats = LAST_LINE.try_with(|last| last.replace(line.clone()) == line);
         // A program may spin on a full queue, or on the CQ of a dead device.
         if repeats != Ok(true) || !matches!(error.0, ENOMEM | EIO) {
-            complain(format_args!("{line}"));
+            print_diagnostic(format_args!("{line}"));
         }
     }
 }
@@ -50,8 +52,8 @@ pub fn state(raw: u32) -> QpState {
     QpState::from_raw(raw as u8).unwrap_or(QpState::Error)
 }
 
-/// Notes why the kernel has refused to register memory.
-pub fn registration(error: Errno, start: usize, bytes: usize, access: Access) -> Errno {
+/// Records why the kernel has refused to register an MR.
+pub fn reg_mr_failed(error: Errno, start: usize, bytes: usize, access: Access) -> Errno {
     let peers_write = access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC);
     let cause = match error.0 {
         EINVAL if peers_write && !access.contains(Access::LOCAL_WRITE) => {
@@ -72,9 +74,13 @@ pub fn registration(error: Errno, start: usize, bytes: usize, access: Access) ->
     ))
 }
 
-/// Notes why the kernel has refused an address handle.
-pub fn address(error: Errno, path: &Path, tables: impl FnOnce() -> Option<Tables>) -> Errno {
-    if matches!(error.0, ENOMEM | EIO) || !is_wanted() {
+/// Records why the kernel has refused to create an AH.
+pub fn create_ah_failed(
+    error: Errno,
+    path: &Path,
+    tables: impl FnOnce() -> Option<Tables>,
+) -> Errno {
+    if matches!(error.0, ENOMEM | EIO) || !is_enabled() {
         return error;
     }
     match tables().and_then(|tables| path.out_of_range(tables)) {
@@ -90,8 +96,8 @@ pub fn address(error: Errno, path: &Path, tables: impl FnOnce() -> Option<Tables
     }
 }
 
-/// What makes ib_core or the driver end a verb so.
-fn causes_in_kernel(verb: &str, error: Errno) -> &'static str {
+/// The usual reasons for which ib_core or the driver fails `verb` with `error`.
+fn likely_cause(verb: &str, error: Errno) -> &'static str {
     match (verb.trim_start_matches("ibv_"), error.0) {
         ("poll_cq" | "next_poll", _) => "the CQ's memory has been overwritten",
         (_, EIO) => "the device has failed or has been removed",
@@ -138,7 +144,7 @@ fn causes_in_kernel(verb: &str, error: Errno) -> &'static str {
 }
 
 /// One line on why a QP was not modified. `out_of_range` finds a value that ib_core refuses.
-pub fn refused_modify(
+pub fn modify_qp_failed(
     qp: u32,
     mask: QpMask,
     error: Errno,
@@ -153,14 +159,14 @@ pub fn refused_modify(
         [] => format!(
             "{error}: ib_core or libibverbs refused mask {mask} before the driver saw it; {}",
             (out_of_range().filter(|_| error.0 != EOPNOTSUPP))
-                .map_or(causes_in_core(error).into(), |field| field.to_string())
+                .map_or(likely_core_cause(error).into(), |field| field.to_string())
         ),
         text => String::from_utf8_lossy(text).replace(char::is_control, " "),
     };
     format!("ibv_modify_qp on QP {qp:#x}: {}", reason.trim_end())
 }
 
-fn causes_in_core(error: Errno) -> &'static str {
+fn likely_core_cause(error: Errno) -> &'static str {
     match error.0 {
         EOPNOTSUPP => "they accept only mask bits 0 to 20 and RATE_LIMIT",
         libc::ENODATA => "grh.sgid_index is an empty entry of the GID table, where 0 never is",
@@ -182,20 +188,15 @@ mod tests {
         let mut refusal = Refusal::default();
         refusal.text[..14].copy_from_slice(b"missing\nPORT\n\0");
         assert_eq!(
-            refused_modify(0x12, QpMask::STATE, EINVAL, &refusal, || None),
+            modify_qp_failed(0x12, QpMask::STATE, EINVAL, &refusal, || None),
             "ibv_modify_qp on QP 0x12: missing PORT"
         );
     }
 
     #[test]
     fn no_text_points_at_the_core() {
-        let line = refused_modify(
-            2,
-            QpMask(0x40_0001),
-            EOPNOTSUPP,
-            &Refusal::default(),
-            || None,
-        );
+        let (mask, refusal) = (QpMask(0x40_0001), Refusal::default());
+        let line = modify_qp_failed(2, mask, EOPNOTSUPP, &refusal, || None);
         assert!(line.contains("mask STATE|0x400000 before the driver saw it"));
         assert!(line.contains("os error 95") && line.contains("bits 0 to 20"));
     }

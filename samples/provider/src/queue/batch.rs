@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! The `ibv_wr_*` interface: entries are built call by call, and posted all or none.
+//! The state behind `ibv_wr_*`: WQEs are built call by call, and posted all or none.
 
-use super::send::{Draft, SendQueue};
+use super::send::{PendingWqe, SendQueue};
 use crate::error::{Errno, Result, EINVAL};
 use ferro_abi::{
     qp::QpType,
@@ -11,95 +11,95 @@ use ferro_abi::{
 use zerocopy::transmute;
 
 /// A send queue, with the batch that is being built on it. The queue's lock covers both.
-pub struct Sender {
+pub struct BatchQueue {
     pub queue: SendQueue,
     state: State,
-    /// Whether the draft is a datagram that has no destination yet.
-    unaddressed: bool,
+    /// Whether the pending WQE is a UD send that still lacks `ibv_wr_set_ud_addr`.
+    needs_destination: bool,
 }
 
 enum State {
     Idle,
-    Building(Draft),
-    /// The builders return nothing, so the first error waits for [`Sender::complete`].
+    Building(PendingWqe),
+    /// The builders return nothing, so the first error waits for [`BatchQueue::complete`].
     Failed(Errno),
 }
 
-impl Sender {
+impl BatchQueue {
     pub fn new(queue: SendQueue) -> Self {
         Self {
             queue,
             state: State::Idle,
-            unaddressed: false,
+            needs_destination: false,
         }
     }
 
-    /// Finishes the previous entry and starts another.
+    /// Finishes the previous WQE and starts another.
     #[inline(always)]
     pub fn begin(&mut self, opcode: SendOpcode, id: u64, flags: u32) {
-        let draft = self
+        let wqe = self
             .finish()
             .and_then(|()| self.queue.begin(opcode, id, flags));
-        self.state = draft.map_or_else(State::Failed, State::Building);
-        self.unaddressed = self.queue.qp_type().is_datagram();
+        self.state = wqe.map_or_else(State::Failed, State::Building);
+        self.needs_destination = self.queue.qp_type().is_datagram();
     }
 
-    /// Changes the current entry.
+    /// Changes the pending WQE. An error fails the whole batch.
     #[inline(always)]
-    pub fn edit(&mut self, change: impl FnOnce(&mut SendQueue, &mut Draft) -> Result) {
-        let outcome = match &mut self.state {
+    pub fn edit(&mut self, change: impl FnOnce(&mut SendQueue, &mut PendingWqe) -> Result) {
+        let result = match &mut self.state {
             State::Idle => {
                 Err(EINVAL.because(format_args!("an ibv_wr_set_* call came before any request")))
             }
-            State::Building(draft) => change(&mut self.queue, draft),
+            State::Building(wqe) => change(&mut self.queue, wqe),
             State::Failed(_) => return,
         };
-        if let Err(error) = outcome {
+        if let Err(error) = result {
             self.state = State::Failed(error);
         }
     }
 
     #[inline(always)]
     pub fn set_destination(&mut self, destination: Result<Datagram>) {
-        self.unaddressed = false;
-        self.edit(|queue, draft| {
+        self.needs_destination = false;
+        self.edit(|queue, wqe| {
             require!(
                 queue.qp_type().is_datagram(),
                 EINVAL,
                 "ibv_wr_set_ud_addr needs a UD QP"
             );
-            draft.header.operands = transmute!(destination?);
+            wqe.header.operands = transmute!(destination?);
             Ok(())
         });
     }
 
     #[inline(always)]
     pub fn set_srq(&mut self, srq: u32) {
-        self.edit(|queue, draft| {
+        self.edit(|queue, wqe| {
             require!(
                 queue.qp_type() == QpType::XrcInitiator,
                 EINVAL,
                 "ibv_wr_set_xrc_srqn needs an XRC_SEND QP"
             );
-            // A bind is local, and its operands lie where the SRQ's number would go.
-            if draft.header.opcode != SendOpcode::BindWindow as u8 {
-                let remote: Remote = transmute!(draft.header.operands);
-                draft.header.operands = transmute!(Remote { srq, ..remote });
+            // An MW bind names no SRQ, and its operands occupy the place of the SRQ number.
+            if wqe.header.opcode != SendOpcode::BindWindow as u8 {
+                let remote: Remote = transmute!(wqe.header.operands);
+                wqe.header.operands = transmute!(Remote { srq, ..remote });
             }
             Ok(())
         });
     }
 
-    /// Posts the batch if every step of it succeeded and the QP is `ready`, or else drops it.
+    /// Posts the batch if every step of it and `qp_ready` succeeded. Otherwise discards it.
     #[inline(always)]
-    pub fn complete(&mut self, ready: Result, ring: impl FnOnce()) -> Result {
-        let outcome = ready.and(self.finish());
+    pub fn complete(&mut self, qp_ready: Result, ring_doorbell: impl FnOnce()) -> Result {
+        let result = qp_ready.and(self.finish());
         self.state = State::Idle;
-        match outcome {
-            Ok(()) => self.queue.work.submit(ring),
+        match result {
+            Ok(()) => self.queue.work.submit(ring_doorbell),
             Err(_) => self.queue.work.discard(),
         }
-        outcome
+        result
     }
 
     pub fn abort(&mut self) {
@@ -111,10 +111,10 @@ impl Sender {
     fn finish(&mut self) -> Result {
         match &self.state {
             State::Idle => Ok(()),
-            State::Building(_) if self.unaddressed => {
+            State::Building(_) if self.needs_destination => {
                 Err(EINVAL.because(format_args!("a datagram lacks ibv_wr_set_ud_addr")))
             }
-            State::Building(draft) => self.queue.finish(draft),
+            State::Building(wqe) => self.queue.finish(wqe),
             State::Failed(error) => Err(*error),
         }
     }

@@ -2,8 +2,8 @@
 
 //! The data path.
 //!
-//! Under software emulation every return and indirect call costs a hash look-up, so each verb is
-//! inlined into its entry point.
+//! Under QEMU's TCG every return and indirect call costs a hash lookup, so the data path is inlined
+//! into each entry point.
 
 #![deny(unsafe_code)]
 

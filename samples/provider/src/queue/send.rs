@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Send entries. `ibv_post_send` and the `ibv_wr_*` functions both build them here.
+//! Send WQEs. `ibv_post_send` and the `ibv_wr_*` functions both build them here.
 
 use super::work::WorkQueue;
 use crate::error::{Result, EINVAL};
@@ -16,8 +16,8 @@ pub struct SendQueue {
     opcodes: u64,
 }
 
-/// Whether a program may post the operation on such a QP.
-pub fn is_offered(opcode: SendOpcode, qp_type: QpType) -> bool {
+/// Whether user space may post `opcode` on a QP of this type.
+pub fn is_supported(opcode: SendOpcode, qp_type: QpType) -> bool {
     opcode != SendOpcode::FastRegister && opcode.is_valid_on(qp_type)
 }
 
@@ -26,29 +26,29 @@ fn bit(opcode: SendOpcode) -> u64 {
     1 << opcode as u8
 }
 
-/// Whether the operation has local buffers. Those given to any other are ignored.
+/// Whether the opcode uses local buffers. SGEs given with any other are ignored.
 #[inline(always)]
 fn has_buffers(opcode: SendOpcode) -> bool {
     use SendOpcode::*;
     opcode.carries_data() || matches!(opcode, Read | CompareSwap | FetchAdd)
 }
 
-/// A send entry whose slot is reserved and whose header is still to be written.
+/// A send WQE whose slot is reserved and whose header is still to be written.
 #[derive(Clone, Copy)]
-pub struct Draft {
+pub struct PendingWqe {
     opcode: SendOpcode,
     pub header: SendHeader,
 }
 
 impl SendQueue {
     pub fn new(work: WorkQueue, qp_type: QpType) -> Self {
-        let offered = SendOpcode::ALL
+        let supported = SendOpcode::ALL
             .iter()
-            .filter(|&&op| is_offered(op, qp_type));
+            .filter(|&&op| is_supported(op, qp_type));
         Self {
             work,
             qp_type,
-            opcodes: offered.fold(0, |bits, &opcode| bits | bit(opcode)),
+            opcodes: supported.fold(0, |bits, &opcode| bits | bit(opcode)),
         }
     }
 
@@ -57,9 +57,9 @@ impl SendQueue {
         self.qp_type
     }
 
-    /// Starts an entry. `flags` are the verbs' send flags.
+    /// Reserves a slot and starts a WQE. `flags` are `enum ibv_send_flags`.
     #[inline(always)]
-    pub fn begin(&mut self, opcode: SendOpcode, id: u64, flags: u32) -> Result<Draft> {
+    pub fn begin(&mut self, opcode: SendOpcode, id: u64, flags: u32) -> Result<PendingWqe> {
         require!(
             self.opcodes & bit(opcode) != 0,
             EINVAL,
@@ -79,15 +79,15 @@ impl SendQueue {
             flags: SendFlags(flags as u8).without(SendFlags::INLINE),
             ..Default::default()
         };
-        Ok(Draft { opcode, header })
+        Ok(PendingWqe { opcode, header })
     }
 
     #[inline(always)]
-    pub fn set_sges(&mut self, draft: &mut Draft, sges: &[Sge]) -> Result {
-        if has_buffers(draft.opcode) {
+    pub fn set_sges(&mut self, wqe: &mut PendingWqe, sges: &[Sge]) -> Result {
+        if has_buffers(wqe.opcode) {
             let limit = self.work.geometry().send_sges();
-            draft.header.count = self.work.write_sges::<SendHeader>(sges, limit)?;
-            draft.header.flags = draft.header.flags.without(SendFlags::INLINE);
+            wqe.header.count = self.work.write_sges::<SendHeader>(sges, limit)?;
+            wqe.header.flags = wqe.header.flags.without(SendFlags::INLINE);
         }
         Ok(())
     }
@@ -95,40 +95,40 @@ impl SendQueue {
     #[inline(always)]
     pub fn set_inline<'a>(
         &mut self,
-        draft: &mut Draft,
-        pieces: impl Iterator<Item = &'a [u8]>,
+        wqe: &mut PendingWqe,
+        buffers: impl Iterator<Item = &'a [u8]>,
     ) -> Result {
-        if !draft.opcode.carries_data() {
+        if !wqe.opcode.carries_data() {
             require!(
-                !has_buffers(draft.opcode),
+                !has_buffers(wqe.opcode),
                 EINVAL,
                 "only sends and writes can be inline"
             );
             return Ok(());
         }
         let limit = self.work.geometry().inline_bytes() as usize;
-        let room = self
+        let body = self
             .work
             .body::<SendHeader>()
             .get_mut(..limit)
             .ok_or(EINVAL)?;
         let mut used = 0;
-        for piece in pieces {
-            let place = room.get_mut(used..used + piece.len()).ok_or_else(|| {
+        for buffer in buffers {
+            let place = body.get_mut(used..used + buffer.len()).ok_or_else(|| {
                 EINVAL.because(format_args!(
                     "the inline data is longer than the QP's max_inline_data of {limit}"
                 ))
             })?;
-            place.copy_from_slice(piece);
-            used += piece.len();
+            place.copy_from_slice(buffer);
+            used += buffer.len();
         }
-        draft.header.count = used as u16;
-        draft.header.flags |= SendFlags::INLINE;
+        wqe.header.count = used as u16;
+        wqe.header.flags |= SendFlags::INLINE;
         Ok(())
     }
 
     #[inline(always)]
-    pub fn finish(&mut self, draft: &Draft) -> Result {
-        self.work.push(&draft.header)
+    pub fn finish(&mut self, wqe: &PendingWqe) -> Result {
+        self.work.push(&wqe.header)
     }
 }

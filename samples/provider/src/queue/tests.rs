@@ -2,10 +2,13 @@
 
 //! The queues against a model of the device's side of a ring.
 
-use super::{batch::Sender, completion::CompletionQueue, send::SendQueue, work::WorkQueue};
+use super::{batch::BatchQueue, completion::CompletionQueue, send::SendQueue, work::WorkQueue};
 use crate::{
     error::{EINVAL, EIO, ENOMEM},
-    raw::{buffer::Buffer, ring::SharedRing},
+    raw::{
+        buffer::{Allocator, Resource},
+        ring::SharedRing,
+    },
 };
 use ferro_abi::{
     completion::Completion,
@@ -21,27 +24,28 @@ struct Device(SharedRing);
 
 impl Device {
     fn load(&self, word: Word) -> u32 {
-        self.0.words.get(word).load(Relaxed)
+        self.0.word(word).load(Relaxed)
     }
 
     fn store(&self, word: Word, value: u32) {
-        self.0.words.get(word).store(value, Relaxed);
+        self.0.word(word).store(value, Relaxed);
     }
 }
 
 fn share(geometry: Option<Ring>) -> (SharedRing, Device) {
     let geometry = geometry.unwrap();
-    let buffer = Box::leak(Box::new(Buffer::map(geometry.bytes()).unwrap()));
-    // SAFETY: The buffer never drops. The second view stands for the device, and a test uses one
-    // view at a time.
-    let view = || unsafe { SharedRing::new(buffer, 0, geometry) }.unwrap();
+    let buffer = Allocator::default().allocate(Resource::Qp, geometry.bytes());
+    let buffer = Box::leak(Box::new(buffer.unwrap()));
+    // SAFETY: The buffer is leaked. The two rings overlap, but the second plays the device, and no
+    // test holds an entry of one while it uses the other.
+    let view = || unsafe { SharedRing::within(buffer, 0, geometry) }.unwrap();
     (view(), Device(view()))
 }
 
-fn sender(qp_type: QpType) -> (Sender, Device) {
+fn sender(qp_type: QpType) -> (BatchQueue, Device) {
     let (ring, device) = share(Ring::for_sends(4, 1, 0));
     let queue = SendQueue::new(WorkQueue::new(ring), qp_type);
-    (Sender::new(queue), device)
+    (BatchQueue::new(queue), device)
 }
 
 #[test]
@@ -75,7 +79,7 @@ fn the_doorbell_rings_only_for_new_work_that_the_device_could_miss() {
 
 #[test]
 fn a_batch_with_one_bad_step_posts_nothing() {
-    type Step = fn(&mut Sender);
+    type Step = fn(&mut BatchQueue);
     let steps: [(Step, _); 6] = [
         (|s| s.begin(SendOpcode::Read, 0, 0), EINVAL),
         (|s| s.begin(SendOpcode::FastRegister, 0, 0), EINVAL),
@@ -126,7 +130,7 @@ fn inline_pieces_of_any_sizes_are_joined() {
     let data: Vec<u8> = (1..=64).collect();
     let pieces = [&data[..1], &data[1..1], &data[1..18], &data[18..]];
     sender.begin(SendOpcode::Write, 0, 0);
-    sender.edit(|queue, draft| queue.set_inline(draft, pieces.into_iter()));
+    sender.edit(|queue, wqe| queue.set_inline(wqe, pieces.into_iter()));
     sender.complete(Ok(()), || ()).unwrap();
     let (header, body) = SendHeader::read_from_prefix(device.0.entry(0)).unwrap();
     assert_eq!((header.flags, header.count), (SendFlags::INLINE, 64));
@@ -151,7 +155,7 @@ fn polls_and_purges_match_a_list() {
             model.retain(|entry: &Completion| entry.qpn != small);
         } else if choice == 1 || model.len() == 8 {
             let expected = small.min(model.len() as u32);
-            let taken = queue.take(small, |_, entry| {
+            let taken = queue.poll(small, |_, entry| {
                 assert_eq!(Some(*entry), model.pop_front())
             });
             assert_eq!(taken, Ok(expected));
@@ -173,7 +177,7 @@ fn an_impossible_device_index_is_an_error() {
     let (ring, device) = share(Ring::for_completions(8));
     device.store(Word::DeviceIndex, 9);
     assert_eq!(
-        CompletionQueue::new(ring).take(1, |_, _| panic!("delivered")),
+        CompletionQueue::new(ring).poll(1, |_, _| panic!("delivered")),
         Err(EIO)
     );
 }

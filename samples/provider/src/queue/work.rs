@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! The producer's side of a work queue, and receive entries.
+//! The producer side of an SQ, RQ or SRQ, and receive WQEs.
 
 use crate::{
     error::{Result, EINVAL, ENOMEM},
@@ -16,20 +16,21 @@ use zerocopy::IntoBytes;
 
 pub struct WorkQueue {
     ring: SharedRing,
-    /// Entries written, whether or not the device has been told.
-    written: u32,
+    /// The producer index, including WQEs that the device cannot see yet.
+    producer: u32,
+    /// The producer index as last stored in the ring.
     published: u32,
-    /// The device's index when last read. Its cache line is fetched only when the ring looks full.
-    released: u32,
+    /// A copy of the device's consumer index, refreshed only when the ring looks full.
+    consumer: u32,
 }
 
 impl WorkQueue {
     pub fn new(ring: SharedRing) -> Self {
         Self {
             ring,
-            written: 0,
+            producer: 0,
             published: 0,
-            released: 0,
+            consumer: 0,
         }
     }
 
@@ -38,20 +39,16 @@ impl WorkQueue {
         self.ring.geometry()
     }
 
-    /// Makes sure that the next entry is free.
+    /// Checks that the ring has room for another WQE.
     #[inline(always)]
     pub fn reserve(&mut self) -> Result {
-        if self.geometry().has_room(self.written, self.released) {
+        if self.geometry().has_room(self.producer, self.consumer) {
             return Ok(());
         }
-        // Acquire: the device has read an entry before we overwrite it.
-        self.released = self
-            .ring
-            .words
-            .get(Word::DeviceIndex)
-            .load(Ordering::Acquire);
+        // Acquire: the device has finished reading a WQE before we overwrite it.
+        self.consumer = self.ring.word(Word::DeviceIndex).load(Ordering::Acquire);
         require!(
-            self.geometry().has_room(self.written, self.released),
+            self.geometry().has_room(self.producer, self.consumer),
             ENOMEM,
             "the queue is full, with {} requests that have not completed",
             self.geometry().depth()
@@ -59,19 +56,19 @@ impl WorkQueue {
         Ok(())
     }
 
-    /// The part of the reserved entry that follows a `Header`.
+    /// The part of the reserved WQE that follows its `Header`.
     #[inline(always)]
     pub fn body<Header>(&mut self) -> &mut [u8] {
-        let entry = self.ring.entry(self.written);
+        let entry = self.ring.entry(self.producer);
         entry.get_mut(size_of::<Header>()..).unwrap_or_default()
     }
 
-    /// Puts SGEs after the `Header` of the reserved entry, and returns their count.
+    /// Writes SGEs after the `Header` of the reserved WQE, and returns their count.
     #[inline(always)]
     pub fn write_sges<Header>(&mut self, sges: &[Sge], limit: u32) -> Result<u16> {
         let body = self.body::<Header>();
         let fits = match sges {
-            // A copy of fixed size needs no call.
+            // The common case, with a fixed size that avoids a call to `memcpy`.
             [only] => only.write_to_prefix(body).is_ok(),
             _ => sges.len() <= limit as usize && sges.write_to_prefix(body).is_ok(),
         };
@@ -84,12 +81,12 @@ impl WorkQueue {
         Ok(sges.len() as u16)
     }
 
-    /// Finishes the reserved entry.
+    /// Writes the header of the reserved WQE and advances the producer index.
     #[inline(always)]
     pub fn push(&mut self, header: &impl Layout) -> Result {
-        let entry = self.ring.entry(self.written);
+        let entry = self.ring.entry(self.producer);
         header.write_to_prefix(entry).map_err(|_| EINVAL)?;
-        self.written = self.written.wrapping_add(1);
+        self.producer = self.producer.wrapping_add(1);
         Ok(())
     }
 
@@ -104,58 +101,49 @@ impl WorkQueue {
         })
     }
 
-    /// Hands the new entries to the device, and says whether there were any.
+    /// Makes the new WQEs visible to the device, and returns whether there were any.
     #[inline(always)]
     pub fn publish(&mut self) -> bool {
-        if self.written == self.published {
+        if self.producer == self.published {
             return false;
         }
-        self.published = self.written;
-        // Release: the entries before the index.
-        let index = self.ring.words.get(Word::SoftwareIndex);
-        index.store(self.written, Ordering::Release);
+        self.published = self.producer;
+        // Release: write the WQEs before the producer index.
+        let index = self.ring.word(Word::SoftwareIndex);
+        index.store(self.producer, Ordering::Release);
         true
     }
 
-    /// Publishes, and calls `ring` unless the device is sure to look anyway.
+    /// Publishes the new WQEs, and rings the doorbell unless the device has turned it off.
     #[inline(always)]
-    pub fn submit(&mut self, ring: impl FnOnce()) {
+    pub fn submit(&mut self, ring_doorbell: impl FnOnce()) {
         if !self.publish() {
             return;
         }
-        // The index before the device's word: either it sees the one or we see the other cleared.
+        // Order the index store before the flag load: either the device sees the new index, or we
+        // see that it has turned the doorbell back on.
         fence(Ordering::SeqCst);
-        if self
-            .ring
-            .words
-            .get(Word::DoorbellOff)
-            .load(Ordering::Relaxed)
-            == 0
-        {
-            ring();
+        if self.ring.word(Word::DoorbellOff).load(Ordering::Relaxed) == 0 {
+            ring_doorbell();
         }
     }
 
-    /// Forgets the entries that have not been published.
+    /// Discards the WQEs that have not been published.
     pub fn discard(&mut self) {
-        self.written = self.published;
+        self.producer = self.published;
     }
 
-    /// Starts over, after the device has done so.
+    /// Zeroes the indices, as the device has done on the QP's transition to RESET.
     pub fn reset(&mut self) {
-        (self.written, self.published, self.released) = (0, 0, 0);
-        let index = self.ring.words.get(Word::SoftwareIndex);
+        (self.producer, self.published, self.consumer) = (0, 0, 0);
+        let index = self.ring.word(Word::SoftwareIndex);
         index.store(0, Ordering::Release);
     }
 
-    /// Follows the device to a ring into which it has copied this one.
-    pub fn move_to(&mut self, ring: SharedRing) {
+    /// Switches to the ring into which the device has copied this one's WQEs.
+    pub fn switch_ring(&mut self, ring: SharedRing) {
         self.ring = ring;
-        // A stale value could be further behind than a smaller ring is deep.
-        self.released = self
-            .ring
-            .words
-            .get(Word::DeviceIndex)
-            .load(Ordering::Acquire);
+        // A stale consumer index could lag by more than the depth of a smaller ring.
+        self.consumer = self.ring.word(Word::DeviceIndex).load(Ordering::Acquire);
     }
 }

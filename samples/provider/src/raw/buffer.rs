@@ -1,7 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Zeroed, page-aligned memory for rings.
+//! Zeroed, page-aligned memory for rings, from `mmap` or from a parent domain's callbacks.
 
+use super::object::UseRef;
 use crate::{
     error::{ensure, Errno, Result, EINVAL, ENOMEM},
     sys,
@@ -15,7 +16,7 @@ use std::{
 /// `IBV_ALLOCATOR_USE_DEFAULT`.
 const USE_DEFAULT: usize = usize::MAX;
 
-/// What a custom allocator is told a buffer is for. The upper half, the driver's id, is zero.
+/// The `resource_type` that the callbacks get. Its upper half, the driver's id, is zero.
 #[derive(Clone, Copy)]
 pub enum Resource {
     Qp = 1,
@@ -23,62 +24,76 @@ pub enum Resource {
     Srq = 3,
 }
 
-/// The callbacks of a parent domain, with their first two arguments.
+/// The allocation callbacks of a parent domain, and its `pd_context`.
 #[derive(Clone, Copy)]
-pub struct Allocator {
-    pub pd: *mut sys::ibv_pd,
+pub struct Callbacks {
     pub context: *mut c_void,
     pub alloc:
         unsafe extern "C" fn(*mut sys::ibv_pd, *mut c_void, usize, usize, u64) -> *mut c_void,
     pub free: unsafe extern "C" fn(*mut sys::ibv_pd, *mut c_void, *mut c_void, u64),
 }
 
+/// Where a queue's memory comes from. The default is an anonymous mapping.
+///
+/// Invariant: `_parent` keeps alive the parent domain in `custom`, whose callbacks these are.
+#[derive(Clone, Default)]
+pub struct Allocator {
+    custom: Option<(*mut sys::ibv_pd, Callbacks)>,
+    _parent: Option<UseRef>,
+}
+
+impl Allocator {
+    /// # Safety
+    ///
+    /// `parent` keeps `pd` alive, and until `pd` is freed `callbacks` behave as
+    /// ibv_alloc_parent_domain(3) requires.
+    pub unsafe fn new(pd: *mut sys::ibv_pd, parent: UseRef, callbacks: Option<Callbacks>) -> Self {
+        Self {
+            custom: callbacks.map(|callbacks| (pd, callbacks)),
+            _parent: Some(parent),
+        }
+    }
+
+    pub fn allocate(&self, resource: Resource, bytes: usize) -> Result<Buffer> {
+        let buffer = |start, custom| Buffer {
+            start,
+            bytes,
+            custom,
+            allocator: self.clone(),
+        };
+        if let Some((pd, Callbacks { alloc, context, .. })) = self.custom {
+            // SAFETY: By the invariant `pd` is alive, so its callback may still be called.
+            let start = unsafe { alloc(pd, context, bytes, PAGE_BYTES, resource as u64) };
+            if start.addr() != USE_DEFAULT {
+                let buffer = buffer(NonNull::new(start).ok_or(ENOMEM)?, Some(resource));
+                ensure(start.addr() % PAGE_BYTES == 0, EINVAL)?;
+                // The callback should have zeroed it, but stale indices would be hard to diagnose.
+                // SAFETY: Any other result of `alloc` is `bytes` writable bytes, for our use alone.
+                unsafe { start.cast::<u8>().write_bytes(0, bytes) };
+                return Ok(buffer);
+            }
+        }
+        let start = map(bytes, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1, 0)?;
+        // SAFETY: The range is the mapping just made, so no other memory is hidden from a child.
+        if unsafe { sys::ibv_dontfork_range(start.as_ptr(), bytes) } != 0 {
+            // SAFETY: `start` is the only pointer to that mapping, and is not used again.
+            unsafe { libc::munmap(start.as_ptr(), bytes) };
+            return Err(ENOMEM);
+        }
+        Ok(buffer(start, None))
+    }
+}
+
+/// Invariant: it owns `bytes` bytes at `start`. They came from the callbacks of `allocator` if
+/// `custom` is set, and are a mapping marked by `ibv_dontfork_range` if not.
 pub struct Buffer {
     start: NonNull<c_void>,
     bytes: usize,
-    /// Where the memory goes back to, if it is not a mapping of our own.
-    custom: Option<(Allocator, Resource)>,
+    custom: Option<Resource>,
+    allocator: Allocator,
 }
 
 impl Buffer {
-    pub fn map(bytes: usize) -> Result<Self> {
-        let start = map(bytes, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1, 0)?;
-        // SAFETY: The range is a mapping of our own, to which nothing refers yet.
-        unsafe {
-            if sys::ibv_dontfork_range(start.as_ptr(), bytes) != 0 {
-                libc::munmap(start.as_ptr(), bytes);
-                return Err(ENOMEM);
-            }
-        }
-        Ok(Self {
-            start,
-            bytes,
-            custom: None,
-        })
-    }
-
-    /// # Safety
-    ///
-    /// The callbacks follow ibv_alloc_parent_domain(3), and may be called until the buffer drops.
-    pub unsafe fn custom(allocator: Allocator, resource: Resource, bytes: usize) -> Result<Self> {
-        let Allocator { pd, context, .. } = allocator;
-        // SAFETY: The caller's promise.
-        let start = unsafe { (allocator.alloc)(pd, context, bytes, PAGE_BYTES, resource as u64) };
-        if start.addr() == USE_DEFAULT {
-            return Self::map(bytes);
-        }
-        let buffer = Self {
-            start: NonNull::new(start).ok_or(ENOMEM)?,
-            bytes,
-            custom: Some((allocator, resource)),
-        };
-        ensure(start.addr() % PAGE_BYTES == 0, EINVAL)?;
-        // The callback should have done this, but stale indices would be hard to diagnose.
-        // SAFETY: The callback gave us this many bytes.
-        unsafe { start.cast::<u8>().write_bytes(0, bytes) };
-        Ok(buffer)
-    }
-
     pub fn start(&self) -> NonNull<u8> {
         self.start.cast()
     }
@@ -96,12 +111,12 @@ impl Buffer {
 impl Drop for Buffer {
     fn drop(&mut self) {
         let start = self.start.as_ptr();
-        match self.custom {
-            // SAFETY: The memory came from this allocator; see `Self::custom`.
-            Some((from, resource)) => unsafe {
-                (from.free)(from.pd, from.context, start, resource as u64);
+        match self.custom.zip(self.allocator.custom) {
+            // SAFETY: `start` came from the matching `alloc`, and `self.allocator` has kept `pd`.
+            Some((resource, (pd, callbacks))) => unsafe {
+                (callbacks.free)(pd, callbacks.context, start, resource as u64);
             },
-            // SAFETY: The range is a mapping of our own.
+            // SAFETY: By the invariant this is a whole mapping that `self` owns, marked once.
             None => unsafe {
                 sys::ibv_dofork_range(start, self.bytes);
                 libc::munmap(start, self.bytes);
@@ -110,7 +125,7 @@ impl Drop for Buffer {
     }
 }
 
-/// Makes a readable and writable mapping wherever there is room.
+/// Makes a readable and writable mapping at an address of the kernel's choice.
 pub(super) fn map(bytes: usize, flags: i32, fd: i32, offset: u64) -> Result<NonNull<c_void>> {
     let protection = libc::PROT_READ | libc::PROT_WRITE;
     let flags = flags & !libc::MAP_FIXED;

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! A context's page of device registers.
+//! A context's mapping of the device's doorbell page.
 
 use super::buffer;
 use crate::error::Result;
@@ -11,36 +11,32 @@ use ferro_abi::{
 };
 use std::{ffi::c_void, os::fd::RawFd, ptr::NonNull};
 
+/// Invariant: it owns a shared mapping of `PAGE_BYTES` bytes.
 pub struct DoorbellPage(NonNull<c_void>);
 
 impl DoorbellPage {
     pub fn map(command_fd: RawFd) -> Result<Self> {
-        buffer::map(
-            PAGE_BYTES,
-            libc::MAP_SHARED,
-            command_fd,
-            DOORBELL_MMAP_OFFSET,
-        )
-        .map(Self)
+        let offset = DOORBELL_MMAP_OFFSET;
+        buffer::map(PAGE_BYTES, libc::MAP_SHARED, command_fd, offset).map(Self)
     }
 
-    /// Tells the device that a QP's rings have new work.
+    /// Rings the doorbell: tells the device that this QP has new WQEs.
     #[inline(always)]
     pub fn ring(&self, qp: u32) {
-        // SAFETY: The register is aligned and lies within the mapping.
+        // SAFETY: The ABI puts `QP_DOORBELL`, an aligned `u32`, inside the page that `self` maps.
         unsafe { self.0.byte_add(QP_DOORBELL).cast().write_volatile(qp) }
     }
 
     /// The clock of completion timestamps.
     pub fn clock(&self) -> u64 {
-        // SAFETY: The register is aligned and lies within the mapping.
+        // SAFETY: The ABI puts `CLOCK`, an aligned `u64`, inside the page that `self` maps.
         unsafe { self.0.byte_add(CLOCK).cast().read_volatile() }
     }
 }
 
 impl Drop for DoorbellPage {
     fn drop(&mut self) {
-        // SAFETY: The mapping is ours.
+        // SAFETY: By the invariant `self` owns this mapping, and no pointer into it has left.
         unsafe { libc::munmap(self.0.as_ptr(), PAGE_BYTES) };
     }
 }

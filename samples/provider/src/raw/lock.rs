@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! The lock of a queue. It spins, so that releasing it is a plain store and never a system call.
+//! The spin lock of a queue. Unlocking is a plain store, never a system call.
 
 use std::{
     cell::UnsafeCell,
@@ -12,37 +12,38 @@ use std::{
     thread,
 };
 
-/// After this many turns the holder has probably lost its CPU, perhaps to the waiter.
+/// After this many spins the holder has probably been preempted, perhaps by the waiter.
 const SPINS_BEFORE_YIELD: u32 = 1000;
 
 /// Whether several threads may use an object at once.
 #[derive(Clone, Copy)]
-pub struct Threads {
-    many: bool,
+pub struct Threading {
+    multi: bool,
 }
 
-impl Threads {
-    pub const MANY: Self = Self { many: true };
+impl Threading {
+    pub const MULTI: Self = Self { multi: true };
 
     /// # Safety
     ///
     /// A [`Lock`] made with the result must never be taken while it is held.
-    pub unsafe fn one() -> Self {
-        Self { many: false }
+    pub unsafe fn single() -> Self {
+        Self { multi: false }
     }
 }
 
 pub struct Lock<T> {
     held: AtomicBool,
-    threads: Threads,
+    threads: Threading,
     value: UnsafeCell<T>,
 }
 
-// SAFETY: The flag, or the promise behind `Threads::one`, gives the value to one thread at a time.
+// SAFETY: One thread at a time has the value: `held` ensures it, or the contract of
+// `Threading::single` does.
 unsafe impl<T: Send> Sync for Lock<T> {}
 
 impl<T> Lock<T> {
-    pub fn new(value: T, threads: Threads) -> Self {
+    pub fn new(value: T, threads: Threading) -> Self {
         Self {
             held: AtomicBool::new(false),
             threads,
@@ -52,7 +53,7 @@ impl<T> Lock<T> {
 
     #[inline(always)]
     pub fn lock(&self) -> Guard<'_, T> {
-        if self.threads.many && self.held.swap(true, Ordering::Acquire) {
+        if self.threads.multi && self.held.swap(true, Ordering::Acquire) {
             self.wait();
         }
         Guard(self, PhantomData)
@@ -71,35 +72,25 @@ impl<T> Lock<T> {
         }
     }
 
-    /// Takes back the guard that [`Guard::keep`] gave up.
+    /// Takes back the guard that [`Guard::leave_locked`] gave up.
     ///
     /// # Safety
     ///
-    /// This thread kept the lock, and has no other guard for it.
+    /// This thread left the lock held, and has no other guard for it.
     #[inline(always)]
     pub unsafe fn resume(&self) -> Guard<'_, T> {
         Guard(self, PhantomData)
     }
-
-    /// Uses the value under a kept lock, which stays held.
-    ///
-    /// # Safety
-    ///
-    /// As for [`Self::resume`].
-    #[inline(always)]
-    pub unsafe fn with_kept<R>(&self, action: impl FnOnce(&mut T) -> R) -> R {
-        // SAFETY: The caller holds the lock and has no other reference to the value.
-        action(unsafe { &mut *self.value.get() })
-    }
 }
 
-/// It lends out the value, so it may be shared between threads only if the value may.
+/// Invariant: this thread holds the lock, and this is its only guard. The marker makes the guard
+/// `Sync` only if `T` is.
 pub struct Guard<'a, T>(&'a Lock<T>, PhantomData<&'a mut T>);
 
 impl<T> Guard<'_, T> {
     /// Leaves the lock held, for a critical section that spans several verbs.
     #[inline(always)]
-    pub fn keep(self) {
+    pub fn leave_locked(self) {
         mem::forget(self);
     }
 }
@@ -109,7 +100,7 @@ impl<T> Deref for Guard<'_, T> {
 
     #[inline(always)]
     fn deref(&self) -> &T {
-        // SAFETY: The guard stands for the lock.
+        // SAFETY: This is the only guard, and while it is borrowed `deref_mut` cannot be called.
         unsafe { &*self.0.value.get() }
     }
 }
@@ -117,7 +108,7 @@ impl<T> Deref for Guard<'_, T> {
 impl<T> DerefMut for Guard<'_, T> {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut T {
-        // SAFETY: The guard stands for the lock, and is borrowed exclusively.
+        // SAFETY: This is the only guard and it is borrowed mutably, so no other reference exists.
         unsafe { &mut *self.0.value.get() }
     }
 }
@@ -135,7 +126,7 @@ mod tests {
 
     #[test]
     fn threads_exclude_each_other() {
-        let count = Lock::new(0u32, Threads::MANY);
+        let count = Lock::new(0u32, Threading::MULTI);
         thread::scope(|scope| {
             for _ in 0..4 {
                 scope.spawn(|| (0..50_000).for_each(|_| *count.lock() += 1));

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Objects that start with a structure of libibverbs and go on with the provider's state.
+//! Verbs objects: a libibverbs structure followed by the provider's state.
 
 use crate::error::{check, ensure, Result, EBUSY, EINVAL, ENOMEM};
 use std::{
@@ -12,7 +12,7 @@ use std::{
     sync::atomic::{AtomicUsize, Ordering},
 };
 
-/// libibverbs and the program write `header` at will, so it is only reached by pointer.
+/// libibverbs and the program may write `header` at any time, so it is reached only by pointer.
 #[repr(C)]
 pub struct Object<Header, State> {
     header: UnsafeCell<Header>,
@@ -20,12 +20,12 @@ pub struct Object<Header, State> {
 }
 
 impl<Header, State> Object<Header, State> {
-    /// Makes an object with a zeroed header. Unlike `Box::new` it survives a lack of memory.
+    /// Allocates an object with a zeroed header. Unlike `Box::new` it can fail with `ENOMEM`.
     pub fn create(state: State) -> Result<Owned<Header, State>> {
-        // SAFETY: `calloc` takes any size.
+        // SAFETY: `calloc` has no preconditions, and reports failure as null.
         let memory = NonNull::new(unsafe { libc::calloc(1, size_of::<Self>()) }).ok_or(ENOMEM)?;
         // SAFETY: The memory has just come from `calloc`, with this size.
-        Ok(unsafe { Self::complete(memory.cast(), state) })
+        Ok(unsafe { Self::from_header(memory.cast(), state) })
     }
 
     /// Adds the state to a header that already exists.
@@ -33,39 +33,40 @@ impl<Header, State> Object<Header, State> {
     /// # Safety
     ///
     /// `header` starts an allocation from `calloc` of this type's size, which the caller gives up.
-    pub unsafe fn complete(header: NonNull<Header>, state: State) -> Owned<Header, State> {
+    pub unsafe fn from_header(header: NonNull<Header>, state: State) -> Owned<Header, State> {
         const { assert!(align_of::<Self>() <= align_of::<libc::max_align_t>()) };
         let object = header.cast::<Self>();
-        // SAFETY: The allocation is large enough, and aligned as asserted.
+        // SAFETY: The caller's allocation has this type's size, and `calloc` aligns it as asserted.
         unsafe { (&raw mut (*object.as_ptr()).state).write(state) };
         Owned(object)
     }
 
     /// # Safety
     ///
-    /// `handle` came from [`Owned::release`] on this type, and stays alive for `'a`.
+    /// `handle` came from [`Owned::into_handle`] on this type, and stays alive for `'a`.
     #[inline(always)]
-    pub unsafe fn at<'a, Handle>(handle: *mut Handle) -> &'a Self {
-        // SAFETY: The caller's promise.
+    pub unsafe fn from_handle<'a, Handle>(handle: *mut Handle) -> &'a Self {
+        // SAFETY: `into_handle` returned a pointer to a whole initialized `Self`, which the caller
+        // keeps alive. Only the header changes, and it is in an `UnsafeCell`.
         unsafe { &*handle.cast() }
     }
 
-    /// [`Self::at`] for a field of a request, which a program may have left null.
+    /// [`Self::from_handle`] for a field of a request, which a program may have left null.
     ///
     /// # Safety
     ///
-    /// As for [`Self::at`], unless `handle` is null.
+    /// As for [`Self::from_handle`], unless `handle` is null.
     #[inline(always)]
-    pub unsafe fn required<'a, Handle>(handle: *mut Handle) -> Result<&'a Self> {
-        // SAFETY: The caller's promise.
+    pub unsafe fn from_nullable<'a, Handle>(handle: *mut Handle) -> Result<&'a Self> {
+        // SAFETY: `as_ref` handles null, and any other `handle` points to a live `Self`.
         unsafe { handle.cast::<Self>().as_ref() }.ok_or(EINVAL)
     }
 
     /// # Safety
     ///
-    /// As for [`Self::at`], and nothing uses the object afterwards.
+    /// As for [`Self::from_handle`], and nothing uses the object afterwards.
     pub unsafe fn reclaim<Handle>(handle: *mut Handle) -> Owned<Header, State> {
-        // SAFETY: A released object is not null.
+        // SAFETY: `handle` came from `into_handle`, which takes it from a `NonNull`.
         Owned(unsafe { NonNull::new_unchecked(handle.cast()) })
     }
 
@@ -78,7 +79,8 @@ impl<Header, State> Object<Header, State> {
         handle: *mut Handle,
         command: unsafe extern "C" fn(*mut Handle) -> c_int,
     ) -> Result<Owned<Header, State>> {
-        // SAFETY: The caller's promise.
+        // SAFETY: `command` accepts the live handle. It is reclaimed only once the kernel's object
+        // is gone, so no event can name it, and the caller does not use it again.
         unsafe { check(command(handle)).map(|()| Self::reclaim(handle)) }
     }
 
@@ -97,16 +99,18 @@ impl<Header, State> Deref for Object<Header, State> {
     }
 }
 
-/// An object that the program does not have yet, or has no more.
+/// An object before the program gets its handle, or after the program has destroyed it.
+///
+/// Invariant: it is the only owner of an initialized `Object` from `calloc`.
 pub struct Owned<Header, State>(NonNull<Object<Header, State>>);
 
 impl<Header, State> Owned<Header, State> {
-    /// Hands the object to the program, as the structure that its header starts with.
-    pub fn release<Handle>(self) -> *mut Handle {
+    /// Gives the object to the program, as a pointer to the structure that its header starts with.
+    pub fn into_handle<Handle>(self) -> *mut Handle {
         ManuallyDrop::new(self).0.as_ptr().cast()
     }
 
-    /// The header, by a pointer that is good for the whole object: events bring it back.
+    /// A pointer to the header that is valid for the whole object, since events return it to us.
     pub fn header(&self) -> *mut Header {
         self.0.as_ptr().cast()
     }
@@ -116,14 +120,14 @@ impl<Header, State> Deref for Owned<Header, State> {
     type Target = State;
 
     fn deref(&self) -> &State {
-        // SAFETY: The object is initialised and is ours.
+        // SAFETY: By the invariant the object is initialized, and lives as long as `self`.
         unsafe { self.0.as_ref() }
     }
 }
 
 impl<Header, State> Drop for Owned<Header, State> {
     fn drop(&mut self) {
-        // SAFETY: The object is initialised, is ours, and came from `calloc`.
+        // SAFETY: By the invariant nothing else drops the state or frees this `calloc` block.
         unsafe {
             ptr::drop_in_place(&raw mut (*self.0.as_ptr()).state);
             libc::free(self.0.as_ptr().cast());
@@ -131,30 +135,37 @@ impl<Header, State> Drop for Owned<Header, State> {
     }
 }
 
-/// Counts what depends on an object in ways that the kernel does not know of.
+/// Counts the dependents of an object that the kernel does not track, such as parent domains.
 #[derive(Default)]
-pub struct Users(AtomicUsize);
+pub struct UseCount(AtomicUsize);
 
-impl Users {
+impl UseCount {
     /// # Safety
     ///
-    /// `self` is neither moved nor freed until [`Self::ensure_none`] has succeeded.
-    pub unsafe fn add(&self) -> Use {
+    /// `self` is neither moved nor freed until [`Self::ensure_unused`] has succeeded.
+    pub unsafe fn add(&self) -> UseRef {
         self.0.fetch_add(1, Ordering::Relaxed);
-        Use(NonNull::from(self))
+        UseRef(NonNull::from(self))
     }
 
-    pub fn ensure_none(&self) -> Result {
+    pub fn ensure_unused(&self) -> Result {
         ensure(self.0.load(Ordering::Acquire) == 0, EBUSY)
     }
 }
 
-/// Keeps an object from being destroyed.
-pub struct Use(NonNull<Users>);
+/// One count in a [`UseCount`]. While it exists, destroying the object fails with `EBUSY`.
+pub struct UseRef(NonNull<UseCount>);
 
-impl Drop for Use {
+impl Clone for UseRef {
+    fn clone(&self) -> Self {
+        // SAFETY: `self` keeps the count above zero, and its owner made `add`'s promise before.
+        unsafe { self.0.as_ref().add() }
+    }
+}
+
+impl Drop for UseRef {
     fn drop(&mut self) {
-        // SAFETY: The count lives while it is not zero; see `Users::add`.
+        // SAFETY: `self` keeps the count above zero, so by `add`'s contract it is still there.
         unsafe { self.0.as_ref() }.0.fetch_sub(1, Ordering::Release);
     }
 }

@@ -2,9 +2,9 @@
 
 //! Contexts, and queries about the device.
 
-use super::{address, cq, domain, is_within, memory, plain, post, qp, qp_create, srq, Message};
+use super::{ah, cq, domain, is_within, memory, plain, post, qp, qp_create, srq, Message};
 use crate::{
-    error::{check, complain, ensure, pointer, status, Errno, Result, EINVAL},
+    error::{check, ensure, errno_verb, pointer_verb, print_diagnostic, Errno, Result, EINVAL},
     raw::{doorbell::DoorbellPage, object::Object},
     sys,
 };
@@ -22,7 +22,7 @@ use zerocopy::IntoBytes;
 
 type Context = Object<sys::verbs_context, DoorbellPage>;
 
-/// Unlike other handles, a context's points to the end of its header.
+/// An `ibv_context` is the last field of its `verbs_context`, not the first.
 fn header_of(context: *mut sys::ibv_context) -> *mut sys::verbs_context {
     let offset = offset_of!(sys::verbs_context, context);
     context.wrapping_byte_sub(offset).cast()
@@ -30,13 +30,16 @@ fn header_of(context: *mut sys::ibv_context) -> *mut sys::verbs_context {
 
 /// # Safety
 ///
-/// `context` is one of ours, and stays open for `'a`.
+/// `context` is live for `'a`.
 #[inline(always)]
 pub unsafe fn doorbell<'a>(context: *mut sys::ibv_context) -> &'a DoorbellPage {
-    // SAFETY: The caller's promise.
-    unsafe { Context::at(header_of(context)) }
+    // SAFETY: `header_of` recovers the handle that `create` made from a `Context`, which is live.
+    unsafe { Context::from_handle(header_of(context)) }
 }
 
+/// # Safety
+///
+/// As for [`create`].
 pub unsafe extern "C" fn open(
     device: *mut sys::ibv_device,
     command_fd: c_int,
@@ -48,41 +51,45 @@ pub unsafe extern "C" fn open(
             ..Default::default()
         });
         let mut reply = Message::new(ContextReply::default());
-        // SAFETY: The header is initialised.
-        let outcome = check(unsafe { command!(ibv_cmd_get_context(header), request, reply) });
+        // SAFETY: `create` passes a header that libibverbs has initialized with an open uverbs
+        // file.
+        let result = unsafe { command!(ibv_cmd_get_context(header), request, reply) };
         match reply.private.version {
-            USER_ABI_VERSION => outcome,
-            0 if outcome.is_err() => outcome,
+            USER_ABI_VERSION => result,
+            0 if result.is_err() => result,
             version => {
-                complain(format_args!(
+                print_diagnostic(format_args!(
                     "the driver has ABI version {version} but this provider has version \
                      {USER_ABI_VERSION}; install both from one release"
                 ));
-                outcome.and(Err(Errno(libc::EPROTONOSUPPORT)))
+                result.and(Err(Errno(libc::EPROTONOSUPPORT)))
             }
         }
     };
-    // SAFETY: libibverbs passes a device of ours and gives us its open file.
-    pointer("ibv_open_device", || unsafe {
+    // SAFETY: `verbs_open_device` passes our device, and transfers the file that it has opened.
+    pointer_verb("ibv_open_device", || unsafe {
         create(device, command_fd, attach)
     })
 }
 
+/// # Safety
+///
+/// As for [`create`].
 pub unsafe extern "C" fn import(
     device: *mut sys::ibv_device,
     command_fd: c_int,
 ) -> *mut sys::verbs_context {
     let attach = |header: *mut sys::verbs_context| {
-        // SAFETY: The header is initialised, and the driver takes no private attribute.
+        // SAFETY: `create` passes an initialized header, and the driver's attributes may be null.
         check(unsafe { sys::ibv_cmd_query_context(&raw mut (*header).context, ptr::null_mut()) })
     };
-    // SAFETY: libibverbs passes a device of ours and gives us its open file.
-    pointer("ibv_import_device", || unsafe {
+    // SAFETY: `ibv_import_device` passes our device, and the file that the program handed over.
+    pointer_verb("ibv_import_device", || unsafe {
         create(device, command_fd, attach)
     })
 }
 
-/// Makes a context, which `attach` ties to the kernel's. A failure closes `command_fd`.
+/// Makes a context, which `attach` connects to the kernel's. A failure closes `command_fd`.
 ///
 /// # Safety
 ///
@@ -93,18 +100,20 @@ unsafe fn create(
     attach: impl FnOnce(*mut sys::verbs_context) -> Result,
 ) -> Result<*mut sys::verbs_context> {
     let (bytes, driver) = (size_of::<Context>(), sys::RDMA_DRIVER_UNKNOWN);
-    // SAFETY: The caller's promise. The null pointer says that the header is at offset zero.
+    // SAFETY: The caller's device is valid and its descriptor is ours to hand over. The null
+    // pointer is an offset: a `Context` starts with its `verbs_context`.
     let memory = unsafe {
         sys::_verbs_init_and_alloc_context(device, command_fd, bytes, ptr::null_mut(), driver)
     };
     let header = NonNull::new(memory).ok_or_else(Errno::last)?.cast();
     match attach(header.as_ptr()).and_then(|()| DoorbellPage::map(command_fd)) {
-        // SAFETY: The header is initialised, and came from `calloc` with the size of a `Context`.
+        // SAFETY: libibverbs initialized the header in a `calloc` block of the size of a `Context`,
+        // and has kept no pointer to it. `verbs_set_ops` copies the table.
         Ok(page) => unsafe {
             sys::verbs_set_ops(header.as_ptr(), &operations());
-            Ok(Context::complete(header, page).release())
+            Ok(Context::from_header(header, page).into_handle())
         },
-        // SAFETY: As above, and nothing else refers to it.
+        // SAFETY: This undoes the initialization and the `calloc`; nobody has seen the context.
         Err(error) => unsafe {
             sys::verbs_uninit_context(header.as_ptr());
             libc::free(memory);
@@ -113,65 +122,74 @@ unsafe fn create(
     }
 }
 
+/// # Safety
+///
+/// `context` is live, and neither it nor its objects are used again.
 unsafe extern "C" fn close(context: *mut sys::ibv_context) {
-    // SAFETY: The verbs contract.
+    // SAFETY: `create` made this `Context`, and the program gives it up. `verbs_uninit_context`
+    // frees what the header points to, but not the header, which goes when `context` drops.
     unsafe {
         let context = Context::reclaim(header_of(context));
         sys::verbs_uninit_context(context.header());
     }
 }
 
+/// # Safety
+///
+/// `context` is live, `input` is null or readable, and `attr` has `attr_size` writable bytes.
 unsafe extern "C" fn query_device(
     context: *mut sys::ibv_context,
     input: *const sys::ibv_query_device_ex_input,
-    attributes: *mut sys::ibv_device_attr_ex,
-    attributes_bytes: usize,
+    attr: *mut sys::ibv_device_attr_ex,
+    attr_size: usize,
 ) -> c_int {
-    status("ibv_query_device", || {
+    errno_verb("ibv_query_device", || {
         let mut reply = sys::ib_uverbs_ex_query_device_resp::default();
         let mut reply_bytes = size_of_val(&reply);
-        // SAFETY: The verbs contract; the reply has the size given.
+        // SAFETY: The context is live, the command writes at most `attr_size` bytes of `attr`, and
+        // `reply_bytes` is the size of `reply`.
         check(unsafe {
             sys::ibv_cmd_query_device_any(
                 context,
                 input,
-                attributes,
-                attributes_bytes,
+                attr,
+                attr_size,
                 &mut reply,
                 &mut reply_bytes,
             )
         })?;
-        // SAFETY: The command has checked that `attributes` includes `orig_attr`, and zeroed it.
-        let mut text = unsafe { &mut (*attributes).orig_attr.fw_ver }.as_mut_bytes();
+        // SAFETY: The command has checked that `attr` includes `orig_attr`, and zeroed it.
+        let mut text = unsafe { &mut (*attr).orig_attr.fw_ver }.as_mut_bytes();
         let [major, minor, patch] = [32, 16, 0].map(|shift| (reply.base.fw_ver >> shift) as u16);
         write!(text, "{major}.{minor}.{patch}").map_err(|_| EINVAL)
     })
 }
 
+/// # Safety
+///
+/// `context` is live, and `attr` is writable.
 unsafe extern "C" fn query_port(
     context: *mut sys::ibv_context,
     port: u8,
-    attributes: *mut sys::ibv_port_attr,
+    attr: *mut sys::ibv_port_attr,
 ) -> c_int {
-    let mut request = plain();
-    // SAFETY: The verbs contract; the request has the size given.
-    let code = unsafe {
-        sys::ibv_cmd_query_port(context, port, attributes, request.start(), request.bytes())
-    };
-    status("ibv_query_port", || check(code))
+    // SAFETY: The context is live, and libibverbs passes a whole `ibv_port_attr` to fill in.
+    errno_verb("ibv_query_port", || unsafe {
+        command!(ibv_cmd_query_port(context, port, attr), plain())
+    })
 }
 
-/// Asks the kernel for the sizes of the device's tables.
+/// Queries the number of ports, and the sizes of the P_Key and GID tables.
 ///
 /// # Safety
 ///
-/// `context` is alive.
-pub unsafe fn tables(context: *mut sys::ibv_context) -> Option<Tables> {
+/// `context` is live.
+pub unsafe fn table_sizes(context: *mut sys::ibv_context) -> Option<Tables> {
     let (mut device, mut port) = (sys::ibv_device_attr_ex::default(), Default::default());
     let bytes = size_of_val(&device);
-    // SAFETY: The caller's promise, and both structures are whole and ours.
+    // SAFETY: `context` is live, and both outputs are locals of the full size.
     let is_answered = unsafe {
-        query_device(context, std::ptr::null(), &mut device, bytes) == 0
+        query_device(context, ptr::null(), &mut device, bytes) == 0
             && query_port(context, 1, &mut port) == 0
     };
     is_answered.then_some(Tables {
@@ -181,13 +199,16 @@ pub unsafe fn tables(context: *mut sys::ibv_context) -> Option<Tables> {
     })
 }
 
+/// # Safety
+///
+/// `context` is live, and `values` is readable and writable.
 unsafe extern "C" fn query_clock(
     context: *mut sys::ibv_context,
     values: *mut sys::ibv_values_ex,
 ) -> c_int {
-    // SAFETY: The verbs contract.
+    // SAFETY: The context is live, and `values` is the caller's to lend for this call.
     let (page, values) = unsafe { (doorbell(context), &mut *values) };
-    status("ibv_query_rt_values_ex", || {
+    errno_verb("ibv_query_rt_values_ex", || {
         ensure(
             is_within(values.comp_mask, sys::IBV_VALUES_MASK_RAW_CLOCK),
             EINVAL,
@@ -209,26 +230,26 @@ fn operations() -> sys::verbs_context_ops {
         query_port: Some(query_port),
         query_rt_values: Some(query_clock),
 
-        alloc_pd: Some(domain::alloc),
-        alloc_parent_domain: Some(domain::alloc_parent),
-        dealloc_pd: Some(domain::dealloc),
-        import_pd: Some(domain::import),
-        unimport_pd: Some(domain::unimport),
-        alloc_td: Some(domain::alloc_thread),
-        dealloc_td: Some(domain::dealloc_thread),
-        open_xrcd: Some(domain::open_xrc),
-        close_xrcd: Some(domain::close_xrc),
+        alloc_pd: Some(domain::alloc_pd),
+        alloc_parent_domain: Some(domain::alloc_parent_domain),
+        dealloc_pd: Some(domain::dealloc_pd),
+        import_pd: Some(domain::import_pd),
+        unimport_pd: Some(domain::unimport_pd),
+        alloc_td: Some(domain::alloc_td),
+        dealloc_td: Some(domain::dealloc_td),
+        open_xrcd: Some(domain::open_xrcd),
+        close_xrcd: Some(domain::close_xrcd),
 
-        reg_mr: Some(memory::register),
-        rereg_mr: Some(memory::reregister),
-        dereg_mr: Some(memory::deregister),
-        import_mr: Some(memory::import),
-        unimport_mr: Some(memory::unimport),
-        alloc_mw: Some(memory::alloc_window),
-        dealloc_mw: Some(memory::dealloc_window),
+        reg_mr: Some(memory::reg_mr),
+        rereg_mr: Some(memory::rereg_mr),
+        dereg_mr: Some(memory::dereg_mr),
+        import_mr: Some(memory::import_mr),
+        unimport_mr: Some(memory::unimport_mr),
+        alloc_mw: Some(memory::alloc_mw),
+        dealloc_mw: Some(memory::dealloc_mw),
 
-        create_ah: Some(address::create),
-        destroy_ah: Some(address::destroy),
+        create_ah: Some(ah::create_ah),
+        destroy_ah: Some(ah::destroy_ah),
 
         create_cq: Some(cq::create),
         create_cq_ex: Some(cq::create_extended),
@@ -254,10 +275,10 @@ fn operations() -> sys::verbs_context_ops {
         attach_mcast: Some(qp::attach),
         detach_mcast: Some(qp::detach),
 
-        post_send: Some(post::send),
-        post_recv: Some(post::receive),
-        post_srq_recv: Some(post::shared_receive),
-        bind_mw: Some(post::bind_window),
+        post_send: Some(post::post_send),
+        post_recv: Some(post::post_recv),
+        post_srq_recv: Some(post::post_srq_recv),
+        bind_mw: Some(post::bind_mw),
         ..Default::default()
     }
 }

@@ -3,65 +3,83 @@
 //! Extended polling. A batch holds the CQ's lock from `ibv_start_poll` to `ibv_end_poll`.
 
 use super::cq::{Cq, Poller};
-use crate::{error::EINVAL, sys};
-use std::ffi::c_int;
+use crate::{error::EINVAL, raw::lock::Guard, sys};
+use std::{ffi::c_int, mem::ManuallyDrop};
 
-/// Moves on to the next completion, which leaves the ring at once.
+/// The poller of an open batch. Dropping the result leaves the CQ locked.
 ///
 /// # Safety
 ///
-/// `poller` is that of `cq`.
+/// `cq` is a live CQ, on which [`start`] has succeeded in this thread and [`end`] has not followed.
+/// No earlier result is still in use.
 #[inline(always)]
-unsafe fn step(cq: *mut sys::ibv_cq_ex, poller: &mut Poller) -> c_int {
-    let Poller { queue, current, .. } = poller;
-    match queue.take(1, |_, entry| *current = *entry) {
+unsafe fn resume<'a>(cq: *mut sys::ibv_cq_ex) -> ManuallyDrop<Guard<'a, Poller>> {
+    // SAFETY: `cq` is live, and a successful `start` left it locked for this thread.
+    ManuallyDrop::new(unsafe { Cq::from_handle(cq).poller.resume() })
+}
+
+/// Makes the next CQE the current one. Its slot goes back to the device at once.
+///
+/// # Safety
+///
+/// `cq` is live, and `poller` is its own.
+#[inline(always)]
+unsafe fn advance(cq: *mut sys::ibv_cq_ex, poller: &mut Poller) -> c_int {
+    let Poller { queue, current } = poller;
+    match queue.poll(1, |_, cqe| *current = *cqe) {
         Ok(0) => libc::ENOENT,
         Ok(_) => {
-            // SAFETY: The CQ is alive, and its lock covers these fields.
+            // SAFETY: Only the thread in a batch uses these fields, and `poller` shows that is us.
             unsafe { ((*cq).wr_id, (*cq).status) = (current.id, current.status.into()) };
             0
         }
-        Err(error) => error.refuse("ibv_next_poll"),
+        Err(error) => error.report("ibv_next_poll"),
     }
 }
 
-unsafe extern "C" fn start(
-    cq: *mut sys::ibv_cq_ex,
-    attributes: *mut sys::ibv_poll_cq_attr,
-) -> c_int {
-    // SAFETY: The verbs contract.
-    unsafe {
-        if attributes
-            .as_ref()
-            .is_some_and(|given| given.comp_mask != 0)
-        {
-            return EINVAL.refuse("ibv_start_poll");
-        }
-        let mut poller = Cq::at(cq).poller.lock();
-        let outcome = step(cq, &mut poller);
-        if outcome == 0 {
-            poller.keep();
-        }
-        outcome
+/// # Safety
+///
+/// `cq` is a live CQ, and `attr` is null or readable.
+unsafe extern "C" fn start(cq: *mut sys::ibv_cq_ex, attr: *mut sys::ibv_poll_cq_attr) -> c_int {
+    // SAFETY: `install` puts this function only in CQs of ours; the caller keeps both valid.
+    let (state, attr) = unsafe { (Cq::from_handle(cq), attr.as_ref()) };
+    if attr.is_some_and(|attr| attr.comp_mask != 0) {
+        return EINVAL.report("ibv_start_poll");
     }
+    let mut poller = state.poller.lock();
+    // SAFETY: `poller` was just taken from `cq`.
+    let code = unsafe { advance(cq, &mut poller) };
+    if code == 0 {
+        poller.leave_locked();
+    }
+    code
 }
 
+/// # Safety
+///
+/// As for [`resume`].
 unsafe extern "C" fn next(cq: *mut sys::ibv_cq_ex) -> c_int {
-    // SAFETY: By the verbs contract `start` has kept the lock.
-    unsafe { Cq::at(cq).poller.with_kept(|poller| step(cq, poller)) }
+    // SAFETY: ibv_create_cq_ex(3) allows this call only in a batch, and the poller is `cq`'s.
+    unsafe { advance(cq, &mut resume(cq)) }
 }
 
+/// # Safety
+///
+/// As for [`resume`].
 unsafe extern "C" fn end(cq: *mut sys::ibv_cq_ex) {
-    // SAFETY: By the verbs contract `start` has kept the lock.
-    drop(unsafe { Cq::at(cq).poller.resume() });
+    // SAFETY: ibv_create_cq_ex(3) allows this call once for each `ibv_start_poll` that succeeded.
+    drop(ManuallyDrop::into_inner(unsafe { resume(cq) }));
 }
 
-/// A function that returns a field of the current completion.
+/// Makes the `ibv_wc_read_*` entry point for a field of the current CQE.
 macro_rules! reader {
     ($($field:tt).+ as $type:ty) => {{
+        /// # Safety
+        ///
+        /// As for [`resume`].
         unsafe extern "C" fn read(cq: *mut sys::ibv_cq_ex) -> $type {
-            // SAFETY: By the verbs contract `start` has kept the lock.
-            unsafe { Cq::at(cq).poller.with_kept(|poller| poller.current.$($field).+.into()) }
+            // SAFETY: There is a current CQE to read only inside the caller's own batch.
+            unsafe { resume(cq) }.current.$($field).+.into()
         }
         Some(read)
     }};

@@ -3,7 +3,7 @@
 //! Registration with libibverbs.
 
 use super::context;
-use crate::{error::pointer, raw::object::Object, sys};
+use crate::{error::pointer_verb, raw::object::Object, sys};
 use ferro_abi::{
     registers::{DEVICE_ID, VENDOR_ID},
     user::USER_ABI_VERSION,
@@ -27,7 +27,7 @@ const MATCHES: &[sys::verbs_match_ent] = &[
     match_entry(sys::VERBS_MATCH_SENTINEL, 0, 0),
 ];
 
-/// libibverbs turns down a driver of another version with a warning that names both.
+/// libibverbs rejects a driver of another ABI version, with a warning that names both.
 const OPERATIONS: &sys::verbs_device_ops = &sys::verbs_device_ops {
     name: c"ferro".as_ptr(),
     match_min_abi_version: USER_ABI_VERSION,
@@ -46,15 +46,20 @@ const OPERATIONS: &sys::verbs_device_ops = &sys::verbs_device_ops {
 static REGISTER_ON_LOAD: extern "C" fn() = register;
 
 extern "C" fn register() {
-    // SAFETY: The table and all that it points to are static.
+    // SAFETY: libibverbs keeps the pointer, and the table and all that it points to are static.
     unsafe { sys::verbs_register_driver_34(OPERATIONS) }
 }
 
 extern "C" fn alloc(_: *mut sys::verbs_sysfs_dev) -> *mut sys::verbs_device {
-    pointer("ibv_get_device_list", || Ok(Device::create(())?.release()))
+    pointer_verb("ibv_get_device_list", || {
+        Ok(Device::create(())?.into_handle())
+    })
 }
 
+/// # Safety
+///
+/// `device` came from [`alloc`], and is not used again.
 unsafe extern "C" fn free(device: *mut sys::verbs_device) {
-    // SAFETY: libibverbs is done with a device that `alloc` made.
+    // SAFETY: `alloc` made it as a `Device`, and libibverbs has dropped its last reference.
     drop(unsafe { Device::reclaim(device) });
 }

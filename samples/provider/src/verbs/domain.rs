@@ -4,167 +4,144 @@
 
 use super::{is_within, plain};
 use crate::{
-    error::{check, ensure, pointer, status, Result, EINVAL},
+    error::{check, ensure, errno_verb, pointer_verb, Result, EINVAL},
     raw::{
-        buffer::{Allocator, Buffer, Resource},
-        lock::Threads,
-        object::{Object, Use, Users},
+        buffer::{Allocator, Callbacks},
+        lock::Threading,
+        object::{Object, UseCount, UseRef},
     },
     sys,
 };
 use std::{ffi::c_int, ptr};
 
 pub type Pd = Object<sys::ibv_pd, Domain>;
-type ThreadDomain = Object<sys::ibv_td, Users>;
+type Td = Object<sys::ibv_td, UseCount>;
 type Xrcd = Object<sys::verbs_xrcd, ()>;
 
 #[derive(Default)]
 pub struct Domain {
-    /// Parent domains of a protection domain, or queues of a parent domain.
-    users: Users,
+    /// For a PD, its parent domains. For a parent domain, the allocators of its queues.
+    users: UseCount,
     parent: Option<Parent>,
 }
 
 /// What a parent domain adds to the protection domain whose handle it shares.
 struct Parent {
-    _protection: Use,
-    thread: Option<Use>,
-    /// Its `pd` is filled in on use.
-    allocator: Option<Allocator>,
+    _protection: UseRef,
+    thread: Option<UseRef>,
+    callbacks: Option<Callbacks>,
 }
 
 impl Pd {
     pub fn is_parent(&self) -> bool {
         self.parent.is_some()
     }
-}
 
-/// Where a queue gets its memory and how it is locked. It keeps its parent domain alive, so it is
-/// declared after the buffers that it gives out.
-pub struct Home {
-    pub threads: Threads,
-    allocator: Option<Allocator>,
-    _parent: Option<Use>,
-}
+    /// Whether the queues made in this domain need locks.
+    pub fn threading(&self) -> Threading {
+        match self
+            .parent
+            .as_ref()
+            .and_then(|parent| parent.thread.as_ref())
+        {
+            // SAFETY: By ibv_alloc_td(3), the program serializes all use of a thread domain's objects.
+            Some(_) => unsafe { Threading::single() },
+            None => Threading::MULTI,
+        }
+    }
 
-impl Home {
-    pub const DEFAULT: Self = Self {
-        threads: Threads::MANY,
-        allocator: None,
-        _parent: None,
-    };
-
-    pub fn of(pd: &Pd) -> Self {
-        let Some(parent) = &pd.parent else {
-            return Self::DEFAULT;
+    /// The allocator for the queues made in this domain. It keeps a parent domain alive.
+    pub fn allocator(&self) -> Allocator {
+        let Some(parent) = &self.parent else {
+            return Allocator::default();
         };
-        Self {
-            threads: match parent.thread {
-                // SAFETY: With a thread domain the program promises to use one thread at a time.
-                Some(_) => unsafe { Threads::one() },
-                None => Threads::MANY,
-            },
-            allocator: parent.allocator.map(|allocator| Allocator {
-                pd: pd.header(),
-                ..allocator
-            }),
-            // SAFETY: `dealloc` and `unimport` check the count.
-            _parent: Some(unsafe { pd.users.add() }),
-        }
-    }
-
-    /// # Safety
-    ///
-    /// The buffer drops before `self`.
-    pub unsafe fn allocate(&self, resource: Resource, bytes: usize) -> Result<Buffer> {
-        match self.allocator {
-            // SAFETY: The callbacks are good while their parent domain lives, which `self` ensures.
-            Some(allocator) => unsafe { Buffer::custom(allocator, resource, bytes) },
-            None => Buffer::map(bytes),
-        }
+        // SAFETY: `dealloc_pd` and `unimport_pd` free a `Pd` only when its count is zero, and the
+        // callbacks are those that the program gave for this parent domain.
+        unsafe { Allocator::new(self.header(), self.users.add(), parent.callbacks) }
     }
 }
 
-pub unsafe extern "C" fn alloc(context: *mut sys::ibv_context) -> *mut sys::ibv_pd {
-    pointer("ibv_alloc_pd", || {
+/// # Safety
+///
+/// `context` is live.
+pub unsafe extern "C" fn alloc_pd(context: *mut sys::ibv_context) -> *mut sys::ibv_pd {
+    pointer_verb("ibv_alloc_pd", || {
         let pd = Pd::create(Domain::default())?;
-        let (mut request, mut reply) = (plain(), plain());
-        // SAFETY: The verbs contract.
-        check(unsafe { command!(ibv_cmd_alloc_pd(context, pd.header()), request, reply) })?;
-        Ok(pd.release())
+        // SAFETY: The context is live, and the header is a new `ibv_pd` for the command to fill in.
+        unsafe { command!(ibv_cmd_alloc_pd(context, pd.header()), plain(), plain()) }?;
+        Ok(pd.into_handle())
     })
 }
 
-/// Makes a domain for a PD that the kernel already has.
-fn share(
+/// Makes an imported PD or a parent domain, which share a PD that the kernel already has.
+fn wrap_kernel_pd(
     context: *mut sys::ibv_context,
     handle: u32,
     parent: Option<Parent>,
 ) -> Result<*mut sys::ibv_pd> {
-    let users = Users::default();
+    let users = UseCount::default();
     let pd = Pd::create(Domain { users, parent })?;
-    // SAFETY: The header is ours alone.
+    // SAFETY: The object was just created, so nothing else can reach its header.
     unsafe { pd.header().write(sys::ibv_pd { context, handle }) };
-    Ok(pd.release())
+    Ok(pd.into_handle())
 }
 
-pub extern "C" fn import(context: *mut sys::ibv_context, handle: u32) -> *mut sys::ibv_pd {
-    pointer("ibv_import_pd", || share(context, handle, None))
+pub extern "C" fn import_pd(context: *mut sys::ibv_context, handle: u32) -> *mut sys::ibv_pd {
+    pointer_verb("ibv_import_pd", || wrap_kernel_pd(context, handle, None))
 }
 
-pub unsafe extern "C" fn alloc_parent(
+/// # Safety
+///
+/// `attr` is readable, its PD and TD are null or live, and its callbacks follow the man page.
+pub unsafe extern "C" fn alloc_parent_domain(
     context: *mut sys::ibv_context,
-    attributes: *mut sys::ibv_parent_domain_init_attr,
+    attr: *mut sys::ibv_parent_domain_init_attr,
 ) -> *mut sys::ibv_pd {
     const ALLOCATORS: u32 = sys::IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS;
     const CONTEXT: u32 = sys::IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT;
-    pointer("ibv_alloc_parent_domain", || {
-        // SAFETY: The verbs contract.
-        let attributes = unsafe { &*attributes };
-        // SAFETY: The verbs contract.
-        let (protection, thread) = unsafe {
-            (
-                Pd::required(attributes.pd)?,
-                ThreadDomain::required(attributes.td).ok(),
-            )
-        };
-        // SAFETY: The header of a PD does not change.
+    pointer_verb("ibv_alloc_parent_domain", || {
+        // SAFETY: The caller's `attr` is readable, and is not kept beyond this call.
+        let attr = unsafe { &*attr };
+        // SAFETY: `attr.pd` is null or a live `Pd`.
+        let protection = unsafe { Pd::from_nullable(attr.pd) }?;
+        // SAFETY: `attr.td` is null or a live `Td`.
+        let thread = unsafe { Td::from_nullable(attr.td) }.ok();
+        // SAFETY: A PD's header is written only before the program gets the handle.
         let shared = unsafe { protection.header().read() };
         ensure(shared.context == context && !protection.is_parent(), EINVAL)?;
-        ensure(
-            is_within(attributes.comp_mask, ALLOCATORS | CONTEXT),
-            EINVAL,
-        )?;
+        ensure(is_within(attr.comp_mask, ALLOCATORS | CONTEXT), EINVAL)?;
 
-        let allocator = match attributes.comp_mask & ALLOCATORS {
+        let callbacks = match attr.comp_mask & ALLOCATORS {
             0 => None,
-            _ => Some(Allocator {
-                pd: ptr::null_mut(),
-                context: match attributes.comp_mask & CONTEXT {
+            _ => Some(Callbacks {
+                context: match attr.comp_mask & CONTEXT {
                     0 => ptr::null_mut(),
-                    _ => attributes.pd_context,
+                    _ => attr.pd_context,
                 },
-                alloc: attributes.alloc.ok_or(EINVAL)?,
-                free: attributes.free.ok_or(EINVAL)?,
+                alloc: attr.alloc.ok_or(EINVAL)?,
+                free: attr.free.ok_or(EINVAL)?,
             }),
         };
-        // SAFETY: Neither kind of domain is freed without a check of its count.
+        // SAFETY: A `Pd` or `Td` never moves, and each verb that frees one checks its count first.
         let parent = unsafe {
             Parent {
                 _protection: protection.users.add(),
                 thread: thread.map(|thread| thread.add()),
-                allocator,
+                callbacks,
             }
         };
-        share(context, shared.handle, Some(parent))
+        wrap_kernel_pd(context, shared.handle, Some(parent))
     })
 }
 
-pub unsafe extern "C" fn dealloc(pd: *mut sys::ibv_pd) -> c_int {
-    // SAFETY: The verbs contract, and no `Use` is left.
-    status("ibv_dealloc_pd", || unsafe {
-        Pd::at(pd).users.ensure_none()?;
-        if !Pd::at(pd).is_parent() {
+/// # Safety
+///
+/// `pd` is live, and is not used again if this succeeds.
+pub unsafe extern "C" fn dealloc_pd(pd: *mut sys::ibv_pd) -> c_int {
+    // SAFETY: The program gives up this live `Pd`. It is freed only if no `UseRef` points to it.
+    errno_verb("ibv_dealloc_pd", || unsafe {
+        Pd::from_handle(pd).users.ensure_unused()?;
+        if !Pd::from_handle(pd).is_parent() {
             check(sys::ibv_cmd_dealloc_pd(pd))?;
         }
         drop(Pd::reclaim(pd));
@@ -172,62 +149,76 @@ pub unsafe extern "C" fn dealloc(pd: *mut sys::ibv_pd) -> c_int {
     })
 }
 
-pub unsafe extern "C" fn unimport(pd: *mut sys::ibv_pd) {
+/// # Safety
+///
+/// `pd` is live, and is not used again.
+pub unsafe extern "C" fn unimport_pd(pd: *mut sys::ibv_pd) {
     // This verb cannot fail, so a domain that is still in use is leaked.
-    // SAFETY: The verbs contract, and no `Use` is left.
+    // SAFETY: The program gives up this imported `Pd`. It is freed only if no `UseRef` is left.
     unsafe {
-        if Pd::at(pd).users.ensure_none().is_ok() {
+        if Pd::from_handle(pd).users.ensure_unused().is_ok() {
             drop(Pd::reclaim(pd));
         }
     }
 }
 
-pub unsafe extern "C" fn alloc_thread(
+/// # Safety
+///
+/// `attr` is readable.
+pub unsafe extern "C" fn alloc_td(
     context: *mut sys::ibv_context,
-    attributes: *mut sys::ibv_td_init_attr,
+    attr: *mut sys::ibv_td_init_attr,
 ) -> *mut sys::ibv_td {
-    pointer("ibv_alloc_td", || {
-        // SAFETY: The verbs contract.
-        ensure(unsafe { (*attributes).comp_mask } == 0, EINVAL)?;
-        let domain = ThreadDomain::create(Users::default())?;
-        // SAFETY: The header is ours alone.
+    pointer_verb("ibv_alloc_td", || {
+        // SAFETY: The caller's `attr` is readable.
+        ensure(unsafe { (*attr).comp_mask } == 0, EINVAL)?;
+        let domain = Td::create(UseCount::default())?;
+        // SAFETY: The object was just created, so nothing else can reach its header.
         unsafe { domain.header().write(sys::ibv_td { context }) };
-        Ok(domain.release())
+        Ok(domain.into_handle())
     })
 }
 
-pub unsafe extern "C" fn dealloc_thread(domain: *mut sys::ibv_td) -> c_int {
-    // SAFETY: The verbs contract, and no `Use` is left.
-    status("ibv_dealloc_td", || unsafe {
-        ThreadDomain::at(domain).ensure_none()?;
-        drop(ThreadDomain::reclaim(domain));
+/// # Safety
+///
+/// `domain` is live, and is not used again if this succeeds.
+pub unsafe extern "C" fn dealloc_td(domain: *mut sys::ibv_td) -> c_int {
+    // SAFETY: The program gives up this live `Td`. It is freed only if no `UseRef` points to it.
+    errno_verb("ibv_dealloc_td", || unsafe {
+        Td::from_handle(domain).ensure_unused()?;
+        drop(Td::reclaim(domain));
         Ok(())
     })
 }
 
-pub unsafe extern "C" fn open_xrc(
+/// # Safety
+///
+/// `context` is live, and `attr` is readable.
+pub unsafe extern "C" fn open_xrcd(
     context: *mut sys::ibv_context,
-    attributes: *mut sys::ibv_xrcd_init_attr,
+    attr: *mut sys::ibv_xrcd_init_attr,
 ) -> *mut sys::ibv_xrcd {
-    pointer("ibv_open_xrcd", || {
+    pointer_verb("ibv_open_xrcd", || {
         let xrcd = Xrcd::create(())?;
         let header_bytes = size_of::<sys::verbs_xrcd>() as c_int;
-        let (mut request, mut reply) = (plain(), plain());
-        // SAFETY: The verbs contract; the header has the size given.
-        check(unsafe {
+        // SAFETY: The context is live, `attr` is readable, and the new header has `header_bytes`.
+        unsafe {
             command!(
-                ibv_cmd_open_xrcd(context, xrcd.header(), header_bytes, attributes),
-                request,
-                reply
+                ibv_cmd_open_xrcd(context, xrcd.header(), header_bytes, attr),
+                plain(),
+                plain()
             )
-        })?;
-        Ok(xrcd.release())
+        }?;
+        Ok(xrcd.into_handle())
     })
 }
 
-pub unsafe extern "C" fn close_xrc(xrcd: *mut sys::ibv_xrcd) -> c_int {
-    status("ibv_close_xrcd", || {
-        // SAFETY: The verbs contract.
+/// # Safety
+///
+/// `xrcd` is live, and is not used again if this succeeds.
+pub unsafe extern "C" fn close_xrcd(xrcd: *mut sys::ibv_xrcd) -> c_int {
+    errno_verb("ibv_close_xrcd", || {
+        // SAFETY: `open_xrcd` made this handle as an `Xrcd`, and the program gives it up.
         unsafe { Xrcd::destroy(xrcd.cast(), sys::ibv_cmd_close_xrcd) }.map(drop)
     })
 }

@@ -2,21 +2,28 @@
 
 //! The entry points that libibverbs and its inline functions call.
 //!
-//! # The verbs contract
+//! # Safety
 //!
-//! Every `unsafe extern "C"` function here relies on what the verbs' man pages ask of a program:
-//! a handle is a live object of its kind that this provider made, an object outlives those made
-//! from it, other pointers are valid for the call, and nothing uses an object while it is being
-//! destroyed. `SAFETY` comments call that "the verbs contract".
+//! In the contracts here, a *live* context, PD, CQ and so on is a handle that this provider made
+//! and that nobody destroys during the call. libibverbs finds each entry point through the object
+//! that the verb is called on, so that one is always ours; the program answers for any other, and
+//! for destroying objects before their context. Pointers to attributes are valid, and the
+//! program's other threads leave them alone, for the length of the call.
 
-/// Calls a command of libibverbs whose last arguments are a request and a reply, with their sizes.
+/// Calls an `ibv_cmd_*` function whose last arguments are one or two [`Message`]s, each passed as
+/// a pointer and its own size. The caller's `unsafe` block answers for the other arguments.
 macro_rules! command {
-    ($name:ident($($argument:expr),* $(,)?), $request:ident, $reply:ident $(,)?) => {
-        sys::$name($($argument,)* $request.start(), $request.bytes(), $reply.start(), $reply.bytes())
-    };
+    ($name:ident($($argument:expr),*), $only:expr) => {{
+        let only = &mut $only;
+        check(sys::$name($($argument,)* only.as_mut_ptr(), only.size()))
+    }};
+    ($name:ident($($argument:expr),*), $request:expr, $reply:expr) => {{
+        let request = &mut $request;
+        command!($name($($argument,)* request.as_mut_ptr(), request.size()), $reply)
+    }};
 }
 
-mod address;
+mod ah;
 mod context;
 mod cq;
 mod cq_ex;
@@ -48,17 +55,17 @@ impl<Standard: Default, Private> Message<Standard, Private> {
     }
 
     /// The start of the whole message, as the type that libibverbs takes.
-    fn start(&mut self) -> *mut Standard {
+    fn as_mut_ptr(&mut self) -> *mut Standard {
         const { assert!(size_of::<Self>() == size_of::<Standard>() + size_of::<Private>()) };
         (&raw mut *self).cast()
     }
 
-    fn bytes(&self) -> usize {
+    fn size(&self) -> usize {
         size_of::<Self>()
     }
 }
 
-/// A message with no private part.
+/// A message with no driver-specific part.
 fn plain<Standard: Default>() -> Message<Standard> {
     Message::new(())
 }
@@ -72,7 +79,7 @@ fn plain<Standard: Default>() -> Message<Standard> {
 unsafe fn array<'a, T>(start: *const T, count: usize) -> &'a [T] {
     match count {
         0 => &[],
-        // SAFETY: The caller's promise.
+        // SAFETY: `count` is not zero, so the caller guarantees that many unchanging items.
         _ => unsafe { slice::from_raw_parts(start, count) },
     }
 }

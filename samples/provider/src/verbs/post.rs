@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Posting lists of work requests. The requests before a bad one are posted.
+//! `ibv_post_*`: posting lists of WRs. The WRs before a bad one are posted.
 
-use super::{address, array, memory, qp::Qp, srq::Srq};
+use super::{ah, array, memory, qp::Qp, srq::Srq};
 use crate::{
     error::{Result, EINVAL},
     queue::{send::SendQueue, work::WorkQueue},
@@ -26,7 +26,7 @@ const _: () = assert!(
         && offset_of!(Sge, key) == offset_of!(sys::ibv_sge, lkey)
 );
 
-/// A program's SGEs, which are laid out as the device's are.
+/// A program's SGE list. `ibv_sge` has the layout of the device's SGE.
 ///
 /// # Safety
 ///
@@ -36,32 +36,30 @@ pub unsafe fn sges<'a>(list: *const sys::ibv_sge, count: impl TryInto<u32>) -> R
     let count = count
         .try_into()
         .map_err(|_| EINVAL.because(format_args!("num_sge is negative")))?;
-    // SAFETY: The caller's promise, and the assertion above.
+    // SAFETY: The caller guarantees `count` SGEs, and the assertion above equates the layouts.
     Ok(unsafe { array(list.cast(), count as usize) })
 }
 
-/// The operands of a request on a connected QP.
+/// The WQE operands of a WR on a connected QP.
 ///
 /// # Safety
 ///
-/// The members of the unions in `request` that its opcode and `qp_type` call for are valid.
+/// The union members of `wr` that `opcode` and `qp_type` use are set, and a bind's MW and MR are
+/// null or live.
 #[inline(always)]
-unsafe fn operands(
-    opcode: SendOpcode,
-    qp_type: QpType,
-    request: &sys::ibv_send_wr,
-) -> Result<[u64; 6]> {
+unsafe fn operands(opcode: SendOpcode, qp_type: QpType, wr: &sys::ibv_send_wr) -> Result<[u64; 6]> {
     use SendOpcode::*;
     let mut remote = Remote::default();
-    // SAFETY: The caller's promise.
+    // SAFETY: Each arm reads only the union member of its own opcode, and `xrc` is read only on an
+    // XRC QP. The caller guarantees that those are set.
     unsafe {
         match opcode {
             Send | SendWithImmediate | SendWithInvalidate | LocalInvalidate => {}
             Write | WriteWithImmediate | Read => {
-                (remote.address, remote.key) = (request.wr.rdma.remote_addr, request.wr.rdma.rkey);
+                (remote.address, remote.key) = (wr.wr.rdma.remote_addr, wr.wr.rdma.rkey);
             }
             CompareSwap | FetchAdd => {
-                let atomic = &request.wr.atomic;
+                let atomic = &wr.wr.atomic;
                 (remote.address, remote.key) = (atomic.remote_addr, atomic.rkey);
                 (remote.operand, remote.compare) = match opcode {
                     CompareSwap => (atomic.swap, atomic.compare_add),
@@ -69,12 +67,9 @@ unsafe fn operands(
                 };
             }
             BindWindow => {
-                let bind = &request.__bindgen_anon_2.bind_mw;
-                return Ok(transmute!(memory::bind(
-                    bind.mw,
-                    bind.rkey,
-                    &bind.bind_info
-                )?));
+                let bind = &wr.__bindgen_anon_2.bind_mw;
+                let operands = memory::bind_operands(bind.mw, bind.rkey, &bind.bind_info)?;
+                return Ok(transmute!(operands));
             }
             // `ibv_send_wr` has no fields for their operands.
             Flush | AtomicWrite | FastRegister => {
@@ -82,7 +77,7 @@ unsafe fn operands(
             }
         }
         if qp_type == QpType::XrcInitiator {
-            remote.srq = request.qp_type.xrc.remote_srqn;
+            remote.srq = wr.qp_type.xrc.remote_srqn;
         }
     }
     Ok(transmute!(remote))
@@ -90,185 +85,193 @@ unsafe fn operands(
 
 /// # Safety
 ///
-/// The verbs contract covers `request`.
+/// `wr` is filled in as ibv_post_send(3) requires for its opcode and the type of the QP.
 #[inline(always)]
-unsafe fn push_send(queue: &mut SendQueue, request: &sys::ibv_send_wr) -> Result {
+unsafe fn push_send(queue: &mut SendQueue, wr: &sys::ibv_send_wr) -> Result {
     use SendOpcode::*;
-    let opcode = u8::try_from(request.opcode)
+    let opcode = u8::try_from(wr.opcode)
         .ok()
         .and_then(SendOpcode::from_raw)
-        .ok_or_else(|| {
-            EINVAL.because(format_args!("the device has no opcode {}", request.opcode))
-        })?;
-    let mut draft = queue.begin(opcode, request.wr_id, request.send_flags)?;
-    // SAFETY: The program has set the members that the opcode and the QP's type call for. The
-    // SGEs of an inline request name its own memory.
+        .ok_or_else(|| EINVAL.because(format_args!("the device has no opcode {}", wr.opcode)))?;
+    let mut wqe = queue.begin(opcode, wr.wr_id, wr.send_flags)?;
+    // SAFETY: Only the union members for this opcode and QP type are read, and ibv_post_send(3) has
+    // the program set those, with a live AH. `sg_list` has `num_sge` entries, and for an inline WR
+    // they hold readable addresses of this process.
     unsafe {
         if matches!(
             opcode,
             WriteWithImmediate | SendWithImmediate | SendWithInvalidate | LocalInvalidate
         ) {
-            draft.header.immediate_or_key = request.__bindgen_anon_1.imm_data;
+            wqe.header.immediate_or_key = wr.__bindgen_anon_1.imm_data;
         }
-        draft.header.operands = if queue.qp_type().is_datagram() {
-            let to = &request.wr.ud;
-            transmute!(address::datagram(to.ah, to.remote_qpn, to.remote_qkey)?)
+        wqe.header.operands = if queue.qp_type().is_datagram() {
+            let to = &wr.wr.ud;
+            transmute!(ah::ud_operands(to.ah, to.remote_qpn, to.remote_qkey)?)
         } else {
-            operands(opcode, queue.qp_type(), request)?
+            operands(opcode, queue.qp_type(), wr)?
         };
-        let sges = sges(request.sg_list, request.num_sge)?;
-        if request.send_flags & sys::IBV_SEND_INLINE == 0 {
-            queue.set_sges(&mut draft, sges)?;
+        let sges = sges(wr.sg_list, wr.num_sge)?;
+        if wr.send_flags & sys::IBV_SEND_INLINE == 0 {
+            queue.set_sges(&mut wqe, sges)?;
         } else {
             let bytes = |sge: &Sge| {
-                array(
-                    with_exposed_provenance(sge.address as usize),
-                    sge.bytes as usize,
-                )
+                let start = with_exposed_provenance(sge.address as usize);
+                array(start, sge.bytes as usize)
             };
-            queue.set_inline(&mut draft, sges.iter().map(bytes))?;
+            queue.set_inline(&mut wqe, sges.iter().map(bytes))?;
         }
     }
-    queue.finish(&draft)
+    queue.finish(&wqe)
 }
 
-/// Pushes a list of receives, and leaves `next` at the first that was not taken.
+/// Writes a WQE for each WR of a list, and leaves `next` at the first that failed.
 ///
 /// # Safety
 ///
-/// The verbs contract covers the list.
+/// `next` starts a null-terminated list of readable WRs, each with `num_sge` SGEs.
 #[inline(always)]
 unsafe fn push_receives(queue: &mut WorkQueue, next: &mut *mut sys::ibv_recv_wr) -> Result {
-    // SAFETY: The caller's promise.
-    while let Some(request) = unsafe { next.as_ref() } {
-        // SAFETY: The caller's promise.
-        queue.push_receive(request.wr_id, unsafe {
-            sges(request.sg_list, request.num_sge)
-        }?)?;
-        *next = request.next;
+    // SAFETY: `next` is the head of the caller's list or a link in it, so null or readable.
+    while let Some(wr) = unsafe { next.as_ref() } {
+        // SAFETY: The caller guarantees `num_sge` SGEs, and they are copied on the next line.
+        let sges = unsafe { sges(wr.sg_list, wr.num_sge) }?;
+        queue.push_receive(wr.wr_id, sges)?;
+        *next = wr.next;
     }
     Ok(())
 }
 
-/// Runs `post` on a list, and on failure reports the request at which it stopped.
+/// Runs `post` on a list, and on failure stores in `bad_wr` the WR at which it stopped.
 ///
 /// # Safety
 ///
-/// `bad` is null or may be written.
+/// `bad_wr` is null or may be written.
 #[inline(always)]
-unsafe fn post_list<Request>(
+unsafe fn post_list<Wr>(
     verb: &str,
-    mut next: *mut Request,
-    bad: *mut *mut Request,
-    post: impl FnOnce(&mut *mut Request) -> Result,
+    mut next: *mut Wr,
+    bad_wr: *mut *mut Wr,
+    post: impl FnOnce(&mut *mut Wr) -> Result,
 ) -> c_int {
     let Err(error) = post(&mut next) else {
         return 0;
     };
-    if !bad.is_null() {
-        // SAFETY: The caller's promise.
-        unsafe { bad.write(next) };
+    if !bad_wr.is_null() {
+        // SAFETY: `bad_wr` is not null, so the caller guarantees that it is writable.
+        unsafe { bad_wr.write(next) };
     }
-    error.refuse(verb)
+    error.report(verb)
 }
 
-pub unsafe extern "C" fn send(
+/// # Safety
+///
+/// `qp` is live and outside a batch, `list` is as ibv_post_send(3) requires, and `bad_wr` is null
+/// or writable.
+pub unsafe extern "C" fn post_send(
     qp: *mut sys::ibv_qp,
     list: *mut sys::ibv_send_wr,
-    bad: *mut *mut sys::ibv_send_wr,
+    bad_wr: *mut *mut sys::ibv_send_wr,
 ) -> c_int {
-    // SAFETY: The verbs contract.
-    unsafe {
-        let qp = Qp::at(qp);
-        post_list("ibv_post_send", list, bad, |next| {
-            qp.takes_sends()?;
-            let queue = &mut qp
-                .sender
-                .as_ref()
-                .ok_or_else(|| EINVAL.because(format_args!("an XRC_RECV QP cannot send")))?
-                .lock()
-                .queue;
-            let mut outcome = Ok(());
-            while let Some(request) = next.as_ref() {
-                outcome = push_send(queue, request);
-                if outcome.is_err() {
-                    break;
-                }
-                *next = request.next;
+    // SAFETY: The caller's QP is a live `Qp`, and is not kept beyond this call.
+    let qp = unsafe { Qp::from_handle(qp) };
+    let post = |next: &mut *mut sys::ibv_send_wr| {
+        qp.check_can_send()?;
+        let no_sq = || EINVAL.because(format_args!("an XRC_RECV QP cannot send"));
+        let queue = &mut qp.sq.as_ref().ok_or_else(no_sq)?.lock().queue;
+        let mut result = Ok(());
+        // SAFETY: `next` is the head of the caller's list or a link in it, so null or readable.
+        while let Some(wr) = unsafe { next.as_ref() } {
+            // SAFETY: The caller filled in each WR for this QP, whose SQ `queue` is.
+            result = unsafe { push_send(queue, wr) };
+            if result.is_err() {
+                break;
             }
-            queue.work.submit(|| qp.ring_doorbell());
-            outcome
-        })
-    }
+            *next = wr.next;
+        }
+        queue.work.submit(|| qp.ring_doorbell());
+        result
+    };
+    // SAFETY: `bad_wr` is the caller's output argument, or null from `bind_mw`.
+    unsafe { post_list("ibv_post_send", list, bad_wr, post) }
 }
 
-pub unsafe extern "C" fn receive(
+/// # Safety
+///
+/// `qp` is live, `list` is as for [`push_receives`], and `bad_wr` is null or writable.
+pub unsafe extern "C" fn post_recv(
     qp: *mut sys::ibv_qp,
     list: *mut sys::ibv_recv_wr,
-    bad: *mut *mut sys::ibv_recv_wr,
+    bad_wr: *mut *mut sys::ibv_recv_wr,
 ) -> c_int {
-    // SAFETY: The verbs contract.
-    unsafe {
-        let qp = Qp::at(qp);
-        post_list("ibv_post_recv", list, bad, |next| {
-            qp.takes_receives()?;
-            let mut queue = qp
-                .receiver
-                .as_ref()
-                .ok_or_else(|| {
-                    EINVAL.because(format_args!(
-                        "the QP has no receive queue: use ibv_post_srq_recv"
-                    ))
-                })?
-                .lock();
-            let outcome = push_receives(&mut queue, next);
-            queue.submit(|| qp.ring_doorbell());
-            outcome
-        })
-    }
+    // SAFETY: `ibv_post_recv` found this function through `qp`, so it is a live `Qp`.
+    let qp = unsafe { Qp::from_handle(qp) };
+    let no_rq = || {
+        EINVAL.because(format_args!(
+            "the QP has no receive queue: use ibv_post_srq_recv"
+        ))
+    };
+    let post = |next: &mut _| {
+        qp.check_can_receive()?;
+        let mut rq = qp.rq.as_ref().ok_or_else(no_rq)?.lock();
+        // SAFETY: `next` starts at the caller's list of receive WRs.
+        let result = unsafe { push_receives(&mut rq, next) };
+        rq.submit(|| qp.ring_doorbell());
+        result
+    };
+    // SAFETY: `bad_wr` is the caller's output argument.
+    unsafe { post_list("ibv_post_recv", list, bad_wr, post) }
 }
 
-pub unsafe extern "C" fn shared_receive(
+/// # Safety
+///
+/// `srq` is live, `list` is as for [`push_receives`], and `bad_wr` is null or writable.
+pub unsafe extern "C" fn post_srq_recv(
     srq: *mut sys::ibv_srq,
     list: *mut sys::ibv_recv_wr,
-    bad: *mut *mut sys::ibv_recv_wr,
+    bad_wr: *mut *mut sys::ibv_recv_wr,
 ) -> c_int {
-    // SAFETY: The verbs contract.
+    // SAFETY: `ibv_post_srq_recv` found this function through `srq`, so it is a live `Srq`. `next`
+    // starts at the caller's list of receive WRs, and `bad_wr` is its output argument.
     unsafe {
-        post_list("ibv_post_srq_recv", list, bad, |next| {
-            let mut receiver = Srq::at(srq).receiver.lock();
-            let outcome = push_receives(&mut receiver.queue, next);
-            receiver.queue.publish();
-            outcome
+        post_list("ibv_post_srq_recv", list, bad_wr, |next| {
+            let mut queue = Srq::from_handle(srq).queue.lock();
+            let result = push_receives(&mut queue, next);
+            queue.publish();
+            result
         })
     }
 }
 
-/// Binds a window of type 1, whose next key is the provider's to choose.
-pub unsafe extern "C" fn bind_window(
+/// Binds a type 1 MW, whose new rkey the provider chooses.
+///
+/// # Safety
+///
+/// `qp` is as for [`post_send`], `mw` is live, and `bind` is readable with a null or live MR.
+pub unsafe extern "C" fn bind_mw(
     qp: *mut sys::ibv_qp,
-    window: *mut sys::ibv_mw,
+    mw: *mut sys::ibv_mw,
     bind: *mut sys::ibv_mw_bind,
 ) -> c_int {
-    // SAFETY: The verbs contract.
-    let (key, bind) = unsafe { ((*window).rkey, &*bind) };
+    // SAFETY: The MW is live and `bind` is readable; `ibv_bind_mw` has already read both.
+    let (key, bind) = unsafe { ((*mw).rkey, &*bind) };
     let new_key = memory::retag(key, key.wrapping_add(1));
-    let mut request = sys::ibv_send_wr {
+    let mut wr = sys::ibv_send_wr {
         wr_id: bind.wr_id,
         opcode: sys::IBV_WR_BIND_MW,
         send_flags: bind.send_flags,
         ..Default::default()
     };
-    request.__bindgen_anon_2.bind_mw = sys::ibv_send_wr__bindgen_ty_4__bindgen_ty_1 {
-        mw: window,
+    wr.__bindgen_anon_2.bind_mw = sys::ibv_send_wr__bindgen_ty_4__bindgen_ty_1 {
+        mw,
         rkey: new_key,
         bind_info: bind.bind_info,
     };
-    // SAFETY: The verbs contract, and the request is whole.
+    // SAFETY: The QP is live, and `wr` is a list of one bind with the caller's live MW and MR. The
+    // rkey is a plain field of that MW, which ibv_bind_mw(3) says this call updates.
     unsafe {
-        let code = send(qp, &mut request, ptr::null_mut());
+        let code = post_send(qp, &mut wr, ptr::null_mut());
         if code == 0 {
-            (*window).rkey = new_key;
+            (*mw).rkey = new_key;
         }
         code
     }

@@ -2,11 +2,11 @@
 
 //! Queue pairs: modifying, querying and destroying them.
 
-use super::{address, context, cq, domain::Home, plain, Message};
+use super::{ah, context, cq, plain, Message};
 use crate::{
-    error::{check, complain, status, Errno, Result, EINVAL},
+    error::{check, errno_verb, print_diagnostic, Errno, Result, EINVAL},
     explain,
-    queue::{batch::Sender, work::WorkQueue},
+    queue::{batch::BatchQueue, work::WorkQueue},
     raw::{buffer::Buffer, lock::Lock, object::Object},
     sys,
 };
@@ -19,32 +19,33 @@ use std::{ffi::c_int, ptr};
 
 pub type Qp = Object<sys::verbs_qp, State>;
 
-/// No lock of a QP is held while one of a CQ is taken: a program may post during an extended poll.
+/// Lock order: CQ, then QP, because a program may post during an extended poll.
 pub struct State {
-    pub sender: Option<Lock<Sender>>,
-    pub receiver: Option<Lock<WorkQueue>>,
-    /// The distinct CQs that take its completions; the rest are null.
+    pub sq: Option<Lock<BatchQueue>>,
+    pub rq: Option<Lock<WorkQueue>>,
+    /// Its send CQ and, if different, its receive CQ. Null where there is none.
     pub cqs: [*mut sys::ibv_cq; 2],
-    pub _memory: Option<(Buffer, Home)>,
+    /// The memory of both rings.
+    pub _buffer: Option<Buffer>,
 }
 
 impl State {
     pub const XRC_TARGET: Self = Self {
-        sender: None,
-        receiver: None,
+        sq: None,
+        rq: None,
         cqs: [ptr::null_mut(); 2],
-        _memory: None,
+        _buffer: None,
     };
 
     /// # Safety
     ///
-    /// The CQs are alive.
+    /// The CQs in `cqs` are live.
     unsafe fn purge_completions(&self, number: u32) {
-        // SAFETY: The caller's promise.
+        // SAFETY: Each of `cqs` is null, or live by this function's contract.
         let purge = |cq| unsafe { cq::purge(cq, |entry| entry.qpn == number) };
         let successes: u32 = self.cqs.map(purge).iter().sum();
-        if successes > 0 && explain::is_wanted() {
-            complain(format_args!(
+        if successes > 0 && explain::is_enabled() {
+            print_diagnostic(format_args!(
                 "QP {number:#x} was destroyed or reset with successful completions unpolled, \
                  and {successes} went with it"
             ));
@@ -54,34 +55,35 @@ impl State {
 
 impl Qp {
     #[inline(always)]
-    fn public(&self) -> *mut sys::ibv_qp {
+    fn ibv_qp(&self) -> *mut sys::ibv_qp {
         self.header().cast()
     }
 
     /// The state that the program last set or queried. The device may since have moved to SQE or
-    /// ERR, which take work as RTS does.
+    /// ERR, which accept WRs as RTS does.
     #[inline(always)]
-    fn known_state(&self) -> sys::ibv_qp_state {
-        // SAFETY: The header is alive. libibverbs stores this aligned word whole.
-        unsafe { (&raw const (*self.public()).state).read_volatile() }
+    fn cached_state(&self) -> sys::ibv_qp_state {
+        // SAFETY: The header lives as long as `self`. libibverbs may store this aligned word during
+        // another thread's modify or query, but stores it whole.
+        unsafe { (&raw const (*self.ibv_qp()).state).read_volatile() }
     }
 
     #[inline(always)]
-    pub fn takes_sends(&self) -> Result {
+    pub fn check_can_send(&self) -> Result {
         require!(
-            self.known_state() >= sys::IBV_QPS_RTS,
+            self.cached_state() >= sys::IBV_QPS_RTS,
             EINVAL,
             "QP {:#x} is in {}, and takes sends only from RTS on",
             self.number(),
-            explain::state(self.known_state())
+            explain::state(self.cached_state())
         );
         Ok(())
     }
 
     #[inline(always)]
-    pub fn takes_receives(&self) -> Result {
+    pub fn check_can_receive(&self) -> Result {
         require!(
-            self.known_state() != sys::IBV_QPS_RESET,
+            self.cached_state() != sys::IBV_QPS_RESET,
             EINVAL,
             "QP {:#x} is in RESET, and takes receives only from INIT on",
             self.number()
@@ -91,107 +93,112 @@ impl Qp {
 
     #[inline(always)]
     fn number(&self) -> u32 {
-        // SAFETY: The header is alive, and the number does not change.
-        unsafe { (*self.public()).qp_num }
+        // SAFETY: The header lives as long as `self`, and `qp_num` is written only at creation.
+        unsafe { (*self.ibv_qp()).qp_num }
     }
 
     #[inline(always)]
     pub fn ring_doorbell(&self) {
-        // SAFETY: A QP's context is one of ours and, by the verbs contract, outlives it.
-        unsafe { context::doorbell((*self.public()).context) }.ring(self.number());
+        // SAFETY: Creation set `context` to one of ours, which stays open while the QP is in use.
+        unsafe { context::doorbell((*self.ibv_qp()).context) }.ring(self.number());
     }
 
-    fn start_over(&self) {
-        if let Some(sender) = &self.sender {
-            sender.lock().queue.work.reset();
+    fn reset_queues(&self) {
+        if let Some(sq) = &self.sq {
+            sq.lock().queue.work.reset();
         }
-        if let Some(receiver) = &self.receiver {
-            receiver.lock().reset();
+        if let Some(rq) = &self.rq {
+            rq.lock().reset();
         }
         // SAFETY: The kernel refuses to destroy the CQs of a live QP.
         unsafe { self.purge_completions(self.number()) };
     }
 }
 
+/// # Safety
+///
+/// `handle` is a live QP, and the fields of `attr` that `mask` names are set.
 pub unsafe extern "C" fn modify(
     handle: *mut sys::ibv_qp,
-    attributes: *mut sys::ibv_qp_attr,
+    attr: *mut sys::ibv_qp_attr,
     mask: c_int,
 ) -> c_int {
-    // SAFETY: The verbs contract.
-    let qp = unsafe { Qp::at(handle) };
-    let explaining = explain::is_wanted();
+    // SAFETY: `ibv_modify_qp` found this function through `handle`, so it is a live `Qp`.
+    let qp = unsafe { Qp::from_handle(handle) };
+    let explaining = explain::is_enabled();
     let (mut request, mut reply) = (plain(), Message::new(Refusal::default()));
     let reply_bytes = match explaining {
-        true => reply.bytes(),
+        true => reply.size(),
         false => size_of_val(&reply.standard),
     };
-    // Only the extended command has room for a reason, and lets a rate limit through to be refused.
-    // The plain one has no reply, so it cannot fail after the QP has changed.
-    let outcome = check(if explaining || mask as u32 >= sys::IBV_QP_RATE_LIMIT {
-        // SAFETY: The verbs contract; the messages have at least the sizes given.
-        unsafe {
+    // Only the extended command has room for the driver's reason, and passes `RATE_LIMIT` on for
+    // the driver to refuse. The plain one has no reply, so it cannot fail after the QP has changed.
+    let result = if explaining || mask as u32 >= sys::IBV_QP_RATE_LIMIT {
+        let (size, reply) = (request.size(), reply.as_mut_ptr());
+        // SAFETY: The QP is live and the command reads the fields of `attr` that `mask` names.
+        // `size` is that of the request, and `reply_bytes` is at most that of the reply.
+        check(unsafe {
             sys::ibv_cmd_modify_qp_ex(
                 handle,
-                attributes,
+                attr,
                 mask,
-                request.start(),
-                request.bytes(),
-                reply.start(),
+                request.as_mut_ptr(),
+                size,
+                reply,
                 reply_bytes,
             )
-        }
+        })
     } else {
-        let mut request = plain();
-        // SAFETY: The verbs contract; the request has the size given.
-        unsafe {
-            sys::ibv_cmd_modify_qp(handle, attributes, mask, request.start(), request.bytes())
-        }
-    });
+        // SAFETY: The QP is live and the command reads the fields of `attr` that `mask` names.
+        unsafe { command!(ibv_cmd_modify_qp(handle, attr, mask), plain()) }
+    };
 
     let mask = QpMask(mask as u32);
     let new_state = mask.contains(QpMask::STATE).then(|| {
-        // SAFETY: The verbs contract.
-        unsafe { (*attributes).qp_state }
+        // SAFETY: The mask has `STATE`, so the program has set this field.
+        unsafe { (*attr).qp_state }
     });
-    match outcome {
-        Ok(()) if new_state == Some(sys::IBV_QPS_RESET) => qp.start_over(),
+    match result {
+        Ok(()) if new_state == Some(sys::IBV_QPS_RESET) => qp.reset_queues(),
         Err(error) if explaining => {
             let field = || {
-                // SAFETY: By the verbs contract the QP and its context are alive, and the program
-                // has set the attributes that the mask names.
-                unsafe { out_of_range(attributes, mask, context::tables((*handle).context)?) }
+                // SAFETY: The QP is live and so is its context. The program has set the fields that
+                // `mask` names.
+                unsafe { out_of_range(attr, mask, context::table_sizes((*handle).context)?) }
             };
-            let line = explain::refused_modify(qp.number(), mask, error, &reply.private, field);
-            complain(format_args!("{line}"));
+            let line = explain::modify_qp_failed(qp.number(), mask, error, &reply.private, field);
+            print_diagnostic(format_args!("{line}"));
         }
         _ => {}
     }
-    outcome.map_or_else(Errno::raise, |()| 0)
+    result.map_or_else(Errno::set_errno, |()| 0)
 }
 
-/// The first value that is out of range, of the kinds that ib_core checks before the driver can.
+/// The first attribute that is out of range, among those that ib_core checks before the driver.
 ///
 /// # Safety
 ///
-/// The fields of `given` that `mask` names are initialized. No other is read.
+/// The fields of `attr` that `mask` names are initialized. No other is read.
 unsafe fn out_of_range(
-    given: *const sys::ibv_qp_attr,
+    attr: *const sys::ibv_qp_attr,
     mask: QpMask,
-    tables: Tables,
+    table_sizes: Tables,
 ) -> Option<OutOfRange> {
     let check = OutOfRange::check;
-    let (states, ports) = (|| 0..QpState::ALL.len() as u32, || tables.port_numbers());
-    let path = |given, prefix| Some(address::path(given).out_of_range(tables)?.within(prefix));
+    let (states, ports) = (
+        || 0..QpState::ALL.len() as u32,
+        || table_sizes.port_numbers(),
+    );
+    let path = |attr, prefix| Some(ah::path(attr).out_of_range(table_sizes)?.within(prefix));
     // SAFETY: Each arm reads only fields of its own attribute, and runs only if the mask has that.
     let check_attribute = |attribute| unsafe {
         match mask & attribute {
-            QpMask::STATE => check("qp_state", (*given).qp_state, states()),
-            QpMask::CUR_STATE => check("cur_qp_state", (*given).cur_qp_state, states()),
-            QpMask::PORT => check("port_num", (*given).port_num.into(), ports()),
-            QpMask::AV => path(&(*given).ah_attr, "ah_attr."),
-            QpMask::ALT_PATH => check("alt_port_num", (*given).alt_port_num.into(), ports())
-                .or(path(&(*given).alt_ah_attr, "alt_ah_attr.")),
+            QpMask::STATE => check("qp_state", (*attr).qp_state, states()),
+            QpMask::CUR_STATE => check("cur_qp_state", (*attr).cur_qp_state, states()),
+            QpMask::PORT => check("port_num", (*attr).port_num.into(), ports()),
+            QpMask::AV => path(&(*attr).ah_attr, "ah_attr."),
+            QpMask::ALT_PATH => check("alt_port_num", (*attr).alt_port_num.into(), ports())
+                .or(path(&(*attr).alt_ah_attr, "alt_ah_attr.")),
             _ => None,
         }
     };
@@ -200,35 +207,31 @@ unsafe fn out_of_range(
         .find_map(check_attribute)
 }
 
+/// # Safety
+///
+/// `qp` is live, and `attr` and `init_attr` are writable.
 pub unsafe extern "C" fn query(
     qp: *mut sys::ibv_qp,
-    attributes: *mut sys::ibv_qp_attr,
+    attr: *mut sys::ibv_qp_attr,
     mask: c_int,
-    creation: *mut sys::ibv_qp_init_attr,
+    init_attr: *mut sys::ibv_qp_init_attr,
 ) -> c_int {
-    // The mask is only the least that the program wants, and libibverbs refuses a wide one, such
-    // as all ones, outright.
+    // The mask is only a hint of the minimum to return, but libibverbs rejects unknown bits, as in
+    // a mask of all ones.
     let wanted = QpMask(mask as u32) & QpMask::KNOWN.without(QpMask::RATE_LIMIT);
-    let mut request = plain();
-    // SAFETY: The verbs contract; the request has the size given.
-    status("ibv_query_qp", || unsafe {
-        check(sys::ibv_cmd_query_qp(
-            qp,
-            attributes,
-            wanted.0 as c_int,
-            creation,
-            request.start(),
-            request.bytes(),
-        ))?;
+    let wanted = wanted.0 as c_int;
+    // SAFETY: The QP is live, and both `attr` and `init_attr` are the caller's writable outputs.
+    errno_verb("ibv_query_qp", || unsafe {
+        command!(ibv_cmd_query_qp(qp, attr, wanted, init_attr), plain())?;
         if QpMask(mask as u32).contains(QpMask::RATE_LIMIT) {
-            (*attributes).rate_limit = 0;
+            (*attr).rate_limit = 0;
         }
         Ok(())
     })
 }
 
-/// The device writes a message in address order, except into a region with relaxed ordering, which
-/// the man page leaves out of the answer.
+/// The device writes a message in address order, except into an MR with relaxed ordering, which
+/// ibv_query_qp_data_in_order(3) excludes from the answer.
 pub extern "C" fn data_in_order(_: *mut sys::ibv_qp, opcode: sys::ibv_wr_opcode, _: u32) -> c_int {
     match opcode {
         sys::IBV_WR_RDMA_WRITE
@@ -241,24 +244,34 @@ pub extern "C" fn data_in_order(_: *mut sys::ibv_qp, opcode: sys::ibv_wr_opcode,
     }
 }
 
+/// # Safety
+///
+/// `qp` is live, and `gid` is readable.
 pub unsafe extern "C" fn attach(qp: *mut sys::ibv_qp, gid: *const sys::ibv_gid, lid: u16) -> c_int {
-    status("ibv_attach_mcast", || {
-        // SAFETY: The verbs contract.
+    errno_verb("ibv_attach_mcast", || {
+        // SAFETY: The QP is live, and the command only copies the sixteen bytes at `gid`.
         check(unsafe { sys::ibv_cmd_attach_mcast(qp, gid, lid) })
     })
 }
 
+/// # Safety
+///
+/// As for [`attach`].
 pub unsafe extern "C" fn detach(qp: *mut sys::ibv_qp, gid: *const sys::ibv_gid, lid: u16) -> c_int {
-    status("ibv_detach_mcast", || {
-        // SAFETY: The verbs contract.
+    errno_verb("ibv_detach_mcast", || {
+        // SAFETY: The QP is live, and `gid` is a readable GID that the command does not keep.
         check(unsafe { sys::ibv_cmd_detach_mcast(qp, gid, lid) })
     })
 }
 
+/// # Safety
+///
+/// The QP and its CQs are live, and the QP is not used again if this succeeds.
 pub unsafe extern "C" fn destroy(handle: *mut sys::ibv_qp) -> c_int {
-    // SAFETY: The verbs contract, under which the CQs outlive this call.
-    status("ibv_destroy_qp", || unsafe {
-        let number = Qp::at(handle).number();
+    // SAFETY: The program gives up this live `Qp`. It may not destroy the QP's CQs until this call
+    // has returned.
+    errno_verb("ibv_destroy_qp", || unsafe {
+        let number = Qp::from_handle(handle).number();
         Qp::destroy(handle, sys::ibv_cmd_destroy_qp)?.purge_completions(number);
         Ok(())
     })

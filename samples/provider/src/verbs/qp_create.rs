@@ -3,15 +3,15 @@
 //! Creating and opening queue pairs.
 
 use super::{
-    domain::{Home, Pd},
+    domain::Pd,
     is_within, plain,
     qp::{Qp, State},
     srq::receive_ring,
     wr, Message,
 };
 use crate::{
-    error::{check, ensure, pointer, Result, EINVAL, EOPNOTSUPP},
-    queue::{batch::Sender, send::SendQueue, work::WorkQueue},
+    error::{check, ensure, pointer_verb, Result, EINVAL, EOPNOTSUPP},
+    queue::{batch::BatchQueue, send::SendQueue, work::WorkQueue},
     raw::{buffer::Resource, lock::Lock, ring::SharedRing},
     sys,
 };
@@ -23,40 +23,43 @@ use ferro_abi::{
 };
 use std::{ffi::c_int, ptr};
 
-type Attributes = sys::ibv_qp_init_attr_ex;
+type InitAttr = sys::ibv_qp_init_attr_ex;
 
+/// # Safety
+///
+/// `pd` is live, and `attr` is as for [`create_extended`].
 pub unsafe extern "C" fn create(
     pd: *mut sys::ibv_pd,
-    attributes: *mut sys::ibv_qp_init_attr,
+    attr: *mut sys::ibv_qp_init_attr,
 ) -> *mut sys::ibv_qp {
-    // SAFETY: The verbs contract.
-    let (context, attributes) = unsafe { ((*pd).context, &mut *attributes) };
-    let mut extended = Attributes {
-        qp_context: attributes.qp_context,
-        send_cq: attributes.send_cq,
-        recv_cq: attributes.recv_cq,
-        srq: attributes.srq,
-        cap: attributes.cap,
-        qp_type: attributes.qp_type,
-        sq_sig_all: attributes.sq_sig_all,
+    // SAFETY: The PD is live, and `attr` is the caller's to lend for this call.
+    let (context, attr) = unsafe { ((*pd).context, &mut *attr) };
+    let mut extended = InitAttr {
+        qp_context: attr.qp_context,
+        send_cq: attr.send_cq,
+        recv_cq: attr.recv_cq,
+        srq: attr.srq,
+        cap: attr.cap,
+        qp_type: attr.qp_type,
+        sq_sig_all: attr.sq_sig_all,
         comp_mask: sys::IBV_QP_INIT_ATTR_PD,
         pd,
         ..Default::default()
     };
-    // SAFETY: The verbs contract.
+    // SAFETY: `extended` holds only the caller's live handles, and `context` is the PD's.
     let qp = unsafe { create_extended(context, &mut extended) };
-    attributes.cap = extended.cap;
+    attr.cap = extended.cap;
     qp
 }
 
-/// Checks what libibverbs would otherwise follow blindly, and returns the type of the QP.
-fn validate(attributes: &Attributes) -> Result<QpType> {
+/// Rejects unsupported options, and null handles that libibverbs would dereference.
+fn validate(attr: &InitAttr) -> Result<QpType> {
     const FIELDS: u32 = sys::IBV_QP_INIT_ATTR_PD
         | sys::IBV_QP_INIT_ATTR_XRCD
         | sys::IBV_QP_INIT_ATTR_CREATE_FLAGS
         | sys::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
-    let has = |field| attributes.comp_mask & field != 0;
-    let qp_type = match attributes.qp_type {
+    let has = |field| attr.comp_mask & field != 0;
+    let qp_type = match attr.qp_type {
         sys::IBV_QPT_RC => QpType::Rc,
         sys::IBV_QPT_UC => QpType::Uc,
         sys::IBV_QPT_UD => QpType::Ud,
@@ -73,44 +76,41 @@ fn validate(attributes: &Attributes) -> Result<QpType> {
         }
     };
     require!(
-        is_within(attributes.comp_mask, FIELDS),
+        is_within(attr.comp_mask, FIELDS),
         EOPNOTSUPP,
         "the device lacks bits {:#x} of comp_mask",
-        attributes.comp_mask & !FIELDS
+        attr.comp_mask & !FIELDS
     );
     if has(sys::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) {
-        let lacking = attributes.send_ops_flags & !u64::from(wr::operations(qp_type));
+        let unsupported = attr.send_ops_flags & !u64::from(wr::supported_send_ops(qp_type));
         require!(
-            lacking == 0,
+            unsupported == 0,
             EOPNOTSUPP,
-            "{qp_type} QPs lack bits {lacking:#x} of send_ops_flags"
+            "{qp_type} QPs lack bits {unsupported:#x} of send_ops_flags"
         );
     }
-    let is_whole = match qp_type.sends() {
-        true => has(sys::IBV_QP_INIT_ATTR_PD) && !attributes.send_cq.is_null(),
-        false => has(sys::IBV_QP_INIT_ATTR_XRCD) && !attributes.xrcd.is_null(),
-    };
-    let needs = if qp_type.sends() {
-        "pd and send_cq"
-    } else {
-        "xrcd"
+    let has_pd_and_cq = has(sys::IBV_QP_INIT_ATTR_PD) && !attr.send_cq.is_null();
+    let has_xrcd = has(sys::IBV_QP_INIT_ATTR_XRCD) && !attr.xrcd.is_null();
+    let (is_complete, needs) = match qp_type.sends() {
+        true => (has_pd_and_cq, "pd and send_cq"),
+        false => (has_xrcd, "xrcd"),
     };
     require!(
-        is_whole,
+        is_complete,
         EINVAL,
         "{qp_type} QPs need {needs}, and the bit for the domain in comp_mask"
     );
     require!(
-        !(qp_type.receives() && attributes.recv_cq.is_null()),
+        !(qp_type.receives() && attr.recv_cq.is_null()),
         EINVAL,
         "recv_cq is null"
     );
     Ok(qp_type)
 }
 
-/// Makes the queues of any QP but an XRC target.
-fn make_queues(pd: &Pd, qp_type: QpType, attributes: &Attributes) -> Result<(State, QpRequest)> {
-    let cap = attributes.cap;
+/// Allocates the SQ and RQ of any QP but an XRC target.
+fn make_queues(pd: &Pd, qp_type: QpType, attr: &InitAttr) -> Result<(State, QpRequest)> {
+    let cap = attr.cap;
     let sends = Ring::for_sends(cap.max_send_wr, cap.max_send_sge, cap.max_inline_data)
         .ok_or_else(|| {
             EINVAL.because(format_args!(
@@ -121,19 +121,18 @@ fn make_queues(pd: &Pd, qp_type: QpType, attributes: &Attributes) -> Result<(Sta
         })?;
     let rings = QpRings {
         send: Some(sends),
-        receive: (qp_type.receives() && attributes.srq.is_null())
+        receive: (qp_type.receives() && attr.srq.is_null())
             .then(|| receive_ring("recv_", cap.max_recv_wr, cap.max_recv_sge))
             .transpose()?,
     };
-    let home = Home::of(pd);
-    // SAFETY: `State` drops the buffer before the home.
-    let buffer = unsafe { home.allocate(Resource::Qp, rings.bytes()) }?;
+    let buffer = pd.allocator().allocate(Resource::Qp, rings.bytes())?;
     let queue = |offset, ring| {
-        // SAFETY: The rings lie one after the other, and `State` keeps them with their buffer.
-        unsafe { SharedRing::new(&buffer, offset, ring) }.map(WorkQueue::new)
+        // SAFETY: `receive_offset` is the end of the send ring, so the two do not overlap, and
+        // `State` holds the buffer for as long as the queues.
+        unsafe { SharedRing::within(&buffer, offset, ring) }.map(WorkQueue::new)
     };
-    let sender = Sender::new(SendQueue::new(queue(0, sends)?, qp_type));
-    let receiver = rings
+    let sq = BatchQueue::new(SendQueue::new(queue(0, sends)?, qp_type));
+    let rq = rings
         .receive
         .map(|ring| queue(rings.receive_offset(), ring))
         .transpose()?;
@@ -144,79 +143,86 @@ fn make_queues(pd: &Pd, qp_type: QpType, attributes: &Attributes) -> Result<(Sta
         ..Default::default()
     };
     let receive_cq = match qp_type.receives() {
-        true if attributes.recv_cq != attributes.send_cq => attributes.recv_cq,
+        true if attr.recv_cq != attr.send_cq => attr.recv_cq,
         _ => ptr::null_mut(),
     };
     let state = State {
-        sender: Some(Lock::new(sender, home.threads)),
-        receiver: receiver.map(|queue| Lock::new(queue, home.threads)),
-        cqs: [attributes.send_cq, receive_cq],
-        _memory: Some((buffer, home)),
+        sq: Some(Lock::new(sq, pd.threading())),
+        rq: rq.map(|queue| Lock::new(queue, pd.threading())),
+        cqs: [attr.send_cq, receive_cq],
+        _buffer: Some(buffer),
     };
     Ok((state, request))
 }
 
+/// # Safety
+///
+/// `context` is live, `attr` is readable and writable, and its handles are null or live.
 pub unsafe extern "C" fn create_extended(
     context: *mut sys::ibv_context,
-    attributes: *mut Attributes,
+    attr: *mut InitAttr,
 ) -> *mut sys::ibv_qp {
-    pointer("ibv_create_qp", || {
-        // SAFETY: The verbs contract.
-        let attributes = unsafe { &mut *attributes };
-        let qp_type = validate(attributes)?;
+    pointer_verb("ibv_create_qp", || {
+        // SAFETY: `attr` is the caller's to lend, and the verb returns the real capacities in it.
+        let attr = unsafe { &mut *attr };
+        let qp_type = validate(attr)?;
         let (state, request) = match qp_type.sends() {
-            // SAFETY: The verbs contract.
-            true => make_queues(unsafe { Pd::required(attributes.pd) }?, qp_type, attributes)?,
+            // SAFETY: `validate` saw `comp_mask` name `pd`, so it is null or a live `Pd`.
+            true => make_queues(unsafe { Pd::from_nullable(attr.pd) }?, qp_type, attr)?,
             false => (State::XRC_TARGET, QpRequest::default()),
         };
         let qp = Qp::create(state)?;
 
         let (mut request, mut reply) = (Message::new(request), plain());
         let request_bytes = match qp_type.sends() {
-            true => request.bytes(),
+            true => request.size(),
             false => size_of_val(&request.standard),
         };
-        // SAFETY: The verbs contract; the messages have at least the sizes given.
+        // SAFETY: The handles that this QP type needs are live, and not null after `validate` and
+        // `make_queues`. The header is a new `verbs_qp`, and neither size exceeds its message.
         check(unsafe {
             sys::ibv_cmd_create_qp_ex2(
                 context,
                 qp.header(),
-                attributes,
-                request.start(),
+                attr,
+                request.as_mut_ptr(),
                 request_bytes,
-                reply.start(),
-                reply.bytes(),
+                reply.as_mut_ptr(),
+                reply.size(),
             )
         })?;
-        if qp_type.sends() && attributes.comp_mask & sys::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS != 0 {
-            // SAFETY: The program does not have the header yet, which starts with an `ibv_qp_ex`.
+        if qp_type.sends() && attr.comp_mask & sys::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS != 0 {
+            // SAFETY: A `verbs_qp` starts with an `ibv_qp_ex`, and nobody else has this one yet.
             unsafe {
                 (*qp.header()).comp_mask |= sys::VERBS_QP_EX;
                 wr::install(&mut *qp.header().cast());
             }
         }
-        Ok(qp.release())
+        Ok(qp.into_handle())
     })
 }
 
+/// # Safety
+///
+/// `context` is live, `attr` is readable, and its XRCD is null or live.
 pub unsafe extern "C" fn open(
     context: *mut sys::ibv_context,
-    attributes: *mut sys::ibv_qp_open_attr,
+    attr: *mut sys::ibv_qp_open_attr,
 ) -> *mut sys::ibv_qp {
-    pointer("ibv_open_qp", || {
-        // SAFETY: The verbs contract.
-        ensure(!unsafe { (*attributes).xrcd }.is_null(), EINVAL)?;
+    pointer_verb("ibv_open_qp", || {
+        // SAFETY: The caller's `attr` is readable.
+        ensure(!unsafe { (*attr).xrcd }.is_null(), EINVAL)?;
         let qp = Qp::create(State::XRC_TARGET)?;
         let header_bytes = size_of::<sys::verbs_qp>() as c_int;
-        let (mut request, mut reply) = (plain(), plain());
-        // SAFETY: The verbs contract; the header has the size given.
-        check(unsafe {
+        // SAFETY: The context is live, the XRCD is live and not null, and the new header has
+        // `header_bytes`.
+        unsafe {
             command!(
-                ibv_cmd_open_qp(context, qp.header(), header_bytes, attributes),
-                request,
-                reply
+                ibv_cmd_open_qp(context, qp.header(), header_bytes, attr),
+                plain(),
+                plain()
             )
-        })?;
-        Ok(qp.release())
+        }?;
+        Ok(qp.into_handle())
     })
 }

@@ -2,18 +2,15 @@
 
 //! Shared receive queues.
 
-use super::{
-    cq::{self, allocate_ring},
-    domain::{Home, Pd},
-    plain, Message,
-};
+use super::{cq, domain::Pd, plain, Message};
 use crate::{
-    error::{check, pointer, status, Result, EINVAL, EOPNOTSUPP},
+    error::{check, errno_verb, pointer_verb, Result, EINVAL, EOPNOTSUPP},
     queue::work::WorkQueue,
     raw::{
-        buffer::{Buffer, Resource},
+        buffer::{Allocator, Resource},
         lock::Lock,
         object::Object,
+        ring::SharedRing,
     },
     sys,
 };
@@ -28,16 +25,11 @@ use std::ffi::c_int;
 pub type Srq = Object<sys::verbs_srq, State>;
 
 pub struct State {
-    pub receiver: Lock<Receiver>,
-    home: Home,
+    pub queue: Lock<WorkQueue>,
+    allocator: Allocator,
 }
 
-pub struct Receiver {
-    pub queue: WorkQueue,
-    buffer: Buffer,
-}
-
-/// `infix` is what the capacities have in their names, after `max_`.
+/// The geometry of an RQ or SRQ. `infix` completes the names `max_wr` and `max_sge` in the error.
 pub fn receive_ring(infix: &str, requests: u32, sges: u32) -> Result<Ring> {
     Ring::for_receives(requests, sges).ok_or_else(|| {
         EINVAL.because(format_args!(
@@ -47,41 +39,47 @@ pub fn receive_ring(infix: &str, requests: u32, sges: u32) -> Result<Ring> {
     })
 }
 
+/// # Safety
+///
+/// `pd` is live, and `attr` is readable and writable.
 pub unsafe extern "C" fn create(
     pd: *mut sys::ibv_pd,
-    attributes: *mut sys::ibv_srq_init_attr,
+    attr: *mut sys::ibv_srq_init_attr,
 ) -> *mut sys::ibv_srq {
-    // SAFETY: The verbs contract.
+    // SAFETY: `attr` is readable and writable, and `extended` names only the live PD.
     unsafe {
         let mut extended = sys::ibv_srq_init_attr_ex {
-            srq_context: (*attributes).srq_context,
-            attr: (*attributes).attr,
+            srq_context: (*attr).srq_context,
+            attr: (*attr).attr,
             comp_mask: sys::IBV_SRQ_INIT_ATTR_PD,
             pd,
             ..Default::default()
         };
         let srq = create_extended((*pd).context, &mut extended);
-        (*attributes).attr = extended.attr;
+        (*attr).attr = extended.attr;
         srq
     }
 }
 
+/// # Safety
+///
+/// `context` is live, `attr` is readable and writable, and its handles are null or live.
 pub unsafe extern "C" fn create_extended(
     context: *mut sys::ibv_context,
-    attributes: *mut sys::ibv_srq_init_attr_ex,
+    attr: *mut sys::ibv_srq_init_attr_ex,
 ) -> *mut sys::ibv_srq {
-    pointer("ibv_create_srq", || {
-        // SAFETY: The verbs contract.
-        let attributes = unsafe { &mut *attributes };
-        let has = |field| attributes.comp_mask & field != 0;
-        if has(sys::IBV_SRQ_INIT_ATTR_TYPE) && attributes.srq_type != sys::IBV_SRQT_BASIC {
+    pointer_verb("ibv_create_srq", || {
+        // SAFETY: `attr` is the caller's to lend, and the verb returns the real capacities in it.
+        let attr = unsafe { &mut *attr };
+        let has = |field| attr.comp_mask & field != 0;
+        if has(sys::IBV_SRQ_INIT_ATTR_TYPE) && attr.srq_type != sys::IBV_SRQT_BASIC {
             require!(
-                attributes.srq_type == sys::IBV_SRQT_XRC,
+                attr.srq_type == sys::IBV_SRQT_XRC,
                 EOPNOTSUPP,
                 "srq_type must be BASIC or XRC"
             );
             require!(
-                !attributes.xrcd.is_null() && !attributes.cq.is_null(),
+                !attr.xrcd.is_null() && !attr.cq.is_null(),
                 EINVAL,
                 "an XRC SRQ needs both xrcd and cq"
             );
@@ -91,91 +89,89 @@ pub unsafe extern "C" fn create_extended(
             EINVAL,
             "comp_mask lacks IBV_SRQ_INIT_ATTR_PD"
         );
-        // SAFETY: The verbs contract.
-        let home = Home::of(unsafe { Pd::required(attributes.pd) }?);
-        let geometry = receive_ring("", attributes.attr.max_wr, attributes.attr.max_sge)?;
-        // SAFETY: `State` keeps the three together, and drops the home last.
-        let (ring, buffer, request) = unsafe { allocate_ring(&home, Resource::Srq, geometry) }?;
-        let queue = WorkQueue::new(ring);
-        let receiver = Lock::new(Receiver { queue, buffer }, home.threads);
-        let srq = Srq::create(State { receiver, home })?;
+        // SAFETY: `comp_mask` names `pd`, so it is null or a live `Pd`.
+        let pd = unsafe { Pd::from_nullable(attr.pd) }?;
+        let allocator = pd.allocator();
+        let geometry = receive_ring("", attr.attr.max_wr, attr.attr.max_sge)?;
+        let (ring, request) = SharedRing::allocate(&allocator, Resource::Srq, geometry)?;
+        let queue = Lock::new(WorkQueue::new(ring), pd.threading());
+        let srq = Srq::create(State { queue, allocator })?;
 
         let (mut request, mut reply) = (Message::new(request), Message::new(SrqReply::default()));
-        // SAFETY: The verbs contract.
-        check(unsafe {
-            command!(
-                ibv_cmd_create_srq_ex(context, srq.header(), attributes),
-                request,
-                reply
-            )
-        })?;
-        // SAFETY: The program does not have the header yet.
-        let header = unsafe { &mut *srq.header() };
-        header.srq.srq_context = attributes.srq_context;
-        header.srq.pd = attributes.pd;
+        let header = srq.header();
+        // SAFETY: The PD, and an XRC SRQ's XRCD and CQ, are live and were checked for null above.
+        // The header is a new `verbs_srq`.
+        unsafe { command!(ibv_cmd_create_srq_ex(context, header, attr), request, reply) }?;
+        // SAFETY: The command has returned, and the program does not have the handle yet.
+        let header = unsafe { &mut *header };
+        header.srq.srq_context = attr.srq_context;
+        header.srq.pd = attr.pd;
         header.srq_num = reply.private.number;
-        Ok(srq.release())
+        Ok(srq.into_handle())
     })
 }
 
+/// # Safety
+///
+/// `handle` is a live SRQ, and `attr` is readable and writable.
 pub unsafe extern "C" fn modify(
     handle: *mut sys::ibv_srq,
-    attributes: *mut sys::ibv_srq_attr,
+    attr: *mut sys::ibv_srq_attr,
     mask: c_int,
 ) -> c_int {
-    status("ibv_modify_srq", || {
-        // SAFETY: The verbs contract.
-        let (srq, attributes) = unsafe { (Srq::at(handle), &mut *attributes) };
+    errno_verb("ibv_modify_srq", || {
+        // SAFETY: The handle is a live `Srq`, and `attr` is the caller's to lend for this call.
+        let (srq, attr) = unsafe { (Srq::from_handle(handle), &mut *attr) };
         if mask as u32 & sys::IBV_SRQ_MAX_WR == 0 {
-            let mut request = plain();
-            // SAFETY: The verbs contract; the request has the size given.
-            return check(unsafe {
-                sys::ibv_cmd_modify_srq(handle, attributes, mask, request.start(), request.bytes())
-            });
+            // SAFETY: The SRQ is live, and the command only reads `attr`.
+            return unsafe { command!(ibv_cmd_modify_srq(handle, attr, mask), plain()) };
         }
 
-        let sges = srq.receiver.lock().queue.geometry().receive_sges();
-        let geometry = receive_ring("", attributes.max_wr, sges)?;
-        // SAFETY: The ring and the buffer replace the old ones together, or drop together.
-        let (ring, buffer, request) = unsafe { allocate_ring(&srq.home, Resource::Srq, geometry) }?;
+        let sges = srq.queue.lock().geometry().receive_sges();
+        let geometry = receive_ring("", attr.max_wr, sges)?;
+        let (ring, request) = SharedRing::allocate(&srq.allocator, Resource::Srq, geometry)?;
         let mut request = Message::new(request);
-        let mut receiver = srq.receiver.lock();
-        // SAFETY: The verbs contract; the request has the size given.
-        check(unsafe {
-            sys::ibv_cmd_modify_srq(handle, attributes, mask, request.start(), request.bytes())
-        })?;
-        receiver.queue.move_to(ring);
-        receiver.buffer = buffer;
-        attributes.max_wr = geometry.depth();
+        let mut queue = srq.queue.lock();
+        // SAFETY: The SRQ is live, and its lock keeps us off the old ring during the device's copy.
+        unsafe { command!(ibv_cmd_modify_srq(handle, attr, mask), request) }?;
+        queue.switch_ring(ring);
+        attr.max_wr = geometry.depth();
         Ok(())
     })
 }
 
-pub unsafe extern "C" fn query(
-    srq: *mut sys::ibv_srq,
-    attributes: *mut sys::ibv_srq_attr,
-) -> c_int {
-    let mut request = plain();
-    // SAFETY: The verbs contract; the request has the size given.
-    let code = unsafe { sys::ibv_cmd_query_srq(srq, attributes, request.start(), request.bytes()) };
-    status("ibv_query_srq", || check(code))
+/// # Safety
+///
+/// `srq` is live, and `attr` is writable.
+pub unsafe extern "C" fn query(srq: *mut sys::ibv_srq, attr: *mut sys::ibv_srq_attr) -> c_int {
+    // SAFETY: The SRQ is live, and `attr` is the caller's writable output.
+    errno_verb("ibv_query_srq", || unsafe {
+        command!(ibv_cmd_query_srq(srq, attr), plain())
+    })
 }
 
+/// # Safety
+///
+/// `srq` is live, and `number` is writable.
 pub unsafe extern "C" fn number(srq: *mut sys::ibv_srq, number: *mut u32) -> c_int {
-    // SAFETY: The verbs contract.
-    unsafe { number.write((*Srq::at(srq).header()).srq_num) };
+    // SAFETY: The `Srq` is live, `srq_num` is written only at creation, and `number` is writable.
+    unsafe { number.write((*Srq::from_handle(srq).header()).srq_num) };
     0
 }
 
+/// # Safety
+///
+/// The SRQ and its CQ, if any, are live, and the SRQ is not used again if this succeeds.
 pub unsafe extern "C" fn destroy(srq: *mut sys::ibv_srq) -> c_int {
-    // SAFETY: The verbs contract, under which the CQ of an XRC SRQ outlives it.
-    status("ibv_destroy_srq", || unsafe {
+    // SAFETY: The program gives up this live `Srq`, so nothing else writes its header. It may not
+    // destroy an XRC SRQ's CQ until this call has returned.
+    errno_verb("ibv_destroy_srq", || unsafe {
         let srq = Srq::destroy(srq, sys::ibv_cmd_destroy_srq)?;
         let header = &*srq.header();
-        // The completions of any other SRQ went with its QPs.
+        // The CQEs of a basic SRQ were purged with its QPs.
         if header.srq_type == sys::IBV_SRQT_XRC {
-            cq::purge(header.cq, |entry| {
-                entry.queue == Queue::SharedReceive as u8 && entry.srq == header.srq_num
+            cq::purge(header.cq, |cqe| {
+                cqe.queue == Queue::SharedReceive as u8 && cqe.srq == header.srq_num
             });
         }
         Ok(())

@@ -1,28 +1,29 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! The `ibv_wr_*` functions. A batch holds the send queue's lock from `ibv_wr_start` to its end.
-//!
-//! Here the verbs contract also says that every call but `start` is made within a batch.
+//! The `ibv_wr_*` functions. A batch holds the SQ lock from `ibv_wr_start` to `ibv_wr_complete`
+//! or `ibv_wr_abort`.
 
-use super::{address, array, memory, post, qp::Qp};
+use super::{ah, array, memory, post, qp::Qp};
 use crate::{
-    error::{status, Result, EINVAL},
-    queue::{batch::Sender, send::is_offered},
-    sys,
+    error::{errno_verb, Result, EINVAL},
+    queue::{batch::BatchQueue, send::is_supported},
+    raw::lock::Guard,
+    sys::{self, ibv_ah, ibv_data_buf, ibv_mw, ibv_mw_bind_info, ibv_qp_ex, ibv_sge},
 };
 use ferro_abi::{
     qp::QpType,
     work::{Remote, SendOpcode, Sge},
     Layout,
 };
-use std::ffi::{c_int, c_void};
+use std::{
+    ffi::{c_int, c_void},
+    mem::ManuallyDrop,
+};
 use zerocopy::IntoBytes;
+use SendOpcode::*;
 
-type Handle = *mut sys::ibv_qp_ex;
-
-/// The `send_ops_flags` that such a QP can be created with.
-pub fn operations(qp_type: QpType) -> u32 {
-    use SendOpcode::*;
+/// The `send_ops_flags` that a QP of this type can be created with.
+pub fn supported_send_ops(qp_type: QpType) -> u32 {
     [
         (Write, sys::IBV_QP_EX_WITH_RDMA_WRITE),
         (WriteWithImmediate, sys::IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM),
@@ -39,257 +40,196 @@ pub fn operations(qp_type: QpType) -> u32 {
     ]
     .into_iter()
     // Programs ask for the same operations at both ends of an XRC connection.
-    .filter(|&(opcode, _)| !qp_type.sends() || is_offered(opcode, qp_type))
+    .filter(|&(opcode, _)| !qp_type.sends() || is_supported(opcode, qp_type))
     .fold(0, |flags, (_, flag)| flags | flag)
 }
 
-pub fn install(qp: &mut sys::ibv_qp_ex) {
-    qp.wr_start = Some(start);
-    qp.wr_complete = Some(complete);
-    qp.wr_abort = Some(abort);
-    qp.wr_send = Some(send);
-    qp.wr_send_imm = Some(with_word::<{ SendOpcode::SendWithImmediate as u8 }>);
-    qp.wr_send_inv = Some(with_word::<{ SendOpcode::SendWithInvalidate as u8 }>);
-    qp.wr_local_inv = Some(with_word::<{ SendOpcode::LocalInvalidate as u8 }>);
-    qp.wr_send_tso = Some(send_segmented);
-    qp.wr_rdma_write = Some(write);
-    qp.wr_rdma_write_imm = Some(write_with_immediate);
-    qp.wr_rdma_read = Some(read);
-    qp.wr_atomic_cmp_swp = Some(compare_swap);
-    qp.wr_atomic_fetch_add = Some(fetch_add);
-    qp.wr_atomic_write = Some(atomic_write);
-    qp.wr_flush = Some(flush);
-    qp.wr_bind_mw = Some(bind_window);
-    qp.wr_set_ud_addr = Some(set_destination);
-    qp.wr_set_xrc_srqn = Some(set_srq);
-    qp.wr_set_sge = Some(set_sge);
-    qp.wr_set_sge_list = Some(set_sges);
-    qp.wr_set_inline_data = Some(set_inline);
-    qp.wr_set_inline_data_list = Some(set_inline_list);
-}
-
-unsafe extern "C" fn start(qp: Handle) {
-    // SAFETY: The verbs contract.
-    if let Some(sender) = &unsafe { Qp::at(qp) }.sender {
-        sender.lock().keep();
-    }
-}
-
-unsafe extern "C" fn complete(qp: Handle) -> c_int {
-    status("ibv_wr_complete", || {
-        // SAFETY: The verbs contract.
-        let qp = unsafe { Qp::at(qp) };
-        // SAFETY: By the verbs contract `start` has kept the lock.
-        let mut sender = unsafe { qp.sender.as_ref().ok_or(EINVAL)?.resume() };
-        sender.complete(qp.takes_sends(), || qp.ring_doorbell())
-    })
-}
-
-unsafe extern "C" fn abort(qp: Handle) {
-    // SAFETY: By the verbs contract `start` has kept the lock.
-    unsafe {
-        if let Some(sender) = &Qp::at(qp).sender {
-            sender.resume().abort();
-        }
-    }
-}
-
-/// # Safety
+/// The open batch of a QP. Dropping it leaves the SQ locked.
 ///
-/// This thread is within a batch on `qp`.
-#[inline(always)]
-unsafe fn in_batch(qp: Handle, action: impl FnOnce(&mut Sender)) {
-    // SAFETY: The caller's promise, so `start` has kept the lock.
-    unsafe {
-        if let Some(sender) = &Qp::at(qp).sender {
-            sender.with_kept(action);
-        }
-    }
+/// Invariant: `qp` is the live QP that `sq` belongs to.
+struct Batch<'a> {
+    qp: *mut ibv_qp_ex,
+    sq: ManuallyDrop<Guard<'a, BatchQueue>>,
 }
 
-/// Starts a request, with the id and flags that the program has left in the QP.
-///
-/// # Safety
-///
-/// As for [`in_batch`].
-#[inline(always)]
-unsafe fn begin(
-    qp: Handle,
-    opcode: SendOpcode,
-    immediate_or_key: u32,
-    operands: Result<impl Layout>,
-) {
-    // SAFETY: The caller's promise; the lock covers the two fields.
-    unsafe {
-        in_batch(
-            qp,
-            #[inline(always)]
-            |sender| {
-                sender.begin(opcode, (*qp).wr_id, (*qp).wr_flags);
-                sender.edit(|_, draft| {
-                    draft.header.immediate_or_key = immediate_or_key;
-                    operands?
-                        .write_to(draft.header.operands.as_mut_bytes())
-                        .map_err(|_| EINVAL)
-                });
-            },
-        );
+impl Batch<'_> {
+    /// # Safety
+    ///
+    /// `qp` is a live QP on which this thread has called [`start`] and has not ended the batch.
+    /// There is no other `Batch` for it.
+    #[inline(always)]
+    unsafe fn resume(qp: *mut ibv_qp_ex) -> Option<Self> {
+        // SAFETY: `qp` is live, and `start` left its SQ locked for this thread.
+        let sq = ManuallyDrop::new(unsafe { Qp::from_handle(qp).sq.as_ref()?.resume() });
+        Some(Self { qp, sq })
+    }
+
+    /// Starts a WQE, with the `wr_id` and `wr_flags` that the program has stored in the QP.
+    #[inline(always)]
+    fn begin(mut self, opcode: SendOpcode, immediate_or_key: u32, operands: Result<impl Layout>) {
+        // SAFETY: The QP is live by the invariant. Only the thread in the batch sets these fields.
+        let (wr_id, flags) = unsafe { ((*self.qp).wr_id, (*self.qp).wr_flags) };
+        self.sq.begin(opcode, wr_id, flags);
+        self.sq.edit(|_, wqe| {
+            wqe.header.immediate_or_key = immediate_or_key;
+            let place = wqe.header.operands.as_mut_bytes();
+            operands?.write_to(place).map_err(|_| EINVAL)
+        });
+    }
+
+    #[inline(always)]
+    fn begin_without_operands(self, opcode: SendOpcode, immediate_or_key: u32) {
+        self.begin(opcode, immediate_or_key, Ok(Remote::default()));
+    }
+
+    #[inline(always)]
+    fn set_sges(mut self, sges: Result<&[Sge]>) {
+        self.sq.edit(|sq, wqe| sq.set_sges(wqe, sges?));
+    }
+
+    #[inline(always)]
+    fn set_inline<'a>(mut self, buffers: impl Iterator<Item = &'a [u8]>) {
+        self.sq.edit(|sq, wqe| sq.set_inline(wqe, buffers));
     }
 }
 
 #[inline(always)]
-fn remote(key: u32, address: u64, operand: u64, compare: u64) -> Result<Remote> {
+fn remote(rkey: u32, address: u64, operand: u64, compare: u64) -> Result<Remote> {
     Ok(Remote {
         address,
-        key,
+        key: rkey,
         operand,
         compare,
         ..Default::default()
     })
 }
 
-unsafe extern "C" fn send(qp: Handle) {
-    // SAFETY: The verbs contract.
-    unsafe { begin(qp, SendOpcode::Send, 0, Ok(Remote::default())) }
+/// Makes the C entry point of a WR builder or setter, from a closure over the open [`Batch`].
+macro_rules! entry {
+    (|$batch:pat_param $(, $argument:ident: $type:ty)*| $body:expr) => {{
+        /// # Safety
+        ///
+        /// As for [`Batch::resume`]. The other arguments are as ibv_wr_post(3) requires.
+        unsafe extern "C" fn call(qp: *mut ibv_qp_ex $(, $argument: $type)*) {
+            // SAFETY: ibv_wr_post(3) allows this call only inside the caller's own batch, and each
+            // earlier call has dropped its `Batch`.
+            if let Some($batch) = unsafe { Batch::resume(qp) } {
+                $body
+            }
+        }
+        Some(call)
+    }};
 }
 
-/// The builders whose only argument is immediate data or a key.
-unsafe extern "C" fn with_word<const OPCODE: u8>(qp: Handle, word: u32) {
-    if let Some(opcode) = SendOpcode::from_raw(OPCODE) {
-        // SAFETY: The verbs contract.
-        unsafe { begin(qp, opcode, word, Ok(Remote::default())) }
-    }
+pub fn install(qp: &mut ibv_qp_ex) {
+    qp.wr_start = Some(start);
+    qp.wr_complete = Some(complete);
+    qp.wr_abort = entry!(|batch| ManuallyDrop::into_inner(batch.sq).abort());
+    install_builders(qp);
+    install_setters(qp);
 }
 
-/// No QP can be created with TSO, so this fails the batch where a null pointer would crash.
-unsafe extern "C" fn send_segmented(qp: Handle, _: *mut c_void, _: u16, _: u16) {
-    // SAFETY: The verbs contract.
-    unsafe { in_batch(qp, |sender| sender.edit(|_, _| Err(EINVAL))) }
+fn install_builders(qp: &mut ibv_qp_ex) {
+    qp.wr_send = entry!(|b| b.begin_without_operands(Send, 0));
+    qp.wr_send_imm = entry!(|b, imm: u32| b.begin_without_operands(SendWithImmediate, imm));
+    qp.wr_send_inv = entry!(|b, rkey: u32| b.begin_without_operands(SendWithInvalidate, rkey));
+    qp.wr_local_inv = entry!(|b, rkey: u32| b.begin_without_operands(LocalInvalidate, rkey));
+    // No QP can be created with TSO. This fails the batch, where a null pointer would crash.
+    qp.wr_send_tso = entry!(|mut b, _header: *mut c_void, _size: u16, _mss: u16| {
+        b.sq.edit(|_, _| Err(EINVAL))
+    });
+    qp.wr_rdma_read = entry!(|b, rkey: u32, va: u64| b.begin(Read, 0, remote(rkey, va, 0, 0)));
+    qp.wr_rdma_write = entry!(|b, rkey: u32, va: u64| b.begin(Write, 0, remote(rkey, va, 0, 0)));
+    qp.wr_rdma_write_imm = entry!(|b, rkey: u32, va: u64, imm: u32| {
+        b.begin(WriteWithImmediate, imm, remote(rkey, va, 0, 0))
+    });
+    qp.wr_atomic_cmp_swp = entry!(|b, rkey: u32, va: u64, compare: u64, swap: u64| {
+        b.begin(CompareSwap, 0, remote(rkey, va, swap, compare))
+    });
+    qp.wr_atomic_fetch_add = entry!(|b, rkey: u32, va: u64, add: u64| {
+        b.begin(FetchAdd, 0, remote(rkey, va, add, 0))
+    });
+    qp.wr_atomic_write = entry!(|b, rkey: u32, va: u64, value: *const c_void| {
+        // SAFETY: The program passes the eight bytes to write, at any alignment.
+        let value = unsafe { value.cast::<u64>().read_unaligned() };
+        b.begin(AtomicWrite, 0, remote(rkey, va, value, 0))
+    });
+    qp.wr_flush = entry!(|b, rkey: u32, va: u64, len: usize, kind: u8, level: u8| {
+        b.begin(Flush, 0, flush_operands(rkey, va, len, kind, level))
+    });
+    qp.wr_bind_mw = entry!(
+        |b, mw: *mut ibv_mw, rkey: u32, to: *const ibv_mw_bind_info| {
+            // SAFETY: The program passes a live MW, and bind information whose MR is live or null.
+            let operands = unsafe { memory::bind_operands(mw, rkey, &*to) };
+            b.begin(BindWindow, 0, operands)
+        }
+    );
 }
 
-unsafe extern "C" fn write(qp: Handle, key: u32, address: u64) {
-    // SAFETY: The verbs contract.
-    unsafe { begin(qp, SendOpcode::Write, 0, remote(key, address, 0, 0)) }
+fn install_setters(qp: &mut ibv_qp_ex) {
+    qp.wr_set_ud_addr = entry!(|mut b, ah: *mut ibv_ah, qpn: u32, qkey: u32| {
+        // SAFETY: The program may not destroy the AH before this WR completes.
+        b.sq.set_destination(unsafe { ah::ud_operands(ah, qpn, qkey) })
+    });
+    qp.wr_set_xrc_srqn = entry!(|mut b, srqn: u32| b.sq.set_srq(srqn));
+    qp.wr_set_sge = entry!(|b, key: u32, address: u64, bytes: u32| {
+        b.set_sges(Ok(&[Sge {
+            address,
+            bytes,
+            key,
+            reserved: [],
+        }]))
+    });
+    qp.wr_set_sge_list = entry!(|b, count: usize, list: *const ibv_sge| {
+        // SAFETY: The program passes `count` SGEs, which are copied before this call returns.
+        b.set_sges(unsafe { post::sges(list, count) })
+    });
+    qp.wr_set_inline_data = entry!(|b, data: *mut c_void, len: usize| {
+        // SAFETY: The program passes `len` readable bytes, which are copied during this call.
+        b.set_inline([unsafe { array(data.cast(), len) }].into_iter())
+    });
+    qp.wr_set_inline_data_list = entry!(|b, count: usize, list: *const ibv_data_buf| {
+        // SAFETY: The program passes `count` descriptors, valid during this call.
+        let list = unsafe { array(list, count) };
+        // SAFETY: Each describes readable bytes of the program, which are copied during this call.
+        let bytes = |buffer: &ibv_data_buf| unsafe { array(buffer.addr.cast(), buffer.length) };
+        b.set_inline(list.iter().map(bytes))
+    });
 }
 
-unsafe extern "C" fn write_with_immediate(qp: Handle, key: u32, address: u64, immediate: u32) {
-    let operands = remote(key, address, 0, 0);
-    // SAFETY: The verbs contract.
-    unsafe { begin(qp, SendOpcode::WriteWithImmediate, immediate, operands) }
-}
-
-unsafe extern "C" fn read(qp: Handle, key: u32, address: u64) {
-    // SAFETY: The verbs contract.
-    unsafe { begin(qp, SendOpcode::Read, 0, remote(key, address, 0, 0)) }
-}
-
-unsafe extern "C" fn compare_swap(qp: Handle, key: u32, address: u64, compare: u64, swap: u64) {
-    let operands = remote(key, address, swap, compare);
-    // SAFETY: The verbs contract.
-    unsafe { begin(qp, SendOpcode::CompareSwap, 0, operands) }
-}
-
-unsafe extern "C" fn fetch_add(qp: Handle, key: u32, address: u64, addend: u64) {
-    // SAFETY: The verbs contract.
-    unsafe { begin(qp, SendOpcode::FetchAdd, 0, remote(key, address, addend, 0)) }
-}
-
-unsafe extern "C" fn atomic_write(qp: Handle, key: u32, address: u64, value: *const c_void) {
-    // SAFETY: The verbs contract, under which `value` points to eight bytes.
-    unsafe {
-        let operands = remote(key, address, value.cast::<u64>().read_unaligned(), 0);
-        begin(qp, SendOpcode::AtomicWrite, 0, operands);
-    }
-}
-
-unsafe extern "C" fn flush(qp: Handle, key: u32, address: u64, bytes: usize, kind: u8, level: u8) {
-    let flush_bytes = match u32::try_from(bytes) {
-        Err(_) if u32::from(level) == sys::IBV_FLUSH_MR => Ok(0),
-        bytes => bytes.map_err(|_| EINVAL),
+#[inline(always)]
+fn flush_operands(key: u32, address: u64, len: usize, kind: u8, level: u8) -> Result<Remote> {
+    let flush_bytes = match u32::try_from(len) {
+        Err(_) if u32::from(level) == sys::IBV_FLUSH_MR => 0,
+        len => len.map_err(|_| EINVAL)?,
     };
-    let operands = flush_bytes.map(|flush_bytes| Remote {
+    Ok(Remote {
         address,
         key,
         flush_bytes,
         flush_type: kind,
         flush_level: level,
         ..Default::default()
-    });
-    // SAFETY: The verbs contract.
-    unsafe { begin(qp, SendOpcode::Flush, 0, operands) }
-}
-
-unsafe extern "C" fn bind_window(
-    qp: Handle,
-    window: *mut sys::ibv_mw,
-    key: u32,
-    target: *const sys::ibv_mw_bind_info,
-) {
-    // SAFETY: The verbs contract.
-    unsafe {
-        begin(
-            qp,
-            SendOpcode::BindWindow,
-            0,
-            memory::bind(window, key, &*target),
-        )
-    }
-}
-
-unsafe extern "C" fn set_destination(qp: Handle, handle: *mut sys::ibv_ah, qpn: u32, qkey: u32) {
-    // SAFETY: The verbs contract.
-    unsafe {
-        let destination = address::datagram(handle, qpn, qkey);
-        in_batch(qp, |sender| sender.set_destination(destination));
-    }
-}
-
-unsafe extern "C" fn set_srq(qp: Handle, srq: u32) {
-    // SAFETY: The verbs contract.
-    unsafe { in_batch(qp, |sender| sender.set_srq(srq)) }
+    })
 }
 
 /// # Safety
 ///
-/// As for [`in_batch`].
-#[inline(always)]
-unsafe fn gather(qp: Handle, sges: Result<&[Sge]>) {
-    // SAFETY: The caller's promise.
-    unsafe {
-        in_batch(qp, |sender| {
-            sender.edit(|queue, draft| queue.set_sges(draft, sges?))
-        })
+/// `qp` is a live QP.
+unsafe extern "C" fn start(qp: *mut ibv_qp_ex) {
+    // SAFETY: `install` puts this function only in QPs of ours, and the caller keeps `qp` alive.
+    if let Some(sq) = &unsafe { Qp::from_handle(qp) }.sq {
+        sq.lock().leave_locked();
     }
 }
 
-unsafe extern "C" fn set_sge(qp: Handle, key: u32, address: u64, bytes: u32) {
-    let sge = Sge {
-        address,
-        bytes,
-        key,
-        reserved: [],
-    };
-    // SAFETY: The verbs contract.
-    unsafe { gather(qp, Ok(&[sge])) }
-}
-
-unsafe extern "C" fn set_sges(qp: Handle, count: usize, list: *const sys::ibv_sge) {
-    // SAFETY: The verbs contract.
-    unsafe { gather(qp, post::sges(list, count)) }
-}
-
-unsafe extern "C" fn set_inline(qp: Handle, addr: *mut c_void, length: usize) {
-    // SAFETY: The verbs contract.
-    unsafe { set_inline_list(qp, 1, &sys::ibv_data_buf { addr, length }) }
-}
-
-unsafe extern "C" fn set_inline_list(qp: Handle, count: usize, list: *const sys::ibv_data_buf) {
-    // SAFETY: The verbs contract, under which each buffer is the program's own memory.
-    unsafe {
-        let buffers = array(list, count).iter();
-        let pieces = buffers.map(|buffer| array(buffer.addr.cast(), buffer.length));
-        in_batch(qp, |sender| {
-            sender.edit(|queue, draft| queue.set_inline(draft, pieces))
-        });
-    }
+/// # Safety
+///
+/// As for [`Batch::resume`].
+unsafe extern "C" fn complete(qp: *mut ibv_qp_ex) -> c_int {
+    errno_verb("ibv_wr_complete", || {
+        // SAFETY: The QP is live, and ibv_wr_post(3) pairs this call with an `ibv_wr_start`.
+        let (qp, batch) = unsafe { (Qp::from_handle(qp), Batch::resume(qp).ok_or(EINVAL)?) };
+        ManuallyDrop::into_inner(batch.sq).complete(qp.check_can_send(), || qp.ring_doorbell())
+    })
 }
