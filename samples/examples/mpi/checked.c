@@ -47,7 +47,7 @@ static void report(const char *what)
 		printf("%s: correct on %d ranks\n", what, ranks);
 }
 
-/* Rank 0 plays with each of the others, at sizes from 8 bytes up. */
+/* Rank 0 exchanges messages with each other rank, at sizes from 8 bytes up. */
 static void ping_pong(void)
 {
 	for (int peer = 1; peer < ranks; peer++) {
@@ -84,7 +84,7 @@ static void all_reduce(void)
 	report("all-reduce");
 }
 
-/* Each rank writes to the next one's window, reads the last one's, and draws a ticket at rank 0. */
+/* Each rank writes to the next one's window, reads the previous one's, and adds to rank 0's counter. */
 static void one_sided(void)
 {
 	int next = (rank + 1) % ranks, last = (rank + ranks - 1) % ranks;

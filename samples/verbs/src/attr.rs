@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Paths and queue pair attributes as plain, comparable values.
+//! Address vectors and QP attributes as plain, comparable values.
 
 use crate::{sys, Access, Mask, Migration, QpType, State};
 
@@ -48,7 +48,7 @@ impl From<Path> for sys::ibv_ah_attr {
 impl From<sys::ibv_ah_attr> for Path {
     fn from(raw: sys::ibv_ah_attr) -> Self {
         let grh = (raw.is_global != 0).then_some(Grh {
-            // SAFETY: Both members of the union are sixteen plain bytes.
+            // SAFETY: Both members of the union cover all sixteen bytes, and any bits are valid.
             dgid: unsafe { raw.grh.dgid.raw },
             sgid_index: raw.grh.sgid_index,
             hop_limit: raw.grh.hop_limit,
@@ -129,7 +129,7 @@ qp_attr! {
 }
 
 impl QpAttr {
-    /// Values that suit most connections, with an MTU of 1024 bytes.
+    /// Attributes for connecting to `dest_qp_num` that suit most programs, with an MTU of 1024.
     pub fn towards(path: Path, dest_qp_num: u32) -> Self {
         Self {
             access: Access::REMOTE_WRITE | Access::REMOTE_READ,
@@ -154,7 +154,7 @@ impl QpAttr {
 }
 
 impl Mask {
-    /// The least that a queue pair needs to reach `state` on the way up from RESET.
+    /// The minimal mask for the transition to `state` on the way from RESET to RTS.
     pub fn required(kind: QpType, state: State) -> Self {
         let path = Self::AV | Self::PATH_MTU | Self::DEST_QPN | Self::RQ_PSN;
         let responder = Self::MAX_DEST_RD_ATOMIC | Self::MIN_RNR_TIMER;

@@ -1,25 +1,24 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! librdmacm: reliable connections for queue pairs that the caller makes and moves itself.
+//! librdmacm: RC connections for QPs that the caller creates and modifies itself.
 
 use crate::{
-    error::check_errno,
-    handle::{field, Handle},
-    sys, Channel, CmEventType, Context, Element, Error, EventType, Mask, Qp, QpAttr, Result, State,
+    error::check_errno, handle::Handle, sys, Channel, CmEventType, Context, Element, Error,
+    EventType, Mask, Qp, QpAttr, Result, State,
 };
 use std::{ffi::c_int, net::SocketAddr, ptr, slice, time::Duration};
 
-/// Where the events of some identifiers arrive.
+/// `struct rdma_event_channel`.
 #[derive(Clone)]
-pub struct Events(Handle<sys::rdma_event_channel>);
+pub struct EventChannel(Handle<sys::rdma_event_channel>);
 
-/// A listener, or one end of a connection.
+/// `struct rdma_cm_id`: a listener, or one end of a connection.
 pub struct Id(Handle<sys::rdma_cm_id>);
 
 /// A copy of an event that has been acknowledged.
 pub struct Event {
     pub kind: CmEventType,
-    /// The identifier that it is about.
+    /// The ID that the event is about.
     pub element: Element,
     /// A negative error number, or the reason for a rejection.
     pub status: i32,
@@ -31,52 +30,53 @@ pub struct Event {
 
 /// # Safety
 ///
-/// `events` is live, has no identifier left, and is not used again.
-unsafe extern "C" fn destroy_events(events: *mut sys::rdma_event_channel) -> c_int {
-    // SAFETY: By this function's contract.
+/// `events` is live, has no ID left, and is not used again.
+unsafe extern "C" fn destroy_channel(events: *mut sys::rdma_event_channel) -> c_int {
+    // SAFETY: The caller gives up the channel, and no ID points to it any more.
     unsafe { sys::rdma_destroy_event_channel(events) };
     0
 }
 
-/// For a context that librdmacm closes itself.
-extern "C" fn leave_open(_: *mut sys::ibv_context) -> c_int {
+/// The destructor of a context that librdmacm owns.
+extern "C" fn do_not_close(_: *mut sys::ibv_context) -> c_int {
     0
 }
 
-impl Events {
+impl EventChannel {
     pub fn new() -> Result<Self> {
-        // SAFETY: The channel is new, and each identifier keeps it.
+        // SAFETY: The call has no preconditions. Each ID holds its channel, so the channel goes
+        // last.
         let events = unsafe {
             let events = sys::rdma_create_event_channel();
-            Handle::adopt("rdma_create_event_channel", events, destroy_events)
+            Handle::adopt("rdma_create_event_channel", events, destroy_channel)
         };
         events.map(Self)
     }
 
     pub fn create_id(&self) -> Result<Id> {
-        let mut id = ptr::null_mut();
-        // SAFETY: The channel is live and `id` is writable.
-        check_errno("rdma_create_id", unsafe {
-            sys::rdma_create_id(self.0.raw(), &mut id, ptr::null_mut(), sys::RDMA_PS_TCP)
-        })?;
-        // SAFETY: The identifier is new.
+        let (mut id, no_context) = (ptr::null_mut(), ptr::null_mut());
+        let (channel, space) = (self.0.raw(), sys::RDMA_PS_TCP);
+        // SAFETY: The handle keeps the channel live, and the new ID is stored in a local.
+        unsafe { call_errno!(rdma_create_id(channel, &mut id, no_context, space)) }?;
+        // SAFETY: `rdma_create_id` has just made it on this channel.
         unsafe { self.adopt(id) }
     }
 
     /// # Safety
     ///
-    /// `id` is a live identifier on this channel that nothing owns yet.
+    /// `id` is a live ID on this channel that nothing owns yet.
     unsafe fn adopt(&self, id: *mut sys::rdma_cm_id) -> Result<Id> {
-        // SAFETY: By this function's contract.
+        // SAFETY: The caller hands over `id`, and every event for it is acknowledged as it is
+        // fetched, so `rdma_destroy_id` cannot block.
         let id = unsafe { Handle::adopt("rdma_create_id", id, sys::rdma_destroy_id) }?;
-        Ok(Id(id.keeping(self)))
+        Ok(Id(id.with_parent(self)))
     }
 
-    /// Sleeps until there is an event here, a notification on `channel`, or an asynchronous event
-    /// of that channel's device. Says which of the three are waiting, in that order.
+    /// Waits for a CM event, a CQ event on `channel` or an asynchronous event of that channel's
+    /// device. Returns which of the three are pending, in that order.
     pub fn wait(&self, channel: &Channel) -> Result<[bool; 3]> {
         let context = field!(channel.0, context);
-        // SAFETY: A channel keeps its context.
+        // SAFETY: A completion channel holds its context, whose `async_fd` never changes.
         let async_fd = unsafe { (*context).async_fd };
         let mut wanted =
             [field!(self.0, fd), field!(channel.0, fd), async_fd].map(|fd| libc::pollfd {
@@ -94,12 +94,10 @@ impl Events {
     /// Sleeps until there is an event.
     pub fn next(&self) -> Result<Event> {
         let mut raw = ptr::null_mut();
-        // SAFETY: The channel is live and `raw` is writable.
-        check_errno("rdma_get_cm_event", unsafe {
-            sys::rdma_get_cm_event(self.0.raw(), &mut raw)
-        })?;
-        // SAFETY: The event and its private data are valid until it is acknowledged, and all
-        // identifiers here are of the connected kind, whose parameters are `conn`.
+        // SAFETY: The handle keeps the channel live, and the event's address is stored in a local.
+        unsafe { call_errno!(rdma_get_cm_event(self.0.raw(), &mut raw)) }?;
+        // SAFETY: The event and its private data are valid until it is acknowledged, which comes
+        // after the copies. Every ID here is of `RDMA_PS_TCP`, whose parameters are `conn`.
         let (event, private_data) = unsafe {
             let event = *raw;
             let data = event.param.conn.private_data.cast::<u8>();
@@ -113,7 +111,7 @@ impl Events {
         };
         let kind = CmEventType(event.event);
         let is_request = kind == CmEventType::CONNECT_REQUEST;
-        // SAFETY: The identifier of a connection request is new.
+        // SAFETY: librdmacm makes a new ID for each connection request, and leaves it to us.
         let request = is_request.then(|| unsafe { self.adopt(event.id) });
         Ok(Event {
             kind,
@@ -125,7 +123,7 @@ impl Events {
     }
 }
 
-/// A socket address as C has it.
+/// A `struct sockaddr` of either IP family.
 #[repr(C)]
 union RawAddress {
     v4: libc::sockaddr_in,
@@ -173,7 +171,7 @@ fn private_length(data: &[u8]) -> Result<u8> {
     length.map_err(|_| Error::new("private data", libc::EMSGSIZE))
 }
 
-/// Sends alone, and as many retries as there can be. The result points into `private_data`.
+/// Parameters with no RDMA reads or atomics and the most retries. They point into `private_data`.
 fn parameters(qp: &Qp, private_data: &[u8]) -> Result<sys::rdma_conn_param> {
     Ok(sys::rdma_conn_param {
         private_data: private_data.as_ptr().cast(),
@@ -190,15 +188,15 @@ impl Id {
         Element::Object(self.0.raw() as usize)
     }
 
-    /// The device, once the identifier has an address that belongs to one.
+    /// The device, once the ID has an address that belongs to one.
     pub fn context(&self) -> Option<Context> {
         let context = field!(self.0, verbs);
-        // SAFETY: librdmacm leaves a context open while an identifier uses it, and this one is kept.
-        let context = unsafe { Handle::adopt("rdma_cm", context, leave_open) }.ok()?;
-        Some(Context(context.keeping(&self.0)))
+        // SAFETY: librdmacm keeps a context open while an ID uses it, and the result holds this ID.
+        let context = unsafe { Handle::adopt("rdma_cm", context, do_not_close) }.ok()?;
+        Some(Context(context.with_parent(&self.0)))
     }
 
-    /// For the calls that follow the identifier's device without looking whether it has one.
+    /// The ID, for the calls that dereference its device without checking for null.
     fn raw_with_device(&self, call: &'static str) -> Result<*mut sys::rdma_cm_id> {
         match field!(self.0, verbs).is_null() {
             true => Err(Error::new(
@@ -210,85 +208,74 @@ impl Id {
     }
 
     pub fn bind(&self, address: SocketAddr) -> Result {
-        // SAFETY: The identifier is live, and the address is as long as its family says.
-        let code = unsafe { sys::rdma_bind_addr(self.0.raw(), RawAddress::new(address).pointer()) };
-        check_errno("rdma_bind_addr", code).map(drop)
+        let mut address = RawAddress::new(address);
+        // SAFETY: The handle keeps the ID live, and the address is as long as its family says.
+        unsafe { call_errno!(rdma_bind_addr(self.0.raw(), address.pointer())) }
     }
 
     pub fn listen(&self) -> Result {
-        // SAFETY: The identifier is live.
-        check_errno("rdma_listen", unsafe { sys::rdma_listen(self.0.raw(), 0) }).map(drop)
+        // SAFETY: The handle keeps the ID live, which is the call's only pointer.
+        unsafe { call_errno!(rdma_listen(self.0.raw(), 0)) }
     }
 
     pub fn resolve_address(&self, peer: SocketAddr, timeout: Duration) -> Result {
         let (mut peer, timeout) = (RawAddress::new(peer), milliseconds(timeout));
-        // SAFETY: As for `bind`; the source is optional.
-        let code = unsafe {
-            sys::rdma_resolve_addr(self.0.raw(), ptr::null_mut(), peer.pointer(), timeout)
-        };
-        check_errno("rdma_resolve_addr", code).map(drop)
+        let (id, source) = (self.0.raw(), ptr::null_mut());
+        // SAFETY: The ID is live, the source may be null, and `peer` is as long as its family says.
+        unsafe { call_errno!(rdma_resolve_addr(id, source, peer.pointer(), timeout)) }
     }
 
     pub fn resolve_route(&self, timeout: Duration) -> Result {
         let id = self.raw_with_device("rdma_resolve_route")?;
-        // SAFETY: The identifier is live, and has a device.
-        let code = unsafe { sys::rdma_resolve_route(id, milliseconds(timeout)) };
-        check_errno("rdma_resolve_route", code).map(drop)
+        // SAFETY: `raw_with_device` returned a live ID whose device is not null.
+        unsafe { call_errno!(rdma_resolve_route(id, milliseconds(timeout))) }
     }
 
-    /// The arguments of [`Qp::modify`] that take this connection's queue pair to `state`.
-    pub fn transition(&self, state: State) -> Result<(QpAttr, Mask)> {
+    /// The arguments of [`Qp::modify`] that take this connection's QP to `state`.
+    pub fn init_qp_attr(&self, state: State) -> Result<(QpAttr, Mask)> {
         let (mut attr, mut mask) = (QpAttr::default().to(state).into(), 0);
-        // SAFETY: The identifier is live and both outputs are writable.
-        check_errno("rdma_init_qp_attr", unsafe {
-            sys::rdma_init_qp_attr(self.0.raw(), &mut attr, &mut mask)
-        })?;
+        // SAFETY: The handle keeps the ID live, and both outputs are locals.
+        unsafe { call_errno!(rdma_init_qp_attr(self.0.raw(), &mut attr, &mut mask)) }?;
         Ok((attr.into(), Mask::from_bits_retain(mask as u32)))
     }
 
-    /// Sends the request.
+    /// Sends the REQ.
     pub fn connect(&self, qp: &Qp, private_data: &[u8]) -> Result {
         let mut parameters = parameters(qp, private_data)?;
         let id = self.raw_with_device("rdma_connect")?;
-        // SAFETY: The identifier and the private data are live, and there is a device.
-        let code = unsafe { sys::rdma_connect(id, &mut parameters) };
-        check_errno("rdma_connect", code).map(drop)
+        // SAFETY: The ID is live with a device, and `private_data` is borrowed until it is copied.
+        unsafe { call_errno!(rdma_connect(id, &mut parameters)) }
     }
 
-    /// Sends the reply.
+    /// Sends the REP.
     pub fn accept(&self, qp: &Qp, private_data: &[u8]) -> Result {
         let mut parameters = parameters(qp, private_data)?;
         let id = self.raw_with_device("rdma_accept")?;
-        // SAFETY: The identifier and the private data are live, and there is a device.
-        let code = unsafe { sys::rdma_accept(id, &mut parameters) };
-        check_errno("rdma_accept", code).map(drop)
+        // SAFETY: The ID is live with a device, and `private_data` is borrowed until it is copied.
+        unsafe { call_errno!(rdma_accept(id, &mut parameters)) }
     }
 
     pub fn reject(&self, private_data: &[u8]) -> Result {
         let (data, length) = (private_data.as_ptr().cast(), private_length(private_data)?);
-        // SAFETY: The identifier and the private data are live.
-        let code = unsafe { sys::rdma_reject(self.0.raw(), data, length) };
-        check_errno("rdma_reject", code).map(drop)
+        // SAFETY: The handle keeps the ID live, and `length` is that of the slice at `data`.
+        unsafe { call_errno!(rdma_reject(self.0.raw(), data, length)) }
     }
 
-    /// Sends the ready message.
+    /// Sends the RTU.
     pub fn establish(&self) -> Result {
-        // SAFETY: The identifier is live.
-        let code = unsafe { sys::rdma_establish(self.0.raw()) };
-        check_errno("rdma_establish", code).map(drop)
+        // SAFETY: The handle keeps the ID live, and the call only writes a command to its channel.
+        unsafe { call_errno!(rdma_establish(self.0.raw())) }
     }
 
-    /// Passes on an event of the queue pair, which only its owner hears of.
+    /// Forwards an asynchronous event of the QP, which the CM does not see.
     pub fn notify(&self, event: EventType) -> Result {
-        // SAFETY: The identifier is live.
-        let code = unsafe { sys::rdma_notify(self.0.raw(), event.0) };
-        check_errno("rdma_notify", code).map(drop)
+        // SAFETY: The handle keeps the ID live, and the kernel validates the event.
+        unsafe { call_errno!(rdma_notify(self.0.raw(), event.0)) }
     }
 
     /// Asks the peer to disconnect, or answers it if it asked first.
     pub fn disconnect(&self) -> Result {
-        // SAFETY: The identifier is live.
-        let code = unsafe { sys::rdma_disconnect(self.0.raw()) };
-        check_errno("rdma_disconnect", code).map(drop)
+        // SAFETY: The handle keeps the ID live, and the call checks its device for null.
+        unsafe { call_errno!(rdma_disconnect(self.0.raw())) }
     }
 }

@@ -4,7 +4,7 @@
 
 use crate::{
     error::{check, check_errno},
-    handle::{field, Handle},
+    handle::Handle,
     sys, DeviceCaps, Error, Gid, Grh, Path, Result,
 };
 use std::{
@@ -26,27 +26,20 @@ fn with_devices<T>(
     visit: impl FnOnce(Vec<(String, *mut sys::ibv_device)>) -> Result<T>,
 ) -> Result<T> {
     let mut count = 0;
-    // SAFETY: `count` is writable.
+    // SAFETY: The only pointer is to the local `count`.
     let list = unsafe { sys::ibv_get_device_list(&mut count) };
     if list.is_null() {
         return Err(Error::last("ibv_get_device_list"));
     }
-    // SAFETY: The list holds `count` devices, each with a terminated name, until it is freed.
-    let devices = unsafe {
-        slice::from_raw_parts(list, count as usize)
-            .iter()
-            .map(|&device| {
-                (
-                    CStr::from_ptr(sys::ibv_get_device_name(device))
-                        .to_string_lossy()
-                        .into_owned(),
-                    device,
-                )
-            })
-            .collect()
+    // SAFETY: The list is not null, and holds `count` devices until it is freed below.
+    let devices = unsafe { slice::from_raw_parts(list, count as usize) };
+    let named = |&device| {
+        // SAFETY: The device is in the list, and its name is a NUL-terminated field of it.
+        let name = unsafe { CStr::from_ptr(sys::ibv_get_device_name(device)) };
+        (name.to_string_lossy().into_owned(), device)
     };
-    let result = visit(devices);
-    // SAFETY: The list is ours, and an opened device holds a reference of its own.
+    let result = visit(devices.iter().map(named).collect());
+    // SAFETY: The list is not used again, and an opened device holds a reference of its own.
     unsafe { sys::ibv_free_device_list(list) };
     result
 }
@@ -55,7 +48,7 @@ pub fn device_names() -> Result<Vec<String>> {
     with_devices(|devices| Ok(devices.into_iter().map(|(name, _)| name).collect()))
 }
 
-/// Where a port can be reached.
+/// The address of a port.
 #[derive(Clone, Copy, Debug)]
 pub struct Address {
     pub port: u8,
@@ -123,15 +116,8 @@ impl Context {
                 };
                 return Err(Error::new(what, libc::ENODEV));
             };
-            // SAFETY: `device` is valid during this call, and the context is new.
-            unsafe {
-                Handle::adopt(
-                    "ibv_open_device",
-                    sys::ibv_open_device(device),
-                    sys::ibv_close_device,
-                )
-            }
-            .map(Self)
+            // SAFETY: `with_devices` keeps `device` valid, and nothing else owns the new context.
+            unsafe { adopt!(ibv_open_device(device), sys::ibv_close_device) }.map(Self)
         })
     }
 
@@ -142,13 +128,7 @@ impl Context {
         let fd = check_errno("dup", unsafe { libc::dup(original) })?;
         // Some failures close `fd` and others do not, so after one it can only be left alone.
         // SAFETY: The new context takes over `fd`, which nothing else knows.
-        let imported = unsafe {
-            Handle::adopt(
-                "ibv_import_device",
-                sys::ibv_import_device(fd),
-                sys::ibv_close_device,
-            )
-        };
+        let imported = unsafe { adopt!(ibv_import_device(fd), sys::ibv_close_device) };
         imported.map(Self)
     }
 
@@ -163,7 +143,7 @@ impl Context {
     /// The device's directory in sysfs.
     pub fn sysfs(&self) -> PathBuf {
         let device = field!(self.0, device);
-        // SAFETY: An open context keeps its device, whose path is terminated.
+        // SAFETY: An open context holds a reference to its device, whose path is NUL-terminated.
         let path = unsafe { CStr::from_ptr((*device).ibdev_path.as_ptr()) };
         OsStr::from_bytes(path.to_bytes()).into()
     }
@@ -174,9 +154,8 @@ impl Context {
 
     pub fn query(&self) -> Result<DeviceAttrEx> {
         let mut attr = DeviceAttrEx::default();
-        // SAFETY: The context is live, the input is optional and `attr` is writable.
-        let code = unsafe { sys::ibv_query_device_ex(self.0.raw(), ptr::null(), &mut attr) };
-        check("ibv_query_device_ex", code).map(|()| attr)
+        // SAFETY: The handle keeps the context live, the input may be null, and `attr` is a local.
+        unsafe { call!(ibv_query_device_ex(self.0.raw(), ptr::null(), &mut attr)) }.map(|()| attr)
     }
 
     /// The device's clock, in the ticks of completion timestamps.
@@ -185,9 +164,8 @@ impl Context {
             comp_mask: sys::IBV_VALUES_MASK_RAW_CLOCK,
             ..Default::default()
         };
-        // SAFETY: The context is live and `values` is writable.
-        let code = unsafe { sys::ibv_query_rt_values_ex(self.0.raw(), &mut values) };
-        check("ibv_query_rt_values_ex", code)?;
+        // SAFETY: The handle keeps the context live, and `values` is a local with its mask set.
+        unsafe { call!(ibv_query_rt_values_ex(self.0.raw(), &mut values)) }?;
         Ok(values.raw_clock.tv_sec as u64 * 1_000_000_000 + values.raw_clock.tv_nsec as u64)
     }
 
@@ -199,27 +177,23 @@ impl Context {
 
     pub fn port(&self, port: u8) -> Result<PortAttr> {
         let mut attr = PortAttr::default();
-        // SAFETY: The context is live and `attr` is writable.
+        // SAFETY: The handle keeps the context live, and `attr` is a whole `ibv_port_attr`.
         let code = unsafe { sys::___ibv_query_port(self.0.raw(), port, &mut attr) };
         check("ibv_query_port", code).map(|()| attr)
     }
 
     pub fn gid(&self, port: u8, index: i32) -> Result<Gid> {
         let mut gid = sys::ibv_gid::default();
-        // SAFETY: The context is live and `gid` is writable.
-        check_errno("ibv_query_gid", unsafe {
-            sys::ibv_query_gid(self.0.raw(), port, index, &mut gid)
-        })?;
-        // SAFETY: Both members of the union are sixteen plain bytes.
+        // SAFETY: The handle keeps the context live, and a bad port or index is only an error.
+        unsafe { call_errno!(ibv_query_gid(self.0.raw(), port, index, &mut gid)) }?;
+        // SAFETY: Both members of the union cover all sixteen bytes, and any bits are valid.
         Ok(unsafe { gid.raw })
     }
 
     pub fn pkey(&self, port: u8, index: u16) -> Result<u16> {
         let mut pkey = 0;
-        // SAFETY: The context is live and `pkey` is writable.
-        check_errno("ibv_query_pkey", unsafe {
-            sys::ibv_query_pkey(self.0.raw(), port, index.into(), &mut pkey)
-        })?;
+        // SAFETY: The handle keeps the context live, and the output is the local `pkey`.
+        unsafe { call_errno!(ibv_query_pkey(self.0.raw(), port, index.into(), &mut pkey)) }?;
         Ok(u16::from_be(pkey))
     }
 
@@ -228,12 +202,9 @@ impl Context {
         let attr = self.port(port)?;
         let ethernet = u32::from(attr.link_layer) == sys::IBV_LINK_LAYER_ETHERNET;
         let is_ipv4 = |gid: Gid| std::net::Ipv6Addr::from(gid).to_ipv4_mapped().is_some();
+        let candidates = if ethernet { attr.gid_tbl_len } else { 0 };
         let gid_index = (0..=u8::MAX)
-            .take(if ethernet {
-                attr.gid_tbl_len as usize
-            } else {
-                0
-            })
+            .take(candidates as usize)
             .find(|&index| self.gid(port, index.into()).is_ok_and(is_ipv4))
             .unwrap_or(0);
         let gid = self.gid(port, gid_index.into())?;

@@ -3,8 +3,8 @@
 //! Completion queues and channels.
 
 use crate::{
-    error::{check, check_errno},
-    handle::{field, raw_or_null, Handle},
+    error::check,
+    handle::{raw_or_null, Handle},
     process::readable,
     sys, Context, Element, Error, Opcode, Pd, Result, Status,
 };
@@ -60,23 +60,21 @@ impl From<sys::ibv_wc> for Completion {
 pub struct Channel(pub(crate) Handle<sys::ibv_comp_channel>);
 
 impl Channel {
-    /// Fetches and acknowledges a notification, and tells which queue it is for.
+    /// Gets and acknowledges a CQ event, and returns the CQ that it is for.
     pub fn wait(&self, timeout: Duration) -> Result<Option<Element>> {
         if !readable(field!(self.0, fd), timeout)? {
             return Ok(None);
         }
         let (mut cq, mut cq_context) = (ptr::null_mut(), ptr::null_mut());
-        // SAFETY: The channel is live and both outputs are writable.
-        check_errno("ibv_get_cq_event", unsafe {
-            sys::ibv_get_cq_event(self.0.raw(), &mut cq, &mut cq_context)
-        })?;
-        // SAFETY: A queue with an unacknowledged event still exists.
+        // SAFETY: The handle keeps the channel live, and both outputs are locals.
+        unsafe { call_errno!(ibv_get_cq_event(self.0.raw(), &mut cq, &mut cq_context)) }?;
+        // SAFETY: `ibv_destroy_cq` waits for this acknowledgement, so the CQ still exists.
         unsafe { sys::ibv_ack_cq_events(cq, 1) };
         Ok(Some(Element::Object(cq as usize)))
     }
 }
 
-/// How to make a completion queue.
+/// The parameters of a new CQ.
 #[derive(Clone, Copy, Default)]
 pub struct CqInit<'a> {
     pub entries: u32,
@@ -95,22 +93,20 @@ pub struct Cq {
     pub(crate) handle: Handle<sys::ibv_cq>,
     extended: bool,
     timestamps: bool,
-    /// Shared during a resize, which the provider serialises, and exclusive while the size is read.
-    sizing: Arc<RwLock<()>>,
+    /// Guards `cqe`. Resizes take it shared, as the provider serializes them; a reader exclusively.
+    resize_lock: Arc<RwLock<()>>,
 }
 
 impl Context {
     pub fn create_channel(&self) -> Result<Channel> {
-        // SAFETY: The context is live and the channel is new.
+        // SAFETY: The context is live, and the new channel holds it as a parent.
         let channel = unsafe {
-            let channel = sys::ibv_create_comp_channel(self.0.raw());
-            Handle::adopt(
-                "ibv_create_comp_channel",
-                channel,
-                sys::ibv_destroy_comp_channel,
+            adopt!(
+                ibv_create_comp_channel(self.0.raw()),
+                sys::ibv_destroy_comp_channel
             )
         }?;
-        Ok(Channel(channel.keeping(self)))
+        Ok(Channel(channel.with_parent(self)))
     }
 
     pub fn create_cq(&self, entries: u32) -> Result<Cq> {
@@ -141,10 +137,11 @@ impl Context {
                 attr.comp_mask |= sys::IBV_CQ_INIT_ATTR_MASK_FLAGS;
                 attr.flags = sys::IBV_CREATE_CQ_ATTR_SINGLE_THREADED;
             }
-            // SAFETY: The context and all that `attr` points to are live.
+            // SAFETY: The context is live, and `attr` points only to the channel and PD that `init`
+            // borrows.
             unsafe { sys::ibv_create_cq_ex(self.0.raw(), &mut attr) }.cast()
         } else {
-            // SAFETY: The context and the channel are live.
+            // SAFETY: The context is live, and `channel` is null or borrowed by `init`.
             unsafe {
                 sys::ibv_create_cq(
                     self.0.raw(),
@@ -155,9 +152,10 @@ impl Context {
                 )
             }
         };
-        // SAFETY: The queue is new. An extended queue starts with a plain one.
+        // SAFETY: Nothing else owns the new CQ, and an `ibv_cq_ex` starts with an `ibv_cq`.
         let handle = unsafe { Handle::adopt("ibv_create_cq", cq, sys::ibv_destroy_cq) }?;
-        let handle = handle.keeping(&(init.channel.cloned(), init.parent.cloned(), self.clone()));
+        let handle =
+            handle.with_parent(&(init.channel.cloned(), init.parent.cloned(), self.clone()));
         Ok(Cq {
             extended: init.extended,
             timestamps: init.timestamps,
@@ -167,12 +165,12 @@ impl Context {
 }
 
 impl Cq {
-    pub(crate) fn plain(handle: Handle<sys::ibv_cq>, sizing: Arc<RwLock<()>>) -> Self {
+    pub(crate) fn plain(handle: Handle<sys::ibv_cq>, resize_lock: Arc<RwLock<()>>) -> Self {
         Self {
             handle,
             extended: false,
             timestamps: false,
-            sizing,
+            resize_lock,
         }
     }
 
@@ -181,24 +179,20 @@ impl Cq {
     }
 
     pub fn capacity(&self) -> u32 {
-        let _steady = self.sizing.write();
+        let _no_resize = self.resize_lock.write();
         field!(self.handle, cqe) as u32
     }
 
     pub fn resize(&self, entries: u32) -> Result {
-        let _changing = self.sizing.read();
-        // SAFETY: The queue is live.
-        check("ibv_resize_cq", unsafe {
-            sys::ibv_resize_cq(self.handle.raw(), entries as i32)
-        })
+        let _resizing = self.resize_lock.read();
+        // SAFETY: The handle keeps the CQ live, and the lock keeps `capacity` from reading `cqe`.
+        unsafe { call!(ibv_resize_cq(self.handle.raw(), entries as i32)) }
     }
 
-    /// Asks for one notification, of the next completion or the next solicited one.
+    /// Arms the CQ for one event: on the next completion, or on the next solicited one.
     pub fn arm(&self, solicited_only: bool) -> Result {
-        // SAFETY: The queue is live.
-        check("ibv_req_notify_cq", unsafe {
-            sys::ibv_req_notify_cq(self.handle.raw(), solicited_only.into())
-        })
+        // SAFETY: The handle keeps the CQ live, and a single-threaded CQ is never leased.
+        unsafe { call!(ibv_req_notify_cq(self.handle.raw(), solicited_only.into())) }
     }
 
     pub fn poll(&self) -> Result<Option<Completion>> {
@@ -206,43 +200,43 @@ impl Cq {
         Ok(self.poll_into(&mut wc)?.first().map(|&wc| wc.into()))
     }
 
-    /// Takes up to `most` completions in one `ibv_poll_cq`.
-    pub fn poll_many(&self, most: u16) -> Result<Vec<Completion>> {
-        let mut room = vec![sys::ibv_wc::default(); most.into()];
+    /// Polls up to `max` completions with one `ibv_poll_cq`.
+    pub fn poll_many(&self, max: u16) -> Result<Vec<Completion>> {
+        let mut wcs = vec![sys::ibv_wc::default(); max.into()];
         Ok(self
-            .poll_into(&mut room)?
+            .poll_into(&mut wcs)?
             .iter()
             .map(|&wc| wc.into())
             .collect())
     }
 
-    fn poll_into<'a>(&self, room: &'a mut [sys::ibv_wc]) -> Result<&'a [sys::ibv_wc]> {
-        // SAFETY: The queue is live and `room` has as many entries as are asked for.
+    fn poll_into<'a>(&self, wcs: &'a mut [sys::ibv_wc]) -> Result<&'a [sys::ibv_wc]> {
+        // SAFETY: The handle keeps the CQ live, and the count is the length of `wcs`.
         let count =
-            unsafe { sys::ibv_poll_cq(self.handle.raw(), room.len() as i32, room.as_mut_ptr()) };
+            unsafe { sys::ibv_poll_cq(self.handle.raw(), wcs.len() as i32, wcs.as_mut_ptr()) };
         match usize::try_from(count) {
-            Ok(count) => Ok(&room[..count]),
+            Ok(count) => Ok(&wcs[..count]),
             Err(_) => Err(Error::new("ibv_poll_cq", -count)),
         }
     }
 
-    /// Takes up to `most` completions, at least one if any, in one batch of `ibv_start_poll`.
+    /// Polls up to `max` completions, and at least one if there is any, in one extended batch.
     ///
     /// # Panics
     ///
     /// If the queue is not an extended one.
-    pub fn poll_extended(&self, most: usize) -> Result<Vec<Completion>> {
+    pub fn poll_extended(&self, max: usize) -> Result<Vec<Completion>> {
         assert!(self.extended, "not an extended completion queue");
         let cq = self.handle.raw().cast::<sys::ibv_cq_ex>();
         let mut found = Vec::new();
-        // SAFETY: The queue is live and extended. An entry is read only after a step that
-        // succeeded, and the batch is ended exactly if it was started.
+        // SAFETY: The CQ is live, and extended as asserted. A CQE is read only after a start or
+        // next that succeeded, and the batch is ended exactly if it was started.
         let code = unsafe {
             let mut code = sys::ibv_start_poll(cq, &mut sys::ibv_poll_cq_attr::default());
             if code == 0 {
                 while code == 0 {
                     found.push(self.current_entry(cq));
-                    if found.len() >= most {
+                    if found.len() >= max {
                         break;
                     }
                     code = sys::ibv_next_poll(cq);
@@ -259,9 +253,9 @@ impl Cq {
 
     /// # Safety
     ///
-    /// `cq` is this queue, and a batch of polling stands on an entry.
+    /// `cq` is this CQ, and an extended poll has a current CQE.
     unsafe fn current_entry(&self, cq: *mut sys::ibv_cq_ex) -> Completion {
-        // SAFETY: By this function's contract; each field read was asked for at creation.
+        // SAFETY: There is a current CQE, and the CQ was created with each field that is read.
         unsafe {
             let mut wc = sys::ibv_wc {
                 wr_id: (*cq).wr_id,

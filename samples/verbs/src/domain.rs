@@ -3,7 +3,7 @@
 //! Protection, parent and XRC domains, and address handles.
 
 use crate::{
-    handle::{field, raw_or_null, Handle},
+    handle::{raw_or_null, Handle},
     sys, Completion, Context, Memory, Path, Result, PAGE,
 };
 use std::{
@@ -19,7 +19,7 @@ use std::{
 #[derive(Clone)]
 pub struct Pd(pub(crate) Handle<sys::ibv_pd>);
 
-/// A domain of XRC targets and their SRQs.
+/// An XRC domain, which holds XRC target QPs and their SRQs.
 #[derive(Clone)]
 pub struct Xrcd {
     pub(crate) handle: Handle<sys::ibv_xrcd>,
@@ -30,7 +30,7 @@ pub struct Xrcd {
 #[derive(Clone)]
 pub struct Ah(pub(crate) Handle<sys::ibv_ah>);
 
-/// Supplies a parent domain's queue memory, and remembers what is in use.
+/// A parent domain's allocator for queue memory, which records the buffers in use.
 #[derive(Clone, Default)]
 pub struct Allocator(Rc<RefCell<Vec<Memory>>>);
 
@@ -50,7 +50,7 @@ impl Allocator {
         alignment: usize,
         _: u64,
     ) -> *mut c_void {
-        // SAFETY: By this function's contract.
+        // SAFETY: `pd_context` is this list, which the parent domain holds and uses on one thread.
         let list = unsafe { &*list.cast::<RefCell<Vec<Memory>>>() };
         match Memory::new(size) {
             Ok(memory) if alignment <= PAGE => {
@@ -66,7 +66,8 @@ impl Allocator {
     ///
     /// As for [`Self::alloc`].
     unsafe extern "C" fn free(_: *mut sys::ibv_pd, list: *mut c_void, start: *mut c_void, _: u64) {
-        // SAFETY: By this function's contract.
+        // SAFETY: The provider passes the `pd_context` that it gave to `alloc`, still held by the
+        // domain.
         let list = unsafe { &*list.cast::<RefCell<Vec<Memory>>>() };
         list.borrow_mut()
             .retain(|memory| memory.address() != start as u64);
@@ -77,39 +78,27 @@ impl Allocator {
 ///
 /// `pd` was imported, and is not used again.
 unsafe extern "C" fn unimport_pd(pd: *mut sys::ibv_pd) -> c_int {
-    // SAFETY: By this function's contract.
+    // SAFETY: The caller gives up an imported PD, and this is the verb that releases one.
     unsafe { sys::ibv_unimport_pd(pd) };
     0
 }
 
 impl Context {
     pub fn alloc_pd(&self) -> Result<Pd> {
-        // SAFETY: The context is live and the domain is new.
-        let pd = unsafe {
-            Handle::adopt(
-                "ibv_alloc_pd",
-                sys::ibv_alloc_pd(self.0.raw()),
-                sys::ibv_dealloc_pd,
-            )
-        }?;
-        Ok(Pd(pd.keeping(self)))
+        // SAFETY: The context is live, and the new PD holds it as a parent.
+        let pd = unsafe { adopt!(ibv_alloc_pd(self.0.raw()), sys::ibv_dealloc_pd) }?;
+        Ok(Pd(pd.with_parent(self)))
     }
 
-    /// Imports a domain of the context that this one was imported from.
+    /// Imports a PD of the context that this one was imported from.
     pub fn import_pd(&self, original: &Pd) -> Result<Pd> {
         let number = field!(original.0, handle);
-        // SAFETY: The context is live and the imported domain is new.
-        let pd = unsafe {
-            Handle::adopt(
-                "ibv_import_pd",
-                sys::ibv_import_pd(self.0.raw(), number),
-                unimport_pd,
-            )
-        }?;
-        Ok(Pd(pd.keeping(self).keeping(original)))
+        // SAFETY: The context is live. The new PD holds it and the original, whose handle it uses.
+        let pd = unsafe { adopt!(ibv_import_pd(self.0.raw(), number), unimport_pd) }?;
+        Ok(Pd(pd.with_parent(self).with_parent(original)))
     }
 
-    /// Opens a domain that nobody else can reach.
+    /// Opens an XRC domain that no other process can open.
     pub fn private_xrcd(&self) -> Result<Xrcd> {
         self.open_xrcd(-1, libc::O_CREAT)
     }
@@ -128,16 +117,11 @@ impl Context {
             fd,
             oflags,
         };
-        // SAFETY: The context is live and the domain's handle is new.
-        let handle = unsafe {
-            Handle::adopt(
-                "ibv_open_xrcd",
-                sys::ibv_open_xrcd(self.0.raw(), &mut attr),
-                sys::ibv_close_xrcd,
-            )
-        }?;
+        let raw = self.0.raw();
+        // SAFETY: The context is live, the kernel checks `fd`, and the new XRCD holds the context.
+        let handle = unsafe { adopt!(ibv_open_xrcd(raw, &mut attr), sys::ibv_close_xrcd) }?;
         Ok(Xrcd {
-            handle: handle.keeping(self),
+            handle: handle.with_parent(self),
             context: self.clone(),
         })
     }
@@ -149,16 +133,11 @@ impl Pd {
         let context = field!(self.0, context);
         let td = thread_domain.then(|| {
             let mut attr = sys::ibv_td_init_attr::default();
-            // SAFETY: The context is live and the domain is new. No object leaves its thread.
-            unsafe {
-                Handle::adopt(
-                    "ibv_alloc_td",
-                    sys::ibv_alloc_td(context, &mut attr),
-                    sys::ibv_dealloc_td,
-                )
-            }
+            // SAFETY: A PD holds its context. Parent domains are never leased, so the objects of
+            // the thread domain stay on this thread.
+            unsafe { adopt!(ibv_alloc_td(context, &mut attr), sys::ibv_dealloc_td) }
         });
-        let td = td.transpose()?.map(|td| td.keeping(self));
+        let td = td.transpose()?.map(|td| td.with_parent(self));
         let mut attr = sys::ibv_parent_domain_init_attr {
             pd: self.0.raw(),
             td: raw_or_null(td.as_ref()),
@@ -171,33 +150,27 @@ impl Pd {
             attr.free = Some(Allocator::free);
             attr.pd_context = Rc::as_ptr(&allocator.0).cast_mut().cast();
         }
-        // SAFETY: All that `attr` points to is live, and is kept for as long as the new domain.
+        // SAFETY: `attr` points to the PD, the TD and the allocator's list, which the result holds.
         let parent = unsafe {
-            Handle::adopt(
-                "ibv_alloc_parent_domain",
-                sys::ibv_alloc_parent_domain(context, &mut attr),
-                sys::ibv_dealloc_pd,
+            adopt!(
+                ibv_alloc_parent_domain(context, &mut attr),
+                sys::ibv_dealloc_pd
             )
         }?;
         Ok(Pd(parent
-            .keeping(&td)
-            .keeping(self)
-            .keeping(&allocator.cloned())))
+            .with_parent(&td)
+            .with_parent(self)
+            .with_parent(&allocator.cloned())))
     }
 
     pub fn create_ah(&self, path: Path) -> Result<Ah> {
-        // SAFETY: The domain is live and the address handle is new.
-        let ah = unsafe {
-            Handle::adopt(
-                "ibv_create_ah",
-                sys::ibv_create_ah(self.0.raw(), &mut path.into()),
-                sys::ibv_destroy_ah,
-            )
-        }?;
-        Ok(Ah(ah.keeping(self)))
+        let (pd, mut attr) = (self.0.raw(), path.into());
+        // SAFETY: The PD is live, the attributes are a local copy, and the new AH holds the PD.
+        let ah = unsafe { adopt!(ibv_create_ah(pd, &mut attr), sys::ibv_destroy_ah) }?;
+        Ok(Ah(ah.with_parent(self)))
     }
 
-    /// The way back to the sender of a datagram, whose buffer starts with room for a GRH.
+    /// An AH for replying to a UD message. `buffer` starts with the 40 bytes for its GRH.
     pub fn reply_ah(&self, received: &Completion, buffer: &Memory, port: u8) -> Result<Ah> {
         let mut wc = sys::ibv_wc {
             wc_flags: if received.grh { sys::IBV_WC_GRH } else { 0 },
@@ -206,16 +179,15 @@ impl Pd {
             ..Default::default()
         };
         let header = buffer.pointer(0, size_of::<sys::ibv_grh>());
-        // SAFETY: The range is mapped, and a GRH is plain bytes.
+        // SAFETY: `pointer` has checked that the range is mapped, and any bits are a valid GRH.
         let mut grh = unsafe { header.cast::<sys::ibv_grh>().read_unaligned() };
-        // SAFETY: The domain is live and the address handle is new.
+        // SAFETY: The PD is live, `wc` and `grh` are locals, and the new AH holds the PD.
         let ah = unsafe {
-            Handle::adopt(
-                "ibv_create_ah_from_wc",
-                sys::ibv_create_ah_from_wc(self.0.raw(), &mut wc, &mut grh, port),
-                sys::ibv_destroy_ah,
+            adopt!(
+                ibv_create_ah_from_wc(self.0.raw(), &mut wc, &mut grh, port),
+                sys::ibv_destroy_ah
             )
         }?;
-        Ok(Ah(ah.keeping(self)))
+        Ok(Ah(ah.with_parent(self)))
     }
 }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! How a verb fails.
+//! The error of a failed verb.
 
 use std::{borrow::Cow, fmt, io};
 
@@ -11,13 +11,13 @@ pub mod errno {
     };
 }
 
-/// A refused call.
+/// A failed call, and its error number.
 #[derive(Debug)]
 pub struct Error {
     what: Cow<'static, str>,
     /// The error number, with the sign that libibverbs gave it.
     pub errno: i32,
-    /// For a post, the position of the first request that was not accepted.
+    /// For a post, the index of `bad_wr` in the list.
     pub bad_request: Option<usize>,
 }
 
@@ -40,12 +40,8 @@ impl Error {
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "{}: {}",
-            self.what,
-            io::Error::from_raw_os_error(self.errno)
-        )
+        let error = io::Error::from_raw_os_error(self.errno);
+        write!(f, "{}: {error}", self.what)
     }
 }
 

@@ -2,12 +2,10 @@
 
 //! Asynchronous events.
 
-use crate::{
-    error::check_errno, handle::field, process::readable, sys, Context, EventType, Result,
-};
+use crate::{process::readable, sys, Context, EventType, Result};
 use std::time::Duration;
 
-/// What an event is about. Objects are told apart by address.
+/// What an event is about. Objects are identified by address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Element {
     Device,
@@ -39,7 +37,7 @@ impl Event {
                 // SAFETY: The union was zeroed before libibverbs filled it, and any bits are valid.
                 Element::Port(unsafe { self.0.element.port_num } as u8)
             }
-            // SAFETY: As above; the pointers to every kind of object overlap.
+            // SAFETY: Any bits are a valid pointer, and the CQ, QP and SRQ members all overlap.
             _ => Element::Object(unsafe { self.0.element.qp } as usize),
         }
     }
@@ -63,10 +61,8 @@ impl Context {
             return Ok(None);
         }
         let mut event = sys::ibv_async_event::default();
-        // SAFETY: The context is live and `event` is writable.
-        check_errno("ibv_get_async_event", unsafe {
-            sys::ibv_get_async_event(self.0.raw(), &mut event)
-        })?;
+        // SAFETY: The handle keeps the context live, and `event` is a local.
+        unsafe { call_errno!(ibv_get_async_event(self.0.raw(), &mut event)) }?;
         Ok(Some(Event(event)))
     }
 }

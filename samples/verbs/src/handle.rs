@@ -15,20 +15,20 @@ use std::{
 
 pub(crate) type Destroy<T> = unsafe extern "C" fn(*mut T) -> c_int;
 
-/// Invariant: the object is live until the last clone drops.
+/// Invariant: the object is live until the last clone drops, and so are its parents.
 pub(crate) struct Handle<T>(Rc<Owner<T>>);
 
 struct Owner<T> {
     object: *mut T,
     verb: &'static str,
     destroy: Destroy<T>,
-    /// Whether another thread's handle destroys the object.
-    is_lent: bool,
+    /// Whether the object belongs to a handle on another thread, which destroys it.
+    is_borrowed: bool,
     parents: RefCell<Vec<Box<dyn Any>>>,
 }
 
 impl<T> Handle<T> {
-    /// Takes over what `verb` has just returned, which is null with `errno` set on failure.
+    /// Takes ownership of what `verb` has just returned, which is null with `errno` set on failure.
     ///
     /// # Safety
     ///
@@ -46,17 +46,18 @@ impl<T> Handle<T> {
             object,
             verb,
             destroy,
-            is_lent: false,
+            is_borrowed: false,
             parents,
         })))
     }
 
-    /// Makes handles that leave the object alone when they drop.
+    /// Returns a function that makes non-owning handles to the object, on whichever thread calls
+    /// it.
     ///
     /// # Safety
     ///
     /// The object outlives them, and what is done through them is thread-safe.
-    pub(crate) unsafe fn lender(&self) -> impl Fn() -> Self + Send + Sync + use<T> {
+    pub(crate) unsafe fn borrow_on_any_thread(&self) -> impl Fn() -> Self + Send + Sync + use<T> {
         let (verb, destroy) = (self.0.verb, self.0.destroy);
         let object = AtomicPtr::new(self.raw());
         move || {
@@ -64,28 +65,29 @@ impl<T> Handle<T> {
                 object: object.load(Ordering::Relaxed),
                 verb,
                 destroy,
-                is_lent: true,
+                is_borrowed: true,
                 parents: RefCell::default(),
             }))
         }
     }
 
     /// Keeps `parent` alive until the object has been destroyed.
-    pub(crate) fn keep<P: Clone + 'static>(&self, parent: &P) {
+    pub(crate) fn add_parent<P: Clone + 'static>(&self, parent: &P) {
         self.0.parents.borrow_mut().push(Box::new(parent.clone()));
     }
 
-    pub(crate) fn keeping<P: Clone + 'static>(self, parent: &P) -> Self {
-        self.keep(parent);
+    pub(crate) fn with_parent<P: Clone + 'static>(self, parent: &P) -> Self {
+        self.add_parent(parent);
         self
     }
 
-    /// Destroys the object now, unless it is shared or the device refuses.
+    /// Destroys the object now, unless it is shared or the verb fails.
     pub(crate) fn destroy(mut self) -> std::result::Result<(), Self> {
         let Some(owner) = Rc::get_mut(&mut self.0) else {
             return Err(self);
         };
-        // SAFETY: By `adopt`'s contract; this is the last reference.
+        // SAFETY: `adopt` was given this destructor for this object, and `get_mut` shows that no
+        // other handle is left to use it.
         if unsafe { (owner.destroy)(owner.object) } != 0 {
             return Err(self);
         }
@@ -93,9 +95,10 @@ impl<T> Handle<T> {
         Ok(())
     }
 
-    /// The error with which `verb`, the destructor, must refuse.
-    pub(crate) fn refusal(&self, verb: &str) -> c_int {
-        // SAFETY: The object is live. Should this free it, the process ends before any other use.
+    /// Calls the destructor `verb`, which must fail, and returns its error number.
+    pub(crate) fn destroy_expecting_error(&self, verb: &str) -> c_int {
+        // SAFETY: The destructor is the object's own. If it does free it, we abort before any other
+        // use.
         let code = unsafe { (self.0.destroy)(self.0.object) };
         if code == 0 {
             eprintln!("{verb} destroyed an object that is in use");
@@ -117,13 +120,14 @@ impl<T> Clone for Handle<T> {
 
 impl<T> Drop for Owner<T> {
     fn drop(&mut self) {
-        if self.object.is_null() || self.is_lent {
+        if self.object.is_null() || self.is_borrowed {
             return;
         }
-        // SAFETY: By `adopt`'s contract; this was the last reference.
+        // SAFETY: The last handle is gone, and the object is neither borrowed nor destroyed
+        // already.
         let code = unsafe { (self.destroy)(self.object) };
         if code != 0 {
-            // The device may still use them.
+            // The object still exists, so its parents must too.
             mem::forget(self.parents.take());
             assert!(
                 thread::panicking(),
@@ -133,16 +137,6 @@ impl<T> Drop for Owner<T> {
         }
     }
 }
-
-/// Copies a field out of the object behind a handle.
-macro_rules! field {
-    ($handle:expr, $field:ident) => {{
-        let object = $handle.raw();
-        // SAFETY: A handle's object is live, and no other thread's verb is writing this field.
-        unsafe { (*object).$field }
-    }};
-}
-pub(crate) use field;
 
 /// A pointer for an optional argument.
 pub(crate) fn raw_or_null<T>(handle: Option<&Handle<T>>) -> *mut T {

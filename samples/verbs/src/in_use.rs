@@ -1,16 +1,16 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Trying to destroy an object that others still need, which their ownership otherwise prevents.
+//! Trying to destroy an object that is still in use, which the handles otherwise prevent.
 
 use crate::{Cq, Error, Pd, Srq};
 
 macro_rules! destroy_in_use {
     ($type:ty, $handle:tt, $verb:literal) => {
         impl $type {
-            /// Asks for the object's destruction, and returns the refusal. Without one the process
-            /// aborts, since the object's users would be left with freed memory.
+            /// Calls the destroy verb and returns its error. If it succeeds the process aborts,
+            /// since the object's users would be left with freed memory.
             pub fn destroy_in_use(&self) -> Error {
-                Error::new($verb, self.$handle.refusal($verb))
+                Error::new($verb, self.$handle.destroy_expecting_error($verb))
             }
         }
     };

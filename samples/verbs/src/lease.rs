@@ -2,8 +2,8 @@
 
 //! Objects that several threads use at once.
 //!
-//! Only those are leased whose verbs libibverbs makes thread-safe: none has a thread domain, an
-//! allocator or a promise of a single thread. A region is shared by passing its keys.
+//! Only objects with thread-safe verbs can be leased: none has a thread domain, an allocator or
+//! `SINGLE_THREADED`. An MR is shared by passing its keys.
 
 use crate::{handle::Handle, Context, Cq, Pd, Result, Srq};
 use std::{
@@ -13,8 +13,8 @@ use std::{
     thread,
 };
 
-/// Makes a thread's own handle to an object, which holds the given claim on it.
-type Viewer<T> = dyn Fn(Shared<T>) -> T + Send + Sync;
+/// Makes a handle for the calling thread, which holds the given [`Shared`].
+type MakeLocal<T> = dyn Fn(Shared<T>) -> T + Send + Sync;
 
 /// Keeps an object alive for other threads, on the thread that made it.
 ///
@@ -26,8 +26,8 @@ pub struct Lease<T> {
     shared: Shared<T>,
 }
 
-/// A claim on a leased object that any thread may hold.
-pub struct Shared<T>(Arc<Viewer<T>>);
+/// A reference to a leased object that any thread may hold.
+pub struct Shared<T>(Arc<MakeLocal<T>>);
 
 impl<T> Clone for Shared<T> {
     fn clone(&self) -> Self {
@@ -37,7 +37,7 @@ impl<T> Clone for Shared<T> {
 
 impl<T> Shared<T> {
     /// The object, for use on this thread.
-    pub fn here(&self) -> T {
+    pub fn local(&self) -> T {
         (self.0)(self.clone())
     }
 }
@@ -45,16 +45,17 @@ impl<T> Shared<T> {
 impl<T: 'static> Lease<T> {
     /// # Safety
     ///
-    /// Whatever can be done with a result of `wrap` may overlap with the same on another thread.
+    /// Every method of a result of `wrap` is safe to call from several threads at once.
     unsafe fn new<R: 'static>(
         object: &Handle<R>,
         wrap: impl Fn(Handle<R>) -> T + Send + Sync + 'static,
     ) -> Self {
-        // SAFETY: Each handle holds a claim, and the lease keeps the object while there is one.
-        let lend = unsafe { object.lender() };
+        // SAFETY: Each borrowed handle holds a `Shared`, and the lease leaks the object rather than
+        // destroy it while one exists. The caller vouches for thread safety.
+        let borrow = unsafe { object.borrow_on_any_thread() };
         Self {
             object: Some(Box::new(object.clone())),
-            shared: Shared(Arc::new(move |claim| wrap(lend().keeping(&claim)))),
+            shared: Shared(Arc::new(move |shared| wrap(borrow().with_parent(&shared)))),
         }
     }
 
@@ -80,22 +81,23 @@ impl Context {
 
     pub fn lease_pd(&self) -> Result<Lease<Pd>> {
         let pd = self.alloc_pd()?;
-        // SAFETY: The same holds for a domain that is not a parent domain.
+        // SAFETY: The verbs of a plain PD are thread-safe, and its public fields never change.
         Ok(unsafe { Lease::new(&pd.0, Pd) })
     }
 
     pub fn lease_cq(&self, entries: u32) -> Result<Lease<Cq>> {
-        let (cq, sizing) = (self.create_cq(entries)?, Arc::<RwLock<()>>::default());
-        let wrap = move |handle| Cq::plain(handle, sizing.clone());
-        // SAFETY: A plain queue's verbs are thread-safe, and `sizing` guards the field that changes.
+        let (cq, resize_lock) = (self.create_cq(entries)?, Arc::<RwLock<()>>::default());
+        let wrap = move |handle| Cq::plain(handle, resize_lock.clone());
+        // SAFETY: A plain CQ's verbs are thread-safe, and `resize_lock` guards `cqe`, which
+        // changes.
         Ok(unsafe { Lease::new(&cq.handle, wrap) })
     }
 }
 
 impl Shared<Pd> {
     pub fn lease_srq(&self, max_wr: u32, max_sge: u32) -> Result<Lease<Srq>> {
-        let srq = self.here().create_srq(max_wr, max_sge)?;
-        // SAFETY: The verbs of a queue in such a domain are thread-safe, and no field of it is read.
+        let srq = self.local().create_srq(max_wr, max_sge)?;
+        // SAFETY: A leased PD has no thread domain, so the SRQ has its lock; `Srq` reads no field.
         Ok(unsafe { Lease::new(&srq.0, Srq) })
     }
 }

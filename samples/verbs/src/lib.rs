@@ -2,13 +2,16 @@
 
 //! Safe ownership of libibverbs objects, for tests and examples. It works on any device.
 //!
-//! Objects are reference-counted and keep alive whatever they were made from, so they may be
-//! dropped in any order. They stay on the thread that made them, unless they have a [`Lease`].
-//! Arguments reach libibverbs unchecked, so that a test can see how a device refuses them.
+//! Objects are reference-counted and keep their parents alive, so they may be dropped in any order.
+//! They stay on the thread that made them, unless they are shared through a [`Lease`]. Arguments
+//! reach libibverbs unchecked, so that a test can see how a device rejects them.
 //!
 //! # Panics
 //!
 //! Dropping an object panics if the device refuses to destroy it.
+
+#[macro_use]
+mod macros;
 
 mod attr;
 pub mod cm;

@@ -23,7 +23,7 @@ struct Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: The mapping is ours, and its last view is gone.
+        // SAFETY: `anonymous` mapped exactly this range, and every `Memory` that held it is gone.
         unsafe { libc::munmap(self.base.cast(), self.len) };
     }
 }
@@ -41,7 +41,7 @@ pub struct Memory {
 impl Memory {
     fn anonymous(len: usize, flags: i32) -> Result<Self> {
         let flags = flags | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
-        // SAFETY: The kernel picks an unused address.
+        // SAFETY: No caller passes `MAP_FIXED`, so the kernel picks an unused address.
         let base = unsafe { libc::mmap(ptr::null_mut(), len, READ_WRITE, flags, -1, 0) };
         if base == libc::MAP_FAILED {
             return Err(Error::last("mmap"));
@@ -61,7 +61,7 @@ impl Memory {
         Self::anonymous(len, 0)
     }
 
-    /// Takes `pages` from the system's reserve of huge pages.
+    /// Takes `pages` from the system's pool of huge pages.
     pub fn huge(pages: usize) -> Result<Self> {
         Self::anonymous(pages * HUGE_PAGE, libc::MAP_HUGETLB)
     }
@@ -78,8 +78,8 @@ impl Memory {
 
     fn map_pieces(file: &File, piece_len: usize, order: &[usize]) -> Result<Self> {
         let len = piece_len * order.len();
-        let room = Self::anonymous(len + HUGE_PAGE, libc::MAP_NORESERVE)?;
-        let memory = room.slice(room.pointer(0, 0).align_offset(HUGE_PAGE), len);
+        let reserved = Self::anonymous(len + HUGE_PAGE, libc::MAP_NORESERVE)?;
+        let memory = reserved.slice(reserved.pointer(0, 0).align_offset(HUGE_PAGE), len);
         let file_len = piece_len * order.iter().max().map_or(0, |last| last + 1);
         // SAFETY: Allocating a file's pages touches no memory of ours.
         check_errno("fallocate", unsafe {
@@ -130,14 +130,14 @@ impl Memory {
     #[track_caller]
     pub fn write(&self, offset: usize, bytes: &[u8]) {
         let to = self.pointer(offset, bytes.len());
-        // SAFETY: The range is mapped, and no reference into it exists.
+        // SAFETY: `pointer` has checked the range, and `bytes` cannot overlap a `Memory`.
         unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), to, bytes.len()) };
     }
 
     #[track_caller]
     pub fn read_into(&self, offset: usize, bytes: &mut [u8]) {
         let from = self.pointer(offset, bytes.len());
-        // SAFETY: The range is mapped, and no reference into it exists.
+        // SAFETY: `pointer` has checked the range, and no `&mut [u8]` into a `Memory` exists.
         unsafe { ptr::copy_nonoverlapping(from, bytes.as_mut_ptr(), bytes.len()) };
     }
 
@@ -159,10 +159,10 @@ impl Memory {
         u64::from_ne_bytes(bytes)
     }
 
-    /// Reads a byte that the device is about to write, ahead of any later read.
+    /// Polls a byte that the device is writing. Later reads are ordered after this one.
     #[track_caller]
     pub fn watch(&self, offset: usize) -> u8 {
-        // SAFETY: The byte is mapped.
+        // SAFETY: `pointer` has checked that the byte is inside the mapping.
         let byte = unsafe { self.pointer(offset, 1).read_volatile() };
         fence(Ordering::Acquire);
         byte

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Seeded test data in which no stretch repeats, so that misplaced bytes show.
+//! Seeded pseudo-random test data, in which misplaced bytes show.
 
 /// The SplitMix64 generator.
 pub struct Random(pub u64);

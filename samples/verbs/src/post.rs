@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Posting work, through `ibv_post_*` and through `ibv_wr_*`.
+//! Posting WRs, through `ibv_post_*` and through `ibv_wr_*`.
 
 use crate::{
     error::check, sys, Binding, Data, Destination, Error, Mw, Op, Qp, QpType, RecvWr, Result,
@@ -8,7 +8,7 @@ use crate::{
 };
 use std::{borrow::Cow, ffi::c_int, ptr};
 
-/// Chains `list` through the field that `next` picks, and hands it to `post`.
+/// Links `list` through the field that `next` selects, and passes it to `post`.
 fn post_list<T>(
     verb: &'static str,
     list: &mut [T],
@@ -110,13 +110,14 @@ impl SendWr<'_> {
         wr
     }
 
-    /// Adds this request to the open batch of `qp`.
+    /// Adds this WR to the open batch of `qp`.
     ///
     /// # Safety
     ///
     /// `qp` is live, inside `ibv_wr_start`, and was made for this operation and destination.
     unsafe fn build(&self, qp: *mut sys::ibv_qp_ex) {
-        // SAFETY: By this function's contract; every pointer passed is borrowed from `self`.
+        // SAFETY: The batch is open, and the QP has the builder and setters for this WR. Every
+        // pointer passed is borrowed from `self`, and the provider copies what it needs at once.
         unsafe {
             (*qp).wr_id = self.id;
             (*qp).wr_flags = self.flags.bits() & !sys::IBV_SEND_INLINE;
@@ -147,19 +148,12 @@ impl SendWr<'_> {
                     len,
                     whole_region,
                 } => {
-                    let level = if whole_region {
-                        sys::IBV_FLUSH_MR
-                    } else {
-                        sys::IBV_FLUSH_RANGE
+                    let level = match whole_region {
+                        true => sys::IBV_FLUSH_MR,
+                        false => sys::IBV_FLUSH_RANGE,
                     };
-                    sys::ibv_wr_flush(
-                        qp,
-                        at.rkey,
-                        at.addr,
-                        len,
-                        sys::IBV_FLUSH_GLOBAL as u8,
-                        level as u8,
-                    );
+                    let kind = sys::IBV_FLUSH_GLOBAL as u8;
+                    sys::ibv_wr_flush(qp, at.rkey, at.addr, len, kind, level as u8);
                 }
             }
             match &self.to {
@@ -194,8 +188,8 @@ impl SendWr<'_> {
 }
 
 impl Qp {
-    /// A provider follows whichever pointers the type of queue pair implies, so they must be there.
-    fn assert_addressed(&self, request: &SendWr<'_>) {
+    /// A provider dereferences the AH of any WR on a UD QP, so the destination must fit the type.
+    fn assert_destination_fits(&self, request: &SendWr<'_>) {
         let fits = match request.to {
             Destination::Connected => matches!(self.kind(), QpType::RC | QpType::UC),
             Destination::Srq(_) => self.kind() == QpType::XRC_SEND,
@@ -216,23 +210,19 @@ impl Qp {
     pub fn post_send(&self, requests: &[SendWr<'_>]) -> Result {
         requests
             .iter()
-            .for_each(|request| self.assert_addressed(request));
+            .for_each(|request| self.assert_destination_fits(request));
         let sges: Vec<_> = requests.iter().map(SendWr::sges).collect();
         let mut list: Vec<_> = requests
             .iter()
             .zip(&sges)
             .map(|(request, sges)| request.raw(sges))
             .collect();
-        post_list(
-            "ibv_post_send",
-            &mut list,
-            |wr| &mut wr.next,
-            |first, bad| {
-                // SAFETY: The queue pair is live, and all that the list points to outlives the call.
-                // The device reaches only registered memory, and inline bytes are borrowed slices.
-                unsafe { sys::ibv_post_send(self.handle.raw(), first, bad) }
-            },
-        )
+        let post = |first, bad: &mut _| {
+            // SAFETY: The QP is live, and the SGEs, AHs and inline bytes outlive the call. The
+            // device reaches only registered memory, which lends no references.
+            unsafe { sys::ibv_post_send(self.handle.raw(), first, bad) }
+        };
+        post_list("ibv_post_send", &mut list, |wr| &mut wr.next, post)
     }
 
     /// Posts `requests` between `ibv_wr_start` and `ibv_wr_complete`.
@@ -242,24 +232,24 @@ impl Qp {
     /// If a destination does not suit the transport, or an operation was not named at creation.
     pub fn post_batch(&self, requests: &[SendWr<'_>]) -> Result {
         let qp = self.start_batch(requests);
-        // SAFETY: The batch is open.
-        check("ibv_wr_complete", unsafe { sys::ibv_wr_complete(qp) })
+        // SAFETY: `start_batch` has just called `ibv_wr_start` on this QP.
+        unsafe { call!(ibv_wr_complete(qp)) }
     }
 
     /// Builds `requests` as [`Self::post_batch`] does, then calls `ibv_wr_abort`.
     pub fn abort_batch(&self, requests: &[SendWr<'_>]) {
         let qp = self.start_batch(requests);
-        // SAFETY: The batch is open.
+        // SAFETY: `start_batch` left a batch open, and nothing has ended it.
         unsafe { sys::ibv_wr_abort(qp) };
     }
 
     fn start_batch(&self, requests: &[SendWr<'_>]) -> *mut sys::ibv_qp_ex {
         for request in requests {
-            self.assert_addressed(request);
+            self.assert_destination_fits(request);
             let needed = request.op.codes().1;
             assert!(self.send_ops.contains(needed), "not created for {needed:?}");
         }
-        // SAFETY: The queue pair is live.
+        // SAFETY: The handle keeps the QP live, and a QP that is not extended gives null.
         let qp = unsafe { sys::ibv_qp_to_qp_ex(self.handle.raw()) };
         assert!(!qp.is_null(), "not an extended queue pair");
         // SAFETY: `qp` is live and extended, and each request was checked against it above.
@@ -270,22 +260,20 @@ impl Qp {
         qp
     }
 
-    /// Posts the signalled bind of a type 1 window, whose key then changes.
+    /// Posts a signalled bind of a type 1 MW, which changes its rkey.
     pub fn bind(&self, id: u64, mw: &Mw, binding: Binding<'_>) -> Result {
         let mut bind = sys::ibv_mw_bind {
             wr_id: id,
             send_flags: sys::IBV_SEND_SIGNALED,
             bind_info: binding.into(),
         };
-        // SAFETY: The queue pair, the window and the region are live.
-        check("ibv_bind_mw", unsafe {
-            sys::ibv_bind_mw(self.handle.raw(), mw.0.raw(), &mut bind)
-        })
+        // SAFETY: `self`, `mw` and `binding` borrow the handles of the QP, the MW and the MR.
+        unsafe { call!(ibv_bind_mw(self.handle.raw(), mw.0.raw(), &mut bind)) }
     }
 
     pub fn post_recv(&self, requests: &[RecvWr]) -> Result {
         post_receives("ibv_post_recv", requests, |first, bad| {
-            // SAFETY: The queue pair is live, and `post_receives` passes a valid list.
+            // SAFETY: The handle keeps the QP live, and `post_receives` links a valid list.
             unsafe { sys::ibv_post_recv(self.handle.raw(), first, bad) }
         })
     }

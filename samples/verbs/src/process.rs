@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Child processes that start from a copy of this one, with the providers already loaded.
+//! Forked child processes, which start with the providers already loaded.
 
 use crate::{error::check_errno, Result};
 use std::{
@@ -19,11 +19,11 @@ use std::{
 const EXIT_TIME: Duration = Duration::from_secs(30);
 
 pub(crate) fn memory_file(flags: u32) -> Result<File> {
-    // SAFETY: The name is terminated.
+    // SAFETY: The name is a NUL-terminated literal.
     let fd = check_errno("memfd_create", unsafe {
         libc::memfd_create(c"ferro-verbs".as_ptr(), libc::MFD_CLOEXEC | flags)
     })?;
-    // SAFETY: The descriptor is new.
+    // SAFETY: `memfd_create` has just returned this descriptor, so nothing else owns it.
     Ok(unsafe { File::from_raw_fd(fd) })
 }
 
@@ -71,14 +71,14 @@ impl Child {
             }
             let code = panic::catch_unwind(AssertUnwindSafe(body)).unwrap_or(101);
             let _ = io::stdout().flush();
-            // SAFETY: Leaving without destructors is always sound, and spares the parent's objects.
+            // SAFETY: `_exit` has no preconditions, and runs no destructor of the parent's.
             unsafe { libc::_exit(code.into()) }
         }
 
-        // SAFETY: The call touches no memory.
+        // SAFETY: `pidfd_open` takes no pointer.
         let pidfd = unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) };
         let pidfd = check_errno("pidfd_open", pidfd as i32)?;
-        // SAFETY: The descriptor is new.
+        // SAFETY: `pidfd_open` has just returned this descriptor, so nothing else owns it.
         let pidfd = unsafe { OwnedFd::from_raw_fd(pidfd) };
         Ok(Self {
             pid,
@@ -92,7 +92,7 @@ impl Child {
     pub fn wait(&mut self, timeout: Duration) -> Result<Option<ExitStatus>> {
         if self.status.is_none() && readable(self.pidfd.as_raw_fd(), timeout)? {
             let mut status = 0;
-            // SAFETY: `status` is writable.
+            // SAFETY: The only pointer is to the local `status`.
             check_errno("waitpid", unsafe {
                 libc::waitpid(self.pid, &mut status, 0)
             })?;
@@ -112,9 +112,9 @@ impl Child {
 impl Drop for Child {
     fn drop(&mut self) {
         if self.status.is_none() {
-            // SAFETY: The call touches no memory. The child is not reaped, so the id is still its own.
+            // SAFETY: `kill` takes no pointer, and the pid is the child's until it is reaped.
             unsafe { libc::kill(self.pid, libc::SIGKILL) };
-            // A child stuck in the kernel must not hold up its parent for good.
+            // A child that is stuck in the kernel must not block its parent forever.
             let _ = self.wait(EXIT_TIME);
         }
     }

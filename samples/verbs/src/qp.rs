@@ -3,14 +3,13 @@
 //! Queue pairs: creation and state.
 
 use crate::{
-    error::check,
-    handle::{field, raw_or_null, Handle},
+    handle::{raw_or_null, Handle},
     sys, Cq, Element, Gid, Mask, Pd, QpAttr, QpType, Result, SendOps, Srq, State, Xrcd,
 };
 
 pub use sys::ibv_qp_cap as QpCap;
 
-/// How to make a queue pair of any type but an XRC target.
+/// The parameters of a new QP of any type but an XRC target.
 #[derive(Clone, Copy)]
 pub struct QpInit<'a> {
     pub kind: QpType,
@@ -24,7 +23,7 @@ pub struct QpInit<'a> {
 }
 
 impl<'a> QpInit<'a> {
-    /// Queues of `depth` requests with one scatter entry each, which complete on `cq`.
+    /// An SQ and an RQ of `depth` WRs with one SGE each, both completing on `cq`.
     pub fn new(kind: QpType, cq: &'a Cq, depth: u32) -> Self {
         Self {
             kind,
@@ -73,7 +72,8 @@ impl Pd {
             attr.comp_mask |= sys::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
         }
         let context = field!(self.0, context);
-        // SAFETY: The context and all that `attr` points to are live, and the queue pair is new.
+        // SAFETY: `attr` points to the PD, CQs and SRQ that are borrowed here, and that the new QP
+        // then holds as parents. A PD holds its context.
         let handle = unsafe {
             Handle::adopt(
                 "ibv_create_qp",
@@ -81,7 +81,7 @@ impl Pd {
                 sys::ibv_destroy_qp,
             )
         }?;
-        handle.keep(&(
+        handle.add_parent(&(
             init.srq.cloned(),
             init.send_cq.clone(),
             init.recv_cq.clone(),
@@ -103,7 +103,7 @@ impl Xrcd {
             xrcd: self.handle.raw(),
             ..Default::default()
         };
-        // SAFETY: The context and the domain are live, and the queue pair is new.
+        // SAFETY: `self` holds the context and the XRCD, and the result is adopted at once.
         unsafe {
             self.adopt_target(
                 "ibv_create_qp",
@@ -112,7 +112,7 @@ impl Xrcd {
         }
     }
 
-    /// Takes a reference to a target in this domain, whoever made it.
+    /// Opens an XRC target QP of this domain, whichever process created it.
     pub fn open_target(&self, qp_num: u32) -> Result<Qp> {
         let mut attr = sys::ibv_qp_open_attr {
             comp_mask: sys::IBV_QP_OPEN_ATTR_NUM
@@ -123,7 +123,7 @@ impl Xrcd {
             qp_type: sys::IBV_QPT_XRC_RECV,
             ..Default::default()
         };
-        // SAFETY: The context and the domain are live, and the reference is new.
+        // SAFETY: `self` holds the context and the XRCD, and each open returns a new `ibv_qp`.
         unsafe {
             self.adopt_target(
                 "ibv_open_qp",
@@ -136,8 +136,8 @@ impl Xrcd {
     ///
     /// `qp` is what `verb` has just returned.
     unsafe fn adopt_target(&self, verb: &'static str, qp: *mut sys::ibv_qp) -> Result<Qp> {
-        // SAFETY: By this function's contract.
-        let handle = unsafe { Handle::adopt(verb, qp, sys::ibv_destroy_qp) }?.keeping(self);
+        // SAFETY: The caller hands over a new `ibv_qp`. Created or opened, this is its destructor.
+        let handle = unsafe { Handle::adopt(verb, qp, sys::ibv_destroy_qp) }?.with_parent(self);
         Ok(Qp {
             handle,
             send_ops: SendOps::empty(),
@@ -155,7 +155,7 @@ impl Qp {
         field!(self.handle, qp_num)
     }
 
-    /// What the kernel's commands call it.
+    /// The QP's handle in uverbs commands.
     pub fn kernel_handle(&self) -> u32 {
         field!(self.handle, handle)
     }
@@ -164,16 +164,15 @@ impl Qp {
         QpType(field!(self.handle, qp_type))
     }
 
-    /// The sizes that creation granted.
+    /// The capacities that `ibv_create_qp` returned.
     pub fn cap(&self) -> QpCap {
         self.cap
     }
 
     pub fn modify(&self, attr: QpAttr, mask: Mask) -> Result {
-        // SAFETY: The queue pair is live and the attributes hold no pointer.
-        check("ibv_modify_qp", unsafe {
-            sys::ibv_modify_qp(self.handle.raw(), &mut attr.into(), mask.bits() as i32)
-        })
+        let (mut attr, mask) = (attr.into(), mask.bits() as i32);
+        // SAFETY: The handle keeps the QP live, and `attr` is a local that holds no pointer.
+        unsafe { call!(ibv_modify_qp(self.handle.raw(), &mut attr, mask)) }
     }
 
     /// Makes a transition that needs no attributes.
@@ -181,7 +180,7 @@ impl Qp {
         self.modify(QpAttr::default().to(state), Mask::STATE)
     }
 
-    /// Goes from RESET up to `last`, with the least mask at each step.
+    /// Goes from RESET up to `last`, with the minimal mask at each step.
     pub fn bring_up(&self, attr: QpAttr, last: State) -> Result {
         [State::INIT, State::RTR, State::RTS]
             .into_iter()
@@ -190,13 +189,11 @@ impl Qp {
     }
 
     pub fn query(&self) -> Result<QpAttr> {
-        let mut attr = sys::ibv_qp_attr::default();
+        let (mut attr, mut init) = (sys::ibv_qp_attr::default(), Default::default());
         let mask = (Mask::all() - Mask::RATE_LIMIT).bits() as i32;
-        // SAFETY: The queue pair is live and both outputs are writable.
-        let code = unsafe {
-            sys::ibv_query_qp(self.handle.raw(), &mut attr, mask, &mut Default::default())
-        };
-        check("ibv_query_qp", code).map(|()| attr.into())
+        // SAFETY: The handle keeps the QP live, and both outputs are whole structures of ours.
+        unsafe { call!(ibv_query_qp(self.handle.raw(), &mut attr, mask, &mut init)) }
+            .map(|()| attr.into())
     }
 
     pub fn state(&self) -> Result<State> {
@@ -211,23 +208,21 @@ impl Qp {
             sys::IBV_WR_RDMA_READ,
         ]
         .map(|opcode| {
-            // SAFETY: The queue pair is live.
+            // SAFETY: The handle keeps the QP live, and the other arguments are plain values.
             unsafe { sys::ibv_query_qp_data_in_order(self.handle.raw(), opcode, 0) == 1 }
         })
     }
 
-    /// Joins a multicast group, which must be left before the queue pair drops.
+    /// Attaches to a multicast group. The QP must be detached before it drops.
     pub fn attach(&self, gid: Gid, lid: u16) -> Result {
-        // SAFETY: The queue pair is live.
-        check("ibv_attach_mcast", unsafe {
-            sys::ibv_attach_mcast(self.handle.raw(), &sys::ibv_gid { raw: gid }, lid)
-        })
+        let gid = sys::ibv_gid { raw: gid };
+        // SAFETY: The handle keeps the QP live, and the GID outlives the call.
+        unsafe { call!(ibv_attach_mcast(self.handle.raw(), &gid, lid)) }
     }
 
     pub fn detach(&self, gid: Gid, lid: u16) -> Result {
-        // SAFETY: The queue pair is live.
-        check("ibv_detach_mcast", unsafe {
-            sys::ibv_detach_mcast(self.handle.raw(), &sys::ibv_gid { raw: gid }, lid)
-        })
+        let gid = sys::ibv_gid { raw: gid };
+        // SAFETY: The handle keeps the QP live, and a group that it is not in is only an error.
+        unsafe { call!(ibv_detach_mcast(self.handle.raw(), &gid, lid)) }
     }
 }

@@ -4,14 +4,14 @@
 
 use crate::{
     error::check_errno,
-    handle::{field, raw_or_null, Handle},
+    handle::{raw_or_null, Handle},
     sys, Access, Memory, MwType, Pd, Result,
 };
 use std::{ffi::c_int, ops::Deref, ptr};
 
 pub use sys::ibv_sge as Sge;
 
-/// A place in a peer's memory.
+/// An address in a peer's memory, with its rkey.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Remote {
     pub addr: u64,
@@ -32,7 +32,7 @@ pub struct Mw(pub(crate) Handle<sys::ibv_mw>);
 ///
 /// `mr` was imported, and is not used again.
 unsafe extern "C" fn unimport_mr(mr: *mut sys::ibv_mr) -> c_int {
-    // SAFETY: By this function's contract.
+    // SAFETY: The caller gives up an imported MR, and this is the verb that releases one.
     unsafe { sys::ibv_unimport_mr(mr) };
     0
 }
@@ -45,47 +45,35 @@ impl Pd {
     /// Registers `memory` so that work requests find its first byte at `iova`.
     pub fn register_at(&self, memory: &Memory, iova: u64, access: Access) -> Result<Mr> {
         let start = memory.pointer(0, 0).cast();
-        // SAFETY: The domain is live and the region is new. `Memory` lends no references, so the
-        // device may write to it, and it is kept for as long as the region.
+        // SAFETY: The PD is live. `Memory` lends no references, so the device may write to it, and
+        // the new MR holds both.
         let handle = unsafe {
             let mr = sys::ibv_reg_mr_iova2(self.0.raw(), start, memory.size(), iova, access.bits());
             Handle::adopt("ibv_reg_mr", mr, sys::ibv_dereg_mr)
         }?;
         Ok(Mr {
-            handle: handle.keeping(self).keeping(memory),
+            handle: handle.with_parent(self).with_parent(memory),
             memory: memory.clone(),
             iova,
         })
     }
 
-    /// Imports a region of the domain that this one was imported from.
+    /// Imports an MR of the PD that this one was imported from.
     pub fn import_mr(&self, original: &Mr) -> Result<Mr> {
         let number = field!(original.handle, handle);
-        // SAFETY: The domain is live and the imported region is new.
-        let handle = unsafe {
-            Handle::adopt(
-                "ibv_import_mr",
-                sys::ibv_import_mr(self.0.raw(), number),
-                unimport_mr,
-            )
-        }?;
+        // SAFETY: The PD is live. The new MR holds it and the original, whose handle it uses.
+        let handle = unsafe { adopt!(ibv_import_mr(self.0.raw(), number), unimport_mr) }?;
         Ok(Mr {
-            handle: handle.keeping(self).keeping(&original.handle),
+            handle: handle.with_parent(self).with_parent(&original.handle),
             memory: original.memory.clone(),
             iova: original.iova,
         })
     }
 
     pub fn alloc_mw(&self, kind: MwType) -> Result<Mw> {
-        // SAFETY: The domain is live and the window is new.
-        let mw = unsafe {
-            Handle::adopt(
-                "ibv_alloc_mw",
-                sys::ibv_alloc_mw(self.0.raw(), kind.0),
-                sys::ibv_dealloc_mw,
-            )
-        }?;
-        Ok(Mw(mw.keeping(self)))
+        // SAFETY: The PD is live, and the new MW holds it as a parent.
+        let mw = unsafe { adopt!(ibv_alloc_mw(self.0.raw(), kind.0), sys::ibv_dealloc_mw) }?;
+        Ok(Mw(mw.with_parent(self)))
     }
 }
 
@@ -94,7 +82,7 @@ impl Mr {
         field!(self.handle, lkey)
     }
 
-    /// A scatter entry, which may lie outside the region.
+    /// An SGE with this MR's lkey. The range is not checked.
     pub fn sge(&self, offset: usize, len: usize) -> Sge {
         let length = len.try_into().expect("an entry is shorter than 4 GiB");
         Sge {
@@ -104,7 +92,7 @@ impl Mr {
         }
     }
 
-    /// How a peer names the byte at `offset`.
+    /// The remote address and rkey of the byte at `offset`.
     pub fn at(&self, offset: usize) -> Remote {
         Remote {
             addr: self.iova.wrapping_add(offset as u64),
@@ -112,14 +100,14 @@ impl Mr {
         }
     }
 
-    /// Deregisters the region, or gives it back if that is refused.
+    /// Deregisters the MR, or returns it if that fails.
     pub fn deregister(self) -> std::result::Result<(), Self> {
         self.handle
             .destroy()
             .map_err(|handle| Self { handle, ..self })
     }
 
-    /// Changes whichever of the region's domain, memory and rights are given.
+    /// Changes whichever of the MR's PD, memory and access flags are given.
     pub fn reregister(
         &mut self,
         pd: Option<&Pd>,
@@ -132,11 +120,11 @@ impl Mr {
         let (start, len) = memory.map_or((ptr::null_mut(), 0), |memory| {
             (memory.pointer(0, 0), memory.size())
         });
-        // After a failure it is not known which ones the region uses, so both old and new stay.
-        self.handle.keep(&(pd.cloned(), memory.cloned()));
+        // After a failure the MR may use either, so it holds both the old and the new.
+        self.handle.add_parent(&(pd.cloned(), memory.cloned()));
         let pd = raw_or_null(pd.map(|pd| &pd.0));
         let access = access.unwrap_or_default().bits() as c_int;
-        // SAFETY: The region is live, and the new domain and memory are kept for as long.
+        // SAFETY: The MR is live and borrowed exclusively, and now holds the new PD and memory.
         let code = unsafe {
             sys::ibv_rereg_mr(
                 self.handle.raw(),
@@ -165,9 +153,9 @@ impl Deref for Mr {
 }
 
 impl Mw {
-    /// Notes the key that a type 2 bind has given the window, as some providers need.
+    /// Stores the rkey that a type 2 bind has given the MW, as some providers need.
     pub fn set_rkey(&self, rkey: u32) {
-        // SAFETY: The window is live, and no other thread uses it.
+        // SAFETY: The handle keeps the MW live, and an MW is never leased to another thread.
         unsafe { (*self.0.raw()).rkey = rkey };
     }
 

@@ -2,12 +2,7 @@
 
 //! Shared receive queues.
 
-use crate::{
-    error::check,
-    handle::{field, Handle},
-    post::post_receives,
-    sys, Cq, Element, Pd, RecvWr, Result, Xrcd,
-};
+use crate::{handle::Handle, post::post_receives, sys, Cq, Element, Pd, RecvWr, Result, Xrcd};
 
 pub use sys::ibv_srq_attr as SrqAttr;
 
@@ -25,18 +20,13 @@ impl Pd {
             },
             ..Default::default()
         };
-        // SAFETY: The domain is live and the queue is new.
-        let srq = unsafe {
-            Handle::adopt(
-                "ibv_create_srq",
-                sys::ibv_create_srq(self.0.raw(), &mut init),
-                sys::ibv_destroy_srq,
-            )
-        }?;
-        Ok(Srq(srq.keeping(self)))
+        let pd = self.0.raw();
+        // SAFETY: The PD is live, `init` is a local, and the new SRQ holds the PD.
+        let srq = unsafe { adopt!(ibv_create_srq(pd, &mut init), sys::ibv_destroy_srq) }?;
+        Ok(Srq(srq.with_parent(self)))
     }
 
-    /// A queue that the targets in `xrcd` deliver to, with completions on `cq`.
+    /// An SRQ that the XRC targets in `xrcd` deliver to, with completions on `cq`.
     pub fn create_xrc_srq(&self, xrcd: &Xrcd, cq: &Cq, max_wr: u32, max_sge: u32) -> Result<Srq> {
         let mut init = sys::ibv_srq_init_attr_ex {
             attr: SrqAttr {
@@ -55,15 +45,9 @@ impl Pd {
             ..Default::default()
         };
         let context = field!(self.0, context);
-        // SAFETY: The context and all that `init` points to are live, and the queue is new.
-        let srq = unsafe {
-            Handle::adopt(
-                "ibv_create_srq_ex",
-                sys::ibv_create_srq_ex(context, &mut init),
-                sys::ibv_destroy_srq,
-            )
-        }?;
-        Ok(Srq(srq.keeping(self).keeping(xrcd).keeping(cq)))
+        // SAFETY: `init` points to the borrowed PD, XRCD and CQ, which the new SRQ then holds.
+        let srq = unsafe { adopt!(ibv_create_srq_ex(context, &mut init), sys::ibv_destroy_srq) }?;
+        Ok(Srq(srq.with_parent(self).with_parent(xrcd).with_parent(cq)))
     }
 }
 
@@ -72,56 +56,44 @@ impl Srq {
         Element::Object(self.0.raw() as usize)
     }
 
-    /// The number by which XRC initiators name this queue.
+    /// The SRQ number, by which XRC initiators address it.
     pub fn number(&self) -> Result<u32> {
         let mut number = 0;
-        // SAFETY: The queue is live and `number` is writable.
-        check("ibv_get_srq_num", unsafe {
-            sys::ibv_get_srq_num(self.0.raw(), &mut number)
-        })
-        .map(|()| number)
+        // SAFETY: The handle keeps the SRQ live, and the output is the local `number`.
+        unsafe { call!(ibv_get_srq_num(self.0.raw(), &mut number)) }.map(|()| number)
     }
 
     pub fn query(&self) -> Result<SrqAttr> {
         let mut attr = SrqAttr::default();
-        // SAFETY: The queue is live and `attr` is writable.
-        check("ibv_query_srq", unsafe {
-            sys::ibv_query_srq(self.0.raw(), &mut attr)
-        })
-        .map(|()| attr)
+        // SAFETY: The handle keeps the SRQ live, and the output is the local `attr`.
+        unsafe { call!(ibv_query_srq(self.0.raw(), &mut attr)) }.map(|()| attr)
     }
 
     pub fn resize(&self, max_wr: u32) -> Result {
-        self.modify(
-            SrqAttr {
-                max_wr,
-                ..SrqAttr::default()
-            },
-            sys::IBV_SRQ_MAX_WR,
-        )
+        let attr = SrqAttr {
+            max_wr,
+            ..SrqAttr::default()
+        };
+        self.modify(attr, sys::IBV_SRQ_MAX_WR)
     }
 
-    /// Asks for one event when fewer than `srq_limit` receives are left.
+    /// Arms the SRQ limit: one event when fewer than `srq_limit` WRs are left.
     pub fn arm(&self, srq_limit: u32) -> Result {
-        self.modify(
-            SrqAttr {
-                srq_limit,
-                ..SrqAttr::default()
-            },
-            sys::IBV_SRQ_LIMIT,
-        )
+        let attr = SrqAttr {
+            srq_limit,
+            ..SrqAttr::default()
+        };
+        self.modify(attr, sys::IBV_SRQ_LIMIT)
     }
 
     fn modify(&self, mut attr: SrqAttr, mask: u32) -> Result {
-        // SAFETY: The queue is live and `attr` is writable.
-        check("ibv_modify_srq", unsafe {
-            sys::ibv_modify_srq(self.0.raw(), &mut attr, mask as i32)
-        })
+        // SAFETY: The handle keeps the SRQ live, and `attr` is our own copy for the verb to update.
+        unsafe { call!(ibv_modify_srq(self.0.raw(), &mut attr, mask as i32)) }
     }
 
     pub fn post_recv(&self, requests: &[RecvWr]) -> Result {
         post_receives("ibv_post_srq_recv", requests, |first, bad| {
-            // SAFETY: The queue is live, and `post_receives` passes a valid list.
+            // SAFETY: The handle keeps the SRQ live, and `post_receives` links a valid list.
             unsafe { sys::ibv_post_srq_recv(self.0.raw(), first, bad) }
         })
     }

@@ -4,7 +4,7 @@
 
 use crate::{sys, Access, Ah, Mr, Mw, Opcode, Remote, SendFlags, SendOps, Sge};
 
-/// A range of a region that a window opens.
+/// The range of an MR that an MW is bound to, and the access that it grants.
 #[derive(Clone, Copy)]
 pub struct Binding<'a> {
     pub mr: &'a Mr,
@@ -24,7 +24,7 @@ impl From<Binding<'_>> for sys::ibv_mw_bind_info {
     }
 }
 
-/// What a send request does. Immediates are in host order.
+/// The opcode and operands of a send WR. Immediate data is in host order.
 #[derive(Clone, Copy)]
 pub enum Op<'a> {
     Send,
@@ -56,59 +56,49 @@ pub enum Op<'a> {
 }
 
 impl Op<'_> {
-    /// The request's opcode, its `ibv_wr_*` flag, and its completion's opcode.
-    pub(crate) fn codes(&self) -> (u32, SendOps, Opcode) {
+    /// The WR's opcode, and the flag that a QP needs to post it through `ibv_wr_*`.
+    pub(crate) fn codes(&self) -> (u32, SendOps) {
         match self {
-            Self::Send => (sys::IBV_WR_SEND, SendOps::SEND, Opcode::SEND),
-            Self::SendImm(_) => (
-                sys::IBV_WR_SEND_WITH_IMM,
-                SendOps::SEND_WITH_IMM,
-                Opcode::SEND,
-            ),
-            Self::SendInv(_) => (
-                sys::IBV_WR_SEND_WITH_INV,
-                SendOps::SEND_WITH_INV,
-                Opcode::SEND,
-            ),
-            Self::Write(_) => (
-                sys::IBV_WR_RDMA_WRITE,
-                SendOps::RDMA_WRITE,
-                Opcode::RDMA_WRITE,
-            ),
+            Self::Send => (sys::IBV_WR_SEND, SendOps::SEND),
+            Self::SendImm(_) => (sys::IBV_WR_SEND_WITH_IMM, SendOps::SEND_WITH_IMM),
+            Self::SendInv(_) => (sys::IBV_WR_SEND_WITH_INV, SendOps::SEND_WITH_INV),
+            Self::Write(_) => (sys::IBV_WR_RDMA_WRITE, SendOps::RDMA_WRITE),
             Self::WriteImm(..) => (
                 sys::IBV_WR_RDMA_WRITE_WITH_IMM,
                 SendOps::RDMA_WRITE_WITH_IMM,
-                Opcode::RDMA_WRITE,
             ),
-            Self::Read(_) => (sys::IBV_WR_RDMA_READ, SendOps::RDMA_READ, Opcode::RDMA_READ),
-            Self::CompareSwap { .. } => (
-                sys::IBV_WR_ATOMIC_CMP_AND_SWP,
-                SendOps::ATOMIC_CMP_AND_SWP,
-                Opcode::COMP_SWAP,
-            ),
+            Self::Read(_) => (sys::IBV_WR_RDMA_READ, SendOps::RDMA_READ),
+            Self::CompareSwap { .. } => {
+                (sys::IBV_WR_ATOMIC_CMP_AND_SWP, SendOps::ATOMIC_CMP_AND_SWP)
+            }
             Self::FetchAdd(..) => (
                 sys::IBV_WR_ATOMIC_FETCH_AND_ADD,
                 SendOps::ATOMIC_FETCH_AND_ADD,
-                Opcode::FETCH_ADD,
             ),
-            Self::LocalInv(_) => (sys::IBV_WR_LOCAL_INV, SendOps::LOCAL_INV, Opcode::LOCAL_INV),
-            Self::Bind { .. } => (sys::IBV_WR_BIND_MW, SendOps::BIND_MW, Opcode::BIND_MW),
-            Self::AtomicWrite(..) => (
-                sys::IBV_WR_ATOMIC_WRITE,
-                SendOps::ATOMIC_WRITE,
-                Opcode::ATOMIC_WRITE,
-            ),
-            Self::Flush { .. } => (sys::IBV_WR_FLUSH, SendOps::FLUSH, Opcode::FLUSH),
+            Self::LocalInv(_) => (sys::IBV_WR_LOCAL_INV, SendOps::LOCAL_INV),
+            Self::Bind { .. } => (sys::IBV_WR_BIND_MW, SendOps::BIND_MW),
+            Self::AtomicWrite(..) => (sys::IBV_WR_ATOMIC_WRITE, SendOps::ATOMIC_WRITE),
+            Self::Flush { .. } => (sys::IBV_WR_FLUSH, SendOps::FLUSH),
         }
     }
 
     /// The opcode of this operation's completion at the requester.
     pub fn completes_as(&self) -> Opcode {
-        self.codes().2
+        match self {
+            Self::Send | Self::SendImm(_) | Self::SendInv(_) => Opcode::SEND,
+            Self::Write(_) | Self::WriteImm(..) => Opcode::RDMA_WRITE,
+            Self::Read(_) => Opcode::RDMA_READ,
+            Self::CompareSwap { .. } => Opcode::COMP_SWAP,
+            Self::FetchAdd(..) => Opcode::FETCH_ADD,
+            Self::LocalInv(_) => Opcode::LOCAL_INV,
+            Self::Bind { .. } => Opcode::BIND_MW,
+            Self::AtomicWrite(..) => Opcode::ATOMIC_WRITE,
+            Self::Flush { .. } => Opcode::FLUSH,
+        }
     }
 }
 
-/// A send request's local bytes.
+/// The local buffers of a send WR.
 #[derive(Clone)]
 pub enum Data<'a> {
     Registered(Vec<Sge>),
@@ -128,7 +118,7 @@ impl From<Vec<Sge>> for Data<'_> {
     }
 }
 
-/// What a transport needs, beyond the connection, to find the receiver.
+/// What a send WR needs besides its QP to reach the receiver: an SRQ on XRC, an AH on UD.
 #[derive(Clone, Default)]
 pub enum Destination {
     #[default]

@@ -10,23 +10,21 @@ use ferro_verbs::{
 
 const BYTES: usize = 4096;
 
-/// Two QPs of this node, and how they are going to be connected.
-struct Bench {
+/// Two QPs of this node, and the attributes with which they will be connected.
+struct QpPair {
     pd: Pd,
     cq: Cq,
-    region: Mr,
+    mr: Mr,
     qps: [Qp; 2],
     attrs: [QpAttr; 2],
     peer_state: State,
 }
 
-impl Bench {
+impl QpPair {
     fn new(context: &Context) -> Result<Self> {
         let (pd, cq) = (context.alloc_pd()?, context.create_cq(8)?);
-        let region = pd.register(
-            &Memory::new(BYTES)?,
-            Access::LOCAL_WRITE | Access::REMOTE_WRITE,
-        )?;
+        let access = Access::LOCAL_WRITE | Access::REMOTE_WRITE;
+        let mr = pd.register(&Memory::new(BYTES)?, access)?;
         let new_qp = || pd.create_qp(QpInit::new(QpType::RC, &cq, 2));
         let (qps, path) = ([new_qp()?, new_qp()?], context.address(1)?.loopback());
         let attrs = [1, 0].map(|peer| QpAttr {
@@ -37,7 +35,7 @@ impl Bench {
         Ok(Self {
             pd,
             cq,
-            region,
+            mr,
             qps,
             attrs,
             peer_state: State::RTS,
@@ -53,18 +51,18 @@ impl Bench {
         Ok(self.qps[1].bring_up(self.attrs[1], self.peer_state)?)
     }
 
-    /// Connects, and carries out a request, for which the peer may have a receive.
-    fn perform(&self, op: Op<'_>, sge: Sge, room: Option<usize>) -> Result<()> {
+    /// Connects, posts a receive of `recv_bytes` at the peer if given, and runs one send WR.
+    fn post_and_wait(&self, op: Op<'_>, sge: Sge, recv_bytes: Option<usize>) -> Result<()> {
         self.connect()?;
-        if let Some(bytes) = room {
-            self.qps[1].post_recv(&[RecvWr::new(0, self.region.sge(0, bytes))])?;
+        if let Some(bytes) = recv_bytes {
+            self.qps[1].post_recv(&[RecvWr::new(0, self.mr.sge(0, bytes))])?;
         }
         self.post(op, sge)?;
-        self.complete()
+        self.wait_for_send()
     }
 
     /// Waits for the requester's next completion.
-    fn complete(&self) -> Result<()> {
+    fn wait_for_send(&self) -> Result<()> {
         loop {
             if let Some(wc) = self
                 .cq
@@ -78,90 +76,84 @@ impl Bench {
     }
 
     fn write_to(&self, target: Remote) -> Result<()> {
-        self.perform(Op::Write(target), self.region.sge(0, BYTES), None)
+        self.post_and_wait(Op::Write(target), self.mr.sge(0, BYTES), None)
     }
 
     fn write_after(&mut self, change: fn(&mut Self)) -> Result<()> {
         change(self);
-        self.write_to(self.region.at(0))
+        self.write_to(self.mr.at(0))
     }
 }
 
-type Mistake = fn(&mut Bench) -> Result<()>;
+type Mistake = fn(&mut QpPair) -> Result<()>;
 
 const MISTAKES: &[(&str, Mistake)] = &[
-    ("rkey", |b| {
-        b.write_to(Remote {
+    ("rkey", |p| {
+        p.write_to(Remote {
             rkey: 0x1234,
-            ..b.region.at(0)
+            ..p.mr.at(0)
         })
     }),
-    ("range", |b| b.write_to(b.region.at(16))),
-    ("lkey", |b| {
-        b.perform(
-            Op::Send,
-            Sge {
-                lkey: 0x1234,
-                ..b.region.sge(0, 8)
-            },
-            Some(8),
-        )
+    ("range", |p| p.write_to(p.mr.at(16))),
+    ("lkey", |p| {
+        let sge = Sge {
+            lkey: 0x1234,
+            ..p.mr.sge(0, 8)
+        };
+        p.post_and_wait(Op::Send, sge, Some(8))
     }),
-    ("region-access", |b| {
-        b.perform(Op::Read(b.region.at(0)), b.region.sge(0, 8), None)
+    ("region-access", |p| {
+        p.post_and_wait(Op::Read(p.mr.at(0)), p.mr.sge(0, 8), None)
     }),
-    ("qp-access", |b| {
-        b.write_after(|b| b.attrs[1].access = Access::REMOTE_READ)
+    ("qp-access", |p| {
+        p.write_after(|p| p.attrs[1].access = Access::REMOTE_READ)
     }),
-    ("lid", |b| b.write_after(|b| b.attrs[0].ah_attr.dlid = 99)),
-    ("qp-number", |b| {
-        b.write_after(|b| b.attrs[0].dest_qp_num = 0xbad)
+    ("lid", |p| p.write_after(|p| p.attrs[0].ah_attr.dlid = 99)),
+    ("qp-number", |p| {
+        p.write_after(|p| p.attrs[0].dest_qp_num = 0xbad)
     }),
-    ("psn", |b| {
-        b.write_after(|b| (b.attrs[0].sq_psn, b.attrs[1].rq_psn) = (0x20, 0x10))
+    ("psn", |p| {
+        p.write_after(|p| (p.attrs[0].sq_psn, p.attrs[1].rq_psn) = (0x20, 0x10))
     }),
-    ("mtu", |b| b.write_after(|b| b.attrs[1].path_mtu += 1)),
-    ("peer-state", |b| {
-        b.write_after(|b| b.peer_state = State::INIT)
+    ("mtu", |p| p.write_after(|p| p.attrs[1].path_mtu += 1)),
+    ("peer-state", |p| {
+        p.write_after(|p| p.peer_state = State::INIT)
     }),
-    ("no-receive", |b| {
-        b.perform(Op::Send, b.region.sge(0, 8), None)
+    ("no-receive", |p| {
+        p.post_and_wait(Op::Send, p.mr.sge(0, 8), None)
     }),
-    ("short-receive", |b| {
-        b.perform(Op::Send, b.region.sge(0, 64), Some(8))
+    ("short-receive", |p| {
+        p.post_and_wait(Op::Send, p.mr.sge(0, 64), Some(8))
     }),
-    ("mask", |b| {
+    ("mask", |p| {
         let mask = Mask::required(QpType::RC, State::INIT) - Mask::PKEY_INDEX;
-        Ok(b.qps[0].modify(b.attrs[0].to(State::INIT), mask)?)
+        Ok(p.qps[0].modify(p.attrs[0].to(State::INIT), mask)?)
     }),
-    ("rnr-timer", |b| {
-        b.write_after(|b| b.attrs[0].min_rnr_timer = 200)
+    ("rnr-timer", |p| {
+        p.write_after(|p| p.attrs[0].min_rnr_timer = 200)
     }),
-    ("read-depth", |b| {
-        b.attrs[1].max_dest_rd_atomic = 1;
-        let rights = Access::LOCAL_WRITE | Access::REMOTE_READ;
-        b.region = b.pd.register(&b.region, rights)?;
-        b.connect()?;
-        let read = SendWr::new(
-            Op::Read(b.region.at(0)),
-            b.region.sge(8, 8),
-            &Destination::Connected,
-        );
-        b.qps[0].post_send(&[read.clone(), read])?;
-        b.complete().and_then(|()| b.complete())
+    ("read-depth", |p| {
+        p.attrs[1].max_dest_rd_atomic = 1;
+        let access = Access::LOCAL_WRITE | Access::REMOTE_READ;
+        p.mr = p.pd.register(&p.mr, access)?;
+        p.connect()?;
+        let (op, sge) = (Op::Read(p.mr.at(0)), p.mr.sge(8, 8));
+        let read = SendWr::new(op, sge, &Destination::Connected);
+        p.qps[0].post_send(&[read.clone(), read])?;
+        p.wait_for_send().and_then(|()| p.wait_for_send())
     }),
-    ("early-send", |b| b.post(Op::Send, b.region.sge(0, 8))),
-    ("local-write", |b| {
-        Ok(b.pd.register(&b.region, Access::REMOTE_WRITE).map(drop)?)
+    ("early-send", |p| p.post(Op::Send, p.mr.sge(0, 8))),
+    ("local-write", |p| {
+        Ok(p.pd.register(&p.mr, Access::REMOTE_WRITE).map(drop)?)
     }),
-    ("depth", |b| {
-        Ok(b.pd
-            .create_qp(QpInit::new(QpType::RC, &b.cq, 1 << 20))
+    ("depth", |p| {
+        Ok(p.pd
+            .create_qp(QpInit::new(QpType::RC, &p.cq, 1 << 20))
             .map(drop)?)
     }),
-    ("full-queue", |b| {
-        b.qps[0].bring_up(b.attrs[0], State::INIT)?;
-        Ok(b.qps[0].post_recv(&vec![RecvWr::new(0, b.region.sge(0, 8)); 1000])?)
+    ("full-queue", |p| {
+        p.qps[0].bring_up(p.attrs[0], State::INIT)?;
+        Ok(p.qps[0].post_recv(&vec![RecvWr::new(0, p.mr.sge(0, 8)); 1000])?)
     }),
 ];
 
@@ -174,8 +166,8 @@ fn main() -> Result<()> {
     let context = Context::open(None)?;
     for (name, make) in MISTAKES {
         if wanted.is_empty() || wanted.iter().any(|wanted| wanted == name) {
-            match make(&mut Bench::new(&context)?) {
-                Ok(()) => bail!("the mistake {name} went unpunished"),
+            match make(&mut QpPair::new(&context)?) {
+                Ok(()) => bail!("the mistake {name} caused no error"),
                 Err(error) => println!("{name}: {error}"),
             }
         }

@@ -2,10 +2,11 @@
 
 //! Counts to a total with fetch-and-add, exactly, whatever happens to the connection.
 //!
-//! After a failure nobody knows whether the requests under way were carried out, so the program
-//! connects again and reads the counter before it goes on.
+//! After a failure it is unknown whether the outstanding WRs were executed, so the program
+//! reconnects and reads the counter before it continues.
 
-use anyhow::{bail, ensure, Context as _, Result};
+use anyhow::{ensure, Context as _, Result};
+use clap::Parser;
 use ferro_verbs::{
     Access, Context, Cq, Destination, Mask, Memory, Migration, Op, PortState, Qp, QpAttr, QpInit,
     QpType, SendWr, State, Status,
@@ -15,18 +16,27 @@ use std::{
     time::{Duration, Instant},
 };
 
+/// Counts with fetch-and-add over a loopback connection, reconnecting after each failure.
+#[derive(Parser)]
+#[command(name = "reconnect")]
+struct Args {
+    /// Arm path migration to port 2
+    #[arg(long)]
+    alternate: bool,
+}
+
 const TOTAL: u64 = 400;
 const BATCH: u64 = 8;
-/// Eight tries of 67 ms.
+/// An ACK timeout of 67 ms, and with `RETRIES` eight tries.
 const TIMEOUT: u8 = 14;
 const RETRIES: u8 = 7;
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIME_LIMIT: Duration = Duration::from_secs(120);
 
 /// Connects two QPs of this node through port 1, with an alternate path through port 2 if asked.
 fn connect(context: &Context, qps: &[Qp; 2], alternate: bool) -> Result<()> {
     let start = Instant::now();
     while PortState(context.port(1)?.state) != PortState::ACTIVE {
-        ensure!(start.elapsed() < PATIENCE, "port 1 did not come back");
+        ensure!(start.elapsed() < TIME_LIMIT, "port 1 did not come back");
         thread::sleep(Duration::from_millis(10));
     }
     for (qp, peer) in qps.iter().zip(qps.iter().rev()) {
@@ -51,14 +61,14 @@ fn connect(context: &Context, qps: &[Qp; 2], alternate: bool) -> Result<()> {
 }
 
 /// Posts a request `count` times and waits for them all. False if the connection has failed.
-fn perform(qp: &Qp, cq: &Cq, request: &SendWr<'_>, count: u64) -> Result<bool> {
+fn post_and_wait(qp: &Qp, cq: &Cq, request: &SendWr<'_>, count: u64) -> Result<bool> {
     let (mut progress, mut failures) = (Instant::now(), Vec::new());
     qp.post_send(&vec![request.clone(); count as usize])?;
     for _ in 0..count {
         let completion = loop {
             match cq.poll()? {
                 Some(completion) => break completion,
-                None => ensure!(progress.elapsed() < PATIENCE, "the device has stopped"),
+                None => ensure!(progress.elapsed() < TIME_LIMIT, "the device has stopped"),
             }
         };
         match completion.status {
@@ -80,15 +90,11 @@ fn perform(qp: &Qp, cq: &Cq, request: &SendWr<'_>, count: u64) -> Result<bool> {
 }
 
 fn main() -> Result<()> {
-    let alternate = match Vec::from_iter(std::env::args().skip(1)).join(" ").as_str() {
-        "" => false,
-        "--alternate" => true,
-        _ => bail!("usage: reconnect [--alternate]"),
-    };
+    let Args { alternate } = Args::parse();
     let context = Context::open(None)?;
     let (pd, cq) = (context.alloc_pd()?, context.create_cq(BATCH as u32)?);
-    let rights = Access::LOCAL_WRITE | Access::REMOTE_READ | Access::REMOTE_ATOMIC;
-    let counter = pd.register(&Memory::new(8)?, rights)?;
+    let access = Access::LOCAL_WRITE | Access::REMOTE_READ | Access::REMOTE_ATOMIC;
+    let counter = pd.register(&Memory::new(8)?, access)?;
     let answer = pd.register(&Memory::new(8)?, Access::LOCAL_WRITE)?;
     let new_qp = || pd.create_qp(QpInit::new(QpType::RC, &cq, BATCH as u32));
     let qps = [new_qp()?, new_qp()?];
@@ -102,11 +108,11 @@ fn main() -> Result<()> {
     while done < TOTAL {
         connect(&context, &qps, alternate)?;
         connections += 1;
-        if !perform(&qps[0], &cq, &read, 1)? {
+        if !post_and_wait(&qps[0], &cq, &read, 1)? {
             continue;
         }
         done = answer.read_u64(0);
-        while done < TOTAL && perform(&qps[0], &cq, &add, BATCH.min(TOTAL - done))? {
+        while done < TOTAL && post_and_wait(&qps[0], &cq, &add, BATCH.min(TOTAL - done))? {
             done = TOTAL.min(done + BATCH);
         }
     }

@@ -20,33 +20,27 @@ fn main() -> Result<()> {
     };
     let context = Context::open(None)?;
     let (pd, cq) = (context.alloc_pd()?, context.create_cq(1)?);
-    let outbox = pd.register(&Memory::new(BYTES)?, Access::empty())?;
-    let rights = Access::LOCAL_WRITE | Access::REMOTE_WRITE | ordering;
-    let inbox = pd.register(&Memory::new(BYTES)?, rights)?;
+    let send_mr = pd.register(&Memory::new(BYTES)?, Access::empty())?;
+    let access = Access::LOCAL_WRITE | Access::REMOTE_WRITE | ordering;
+    let recv_mr = pd.register(&Memory::new(BYTES)?, access)?;
     let qp = pd.create_qp(QpInit::new(QpType::RC, &cq, 1))?;
-    qp.bring_up(
-        QpAttr::towards(context.address(1)?.loopback(), qp.number()),
-        State::RTS,
-    )?;
+    let attr = QpAttr::towards(context.address(1)?.loopback(), qp.number());
+    qp.bring_up(attr, State::RTS)?;
 
     let mut stale = 0;
     for round in 1..=ROUNDS {
-        outbox.write(0, &[round; BYTES]);
-        let write = Op::Write(inbox.at(0));
-        qp.post_send(&[SendWr::new(
-            write,
-            outbox.sge(0, BYTES),
-            &Destination::Connected,
-        )])?;
+        send_mr.write(0, &[round; BYTES]);
+        let (write, sge) = (Op::Write(recv_mr.at(0)), send_mr.sge(0, BYTES));
+        qp.post_send(&[SendWr::new(write, sge, &Destination::Connected)])?;
 
-        // The flag says that the message has come. Only an ordinary region keeps that promise.
+        // Poll the last byte. Only without relaxed ordering does it imply the rest.
         let mut completion = None;
-        while inbox.watch(BYTES - 1) != round && completion.is_none() {
+        while recv_mr.watch(BYTES - 1) != round && completion.is_none() {
             completion = cq.poll()?;
         }
-        stale += u32::from(inbox.to_vec() != [round; BYTES]);
+        stale += u32::from(recv_mr.to_vec() != [round; BYTES]);
 
-        // A completion keeps it in any region.
+        // The completion implies all the data, in any MR.
         while completion.is_none() {
             completion = cq.poll()?;
         }
@@ -56,7 +50,7 @@ fn main() -> Result<()> {
             "the write ended with {status:?}"
         );
         ensure!(
-            inbox.to_vec() == [round; BYTES],
+            recv_mr.to_vec() == [round; BYTES],
             "data is missing after its completion"
         );
     }

@@ -3,35 +3,20 @@
 //! Connects an XRC initiator and target with the masks that an RC program would use.
 
 use anyhow::{ensure, Context as _, Result};
+use clap::Parser;
 use ferro_verbs::{Context, Mask, Qp, QpAttr, QpInit, QpType, State};
-use lexopt::prelude::*;
-use std::{
-    ffi::OsString,
-    process::{self, Command},
-};
+use std::{ffi::OsString, process::Command};
 
-const USAGE: &str = "\
-Usage: xrc_mask [--device NAME] [-- COMMAND...]
-
-Modifies XRC queue pairs with full RC-style masks, and prints each mask as it was sent.
-COMMAND, such as `rdma res show qp -dd`, runs while the queue pairs are alive.";
-
-/// The device and the command.
-fn arguments() -> Result<(Option<String>, Vec<OsString>)> {
-    let (mut device, mut command) = (None, Vec::new());
-    let mut parser = lexopt::Parser::from_env();
-    while let Some(argument) = parser.next()? {
-        match argument {
-            Short('d') | Long("device") => device = Some(parser.value()?.string()?),
-            Short('h') | Long("help") => {
-                println!("{USAGE}");
-                process::exit(0);
-            }
-            Value(program) => command = [program].into_iter().chain(parser.raw_args()?).collect(),
-            _ => return Err(argument.unexpected().into()),
-        }
-    }
-    Ok((device, command))
+/// Modifies XRC QPs with full RC-style masks, and prints each mask as it was sent.
+#[derive(Parser)]
+#[command(name = "xrc_mask", args_override_self = true)]
+struct Args {
+    /// The RDMA device [default: the first]
+    #[arg(short, long)]
+    device: Option<String>,
+    /// A command to run while the QPs exist, such as `rdma res show qp -dd`
+    #[arg(trailing_var_arg = true)]
+    command: Vec<OsString>,
 }
 
 /// Takes `qp` through `states`, and reports the last call.
@@ -53,7 +38,7 @@ fn bring_up(role: &str, qp: &Qp, attr: QpAttr, states: &[State]) -> Result<()> {
 }
 
 fn main() -> Result<()> {
-    let (device, command) = arguments()?;
+    let Args { device, command } = Args::parse();
     let context = Context::open(device.as_deref())?;
     let path = context.address(1)?.loopback();
     let cq = context.create_cq(1)?;
@@ -63,18 +48,10 @@ fn main() -> Result<()> {
         .create_qp(QpInit::new(QpType::XRC_SEND, &cq, 1))?;
 
     let states = [State::INIT, State::RTR, State::RTS];
-    bring_up(
-        "initiator",
-        &initiator,
-        QpAttr::towards(path, target.number()),
-        &states[..2],
-    )?;
-    bring_up(
-        "target",
-        &target,
-        QpAttr::towards(path, initiator.number()),
-        &states,
-    )?;
+    let [to_target, to_initiator] =
+        [&target, &initiator].map(|qp| QpAttr::towards(path, qp.number()));
+    bring_up("initiator", &initiator, to_target, &states[..2])?;
+    bring_up("target", &target, to_initiator, &states)?;
 
     if let [program, arguments @ ..] = &command[..] {
         let status = Command::new(program)

@@ -36,8 +36,8 @@ use crate::runner::Test;
 /// What every area uses.
 mod prelude {
     pub(crate) use crate::{
-        link::*,
-        rig::*,
+        device::*,
+        pair::*,
         runner::{tests, Result},
     };
     pub use ferro_verbs::{errno::*, *};

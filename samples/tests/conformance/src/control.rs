@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Causes that verbs cannot produce, through Ferro's files in debugfs and sysfs.
+//! Link and device faults, injected through Ferro's files in debugfs and sysfs.
 
 use crate::{
-    rig::{eventually, Rig},
+    device::{wait_for, Device},
     runner::Result,
 };
 use ferro_verbs::{Context, PortState};
@@ -31,13 +31,13 @@ fn write(path: &Path, text: &str) -> Result {
 
 pub fn await_port(context: &Context, port: u8, state: PortState) {
     let reached = || context.port(port).is_ok_and(|attr| attr.state == state.0);
-    eventually("the port's state", || reached().then_some(()));
+    wait_for("the port's state", || reached().then_some(()));
 }
 
 impl Control {
-    pub fn of(rig: &Rig) -> Result<Self> {
-        rig.require_ferro()?;
-        let function = fs::read_link(rig.context.sysfs().join("device"))?;
+    pub fn of(dev: &Device) -> Result<Self> {
+        dev.require_ferro()?;
+        let function = fs::read_link(dev.context.sysfs().join("device"))?;
         let pci_address = function
             .file_name()
             .unwrap_or_default()
@@ -45,7 +45,7 @@ impl Control {
             .into_owned();
         let debugfs = format!("/sys/kernel/debug/ferro-{pci_address}").into();
         Ok(Self {
-            context: rig.context.clone(),
+            context: dev.context.clone(),
             pci_address,
             debugfs,
         })
@@ -61,12 +61,12 @@ impl Control {
         Ok(outage)
     }
 
-    /// Resets the device behind its users' backs.
+    /// Resets the device without telling its users.
     pub fn reset(&self) -> Result {
         write(&self.debugfs.join("reset"), "1")
     }
 
-    /// Has the driver let go of the device and probe it afresh, and returns its new name.
+    /// Unbinds and rebinds the driver, and returns the device's new name.
     pub fn rebind(self) -> Result<String> {
         let driver = Path::new("/sys/bus/pci/drivers/ferro");
         write(&driver.join("unbind"), &self.pci_address)?;

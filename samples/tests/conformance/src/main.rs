@@ -4,69 +4,40 @@
 
 mod areas;
 mod control;
-mod link;
-mod rig;
+mod device;
+mod pair;
 mod runner;
 
+use clap::Parser;
 use ferro_verbs::Context;
-use lexopt::prelude::*;
 use runner::{FATAL_AREA, SLOW_AREA};
-use std::{
-    num::NonZeroU16,
-    process::{self, ExitCode},
-    sync::atomic::Ordering,
-};
+use std::{num::NonZeroU16, process::ExitCode, sync::atomic::Ordering};
 
-const USAGE: &str = "\
-Usage: ferro-conformance [--device NAME] [--deadline SECONDS] [--all | --list] [FILTER...]
-
-Tests an RDMA device through libibverbs, and reports in TAP.
-
-  -d, --device NAME   the device to test (default: the first)
-  --deadline SECONDS  how long to wait for a completion or an event (default: 30)
-  -a, --all           also run the tests that otherwise need a FILTER: capacity::, which is slow,
-                      and fatal::, which resets the device under every other user, OpenSM included
-  -l, --list          print the tests' names instead of running them
-  FILTER              run only the tests whose names contain one of these";
-
-#[derive(Default)]
+/// Tests an RDMA device through libibverbs, and reports in TAP.
+#[derive(Parser)]
+#[command(args_override_self = true)]
 struct Args {
+    /// The device to test [default: the first]
+    #[arg(short, long, value_name = "NAME")]
     device: Option<String>,
+    /// How long to wait for a completion or an event
+    #[arg(long, value_name = "SECONDS", default_value = "30")]
+    deadline: NonZeroU16,
+    /// Also run the tests that otherwise need a FILTER: capacity::, which is slow, and fatal::,
+    /// which resets the device under every other user, OpenSM included
+    #[arg(short, long)]
     all: bool,
+    /// Print the tests' names instead of running them
+    #[arg(short, long)]
     list: bool,
+    /// Run only the tests whose names contain one of these
+    #[arg(value_name = "FILTER")]
     filters: Vec<String>,
 }
 
-impl Args {
-    fn parse() -> Result<Self, lexopt::Error> {
-        let mut args = Self::default();
-        let mut parser = lexopt::Parser::from_env();
-        while let Some(argument) = parser.next()? {
-            match argument {
-                Short('d') | Long("device") => args.device = Some(parser.value()?.string()?),
-                Long("deadline") => {
-                    let seconds: NonZeroU16 = parser.value()?.parse()?;
-                    rig::DEADLINE_SECONDS.store(seconds.get().into(), Ordering::Relaxed);
-                }
-                Short('a') | Long("all") => args.all = true,
-                Short('l') | Long("list") => args.list = true,
-                Short('h') | Long("help") => {
-                    println!("{USAGE}");
-                    process::exit(0);
-                }
-                Value(filter) => args.filters.push(filter.string()?),
-                _ => return Err(argument.unexpected()),
-            }
-        }
-        Ok(args)
-    }
-}
-
 fn main() -> ExitCode {
-    let args = Args::parse().unwrap_or_else(|error| {
-        eprintln!("{error}\n\n{USAGE}");
-        process::exit(2);
-    });
+    let args = Args::parse();
+    device::DEADLINE_SECONDS.store(args.deadline.get().into(), Ordering::Relaxed);
     let mut tests = areas::all();
     let matches_none = |filter: &&String| !tests.iter().any(|test| test.name.contains(*filter));
     if let Some(filter) = args.filters.iter().find(matches_none) {

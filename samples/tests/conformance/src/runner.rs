@@ -2,7 +2,7 @@
 
 //! Runs each test in a process of its own, and prints TAP.
 
-use crate::rig::{deadline, Rig};
+use crate::device::{deadline, Device};
 use ferro_verbs::{process::Child, QpType};
 use std::{
     fmt::Display,
@@ -12,13 +12,13 @@ use std::{
 
 /// The area whose tests take minutes.
 pub const SLOW_AREA: &str = "capacity::";
-/// The area whose tests take the device from its other users.
+/// The area whose tests reset the device under its other users.
 pub const FATAL_AREA: &str = "fatal::";
 /// A test that takes longer than this gets its time printed.
 const SLOW: Duration = Duration::from_secs(2);
 const SKIPPED: u8 = 77;
 
-/// Why a test ended early. Any error converts, and remembers where its `?` stands.
+/// Why a test ended early. Any error converts to a failure that names the line of its `?`.
 #[derive(Debug)]
 pub enum Stop {
     Skip(String),
@@ -37,7 +37,7 @@ pub type Result<T = ()> = std::result::Result<T, Stop>;
 pub struct Test {
     pub name: String,
     pub kind: QpType,
-    pub body: fn(&Rig) -> Result,
+    pub body: fn(&Device) -> Result,
 }
 
 impl Test {
@@ -51,7 +51,12 @@ impl Test {
     }
 
     /// One test for each of `kinds`, named after it; without any, one test on RC.
-    pub fn on(kinds: &[QpType], module: &str, name: &str, body: fn(&Rig) -> Result) -> Vec<Self> {
+    pub fn on(
+        kinds: &[QpType],
+        module: &str,
+        name: &str,
+        body: fn(&Device) -> Result,
+    ) -> Vec<Self> {
         let area = module.rsplit("::").next().unwrap_or(module);
         let test = |kind, suffix: &str| Self {
             name: format!("{area}::{name}{suffix}"),
@@ -132,7 +137,7 @@ pub fn run(device: &str, tests: &[Test]) -> bool {
     let (mut failed, mut skipped) = (0, 0);
     for (number, test) in (1..).zip(tests) {
         let start = Instant::now();
-        let child = spawn(|| (test.body)(&Rig::open(device, test.kind)?));
+        let child = spawn(|| (test.body)(&Device::open(device, test.kind)?));
         let name = &test.name;
         match child
             .map_err(Stop::from)

@@ -16,12 +16,12 @@ use std::{
 };
 
 const DEPTH: u32 = 4;
-const PATIENCE: Duration = Duration::from_secs(120);
-/// Empty polls between looks at the socket: so many that only a stall costs a system call.
-const STALLED: u32 = 1 << 23;
+const TIME_LIMIT: Duration = Duration::from_secs(120);
+/// Empty polls between checks that the peer is alive; only a stall costs a system call.
+const POLLS_PER_CHECK: u32 = 1 << 23;
 
 /// Accepts one client, or connects to `server` as soon as that listens.
-pub fn meet(server: Option<&str>, port: u16) -> Result<TcpStream> {
+pub fn tcp_connect(server: Option<&str>, port: u16) -> Result<TcpStream> {
     let Some(server) = server else {
         let listener = TcpListener::bind((Ipv4Addr::UNSPECIFIED, port))
             .with_context(|| format!("cannot listen on port {port}"))?;
@@ -36,7 +36,7 @@ pub fn meet(server: Option<&str>, port: u16) -> Result<TcpStream> {
             )
         };
         match TcpStream::connect((server, port)) {
-            Err(error) if not_yet(&error) && start.elapsed() < PATIENCE => {
+            Err(error) if not_yet(&error) && start.elapsed() < TIME_LIMIT => {
                 thread::sleep(Duration::from_millis(100))
             }
             result => {
@@ -47,8 +47,8 @@ pub fn meet(server: Option<&str>, port: u16) -> Result<TcpStream> {
     }
 }
 
-/// Sends a line and returns the peer's. Neither end runs more than a line ahead of the other.
-fn trade(mut socket: &TcpStream, line: &str) -> Result<String> {
+/// Sends a line and returns the peer's.
+fn exchange_line(mut socket: &TcpStream, line: &str) -> Result<String> {
     socket.write_all(format!("{line}\n").as_bytes())?;
     let mut reply = String::new();
     // Without read-ahead, which would swallow the next line.
@@ -59,8 +59,8 @@ fn trade(mut socket: &TcpStream, line: &str) -> Result<String> {
         .to_owned())
 }
 
-fn trade_numbers<const N: usize>(socket: &TcpStream, own: [u128; N]) -> Result<[u128; N]> {
-    let reply = trade(socket, &own.map(|number| number.to_string()).join(" "))?;
+fn exchange_numbers<const N: usize>(socket: &TcpStream, own: [u128; N]) -> Result<[u128; N]> {
+    let reply = exchange_line(socket, &own.map(|number| number.to_string()).join(" "))?;
     let numbers: Option<Vec<_>> = reply.split(' ').map(|word| word.parse().ok()).collect();
     numbers
         .and_then(|numbers| numbers.try_into().ok())
@@ -68,40 +68,38 @@ fn trade_numbers<const N: usize>(socket: &TcpStream, own: [u128; N]) -> Result<[
 }
 
 pub struct Connection {
-    pub inbox: Mr,
-    pub outbox: Mr,
-    pub peer_inbox: Remote,
-    pub peer_outbox: Remote,
+    pub recv_mr: Mr,
+    pub send_mr: Mr,
+    pub peer_recv_mr: Remote,
+    pub peer_send_mr: Remote,
     socket: TcpStream,
     send_cq: Cq,
     recv_cq: Cq,
     qp: Qp,
-    /// An XRC queue pair works one way, so each end also has a target and its SRQ.
+    /// An XRC QP works in one direction, so each end also has a target QP and its SRQ.
     xrc: Option<(Qp, Srq)>,
     destination: Destination,
 }
 
 impl Connection {
-    /// Connects to the peer on `socket`, provided that it has the same `plan`.
+    /// Connects to the peer on `socket`, provided that it has the same `settings`.
     pub fn new(
         context: &Context,
         socket: TcpStream,
         transport: Transport,
         bytes: usize,
-        plan: &str,
+        settings: &str,
     ) -> Result<Self> {
-        let peer_plan = trade(&socket, plan)?;
+        let peer_settings = exchange_line(&socket, settings)?;
         ensure!(
-            peer_plan == plan,
-            "this end runs {plan:?} but the peer runs {peer_plan:?}"
+            peer_settings == settings,
+            "this end runs {settings:?} but the peer runs {peer_settings:?}"
         );
 
         let pd = context.alloc_pd()?;
-        let inbox = pd.register(
-            &Memory::new(bytes)?,
-            Access::LOCAL_WRITE | Access::REMOTE_WRITE,
-        )?;
-        let outbox = pd.register(&Memory::new(bytes)?, Access::REMOTE_READ)?;
+        let writable = Access::LOCAL_WRITE | Access::REMOTE_WRITE;
+        let recv_mr = pd.register(&Memory::new(bytes)?, writable)?;
+        let send_mr = pd.register(&Memory::new(bytes)?, Access::REMOTE_READ)?;
         let (send_cq, recv_cq) = (context.create_cq(DEPTH)?, context.create_cq(DEPTH)?);
         let (kind, xrc) = match transport {
             Transport::Rc => (QpType::RC, None),
@@ -121,21 +119,21 @@ impl Connection {
             Some((target, srq)) => (target.number(), srq.number()?),
             None => (qp.number(), 0),
         };
-        let [lid, gid] = trade_numbers(
+        let [lid, gid] = exchange_numbers(
             &socket,
             [address.lid.into(), u128::from_be_bytes(address.gid)],
         )?;
         let [peer_qp, peer_target, peer_srq] =
-            trade_numbers(&socket, [qp.number(), target, srq].map(u128::from))?;
-        let trade_region = |mr: &Mr| -> Result<Remote> {
+            exchange_numbers(&socket, [qp.number(), target, srq].map(u128::from))?;
+        let exchange_mr = |mr: &Mr| -> Result<Remote> {
             let [addr, rkey] =
-                trade_numbers(&socket, [mr.at(0).addr.into(), mr.at(0).rkey.into()])?;
+                exchange_numbers(&socket, [mr.at(0).addr.into(), mr.at(0).rkey.into()])?;
             Ok(Remote {
                 addr: addr.try_into()?,
                 rkey: rkey.try_into()?,
             })
         };
-        let (peer_inbox, peer_outbox) = (trade_region(&inbox)?, trade_region(&outbox)?);
+        let (peer_recv_mr, peer_send_mr) = (exchange_mr(&recv_mr)?, exchange_mr(&send_mr)?);
 
         let path = address.path_to(lid.try_into()?, gid.to_be_bytes());
         qp.bring_up(QpAttr::towards(path, peer_target.try_into()?), State::RTS)?;
@@ -145,11 +143,11 @@ impl Connection {
             destination = Destination::Srq(peer_srq.try_into()?);
         }
 
-        let link = Self {
-            inbox,
-            outbox,
-            peer_inbox,
-            peer_outbox,
+        let connection = Self {
+            recv_mr,
+            send_mr,
+            peer_recv_mr,
+            peer_send_mr,
             socket,
             send_cq,
             recv_cq,
@@ -157,13 +155,13 @@ impl Connection {
             xrc,
             destination,
         };
-        (0..DEPTH).try_for_each(|_| link.post_receive())?;
-        trade(&link.socket, "ready")?;
-        Ok(link)
+        (0..DEPTH).try_for_each(|_| connection.post_receive())?;
+        exchange_line(&connection.socket, "ready")?;
+        Ok(connection)
     }
 
     fn post_receive(&self) -> Result<()> {
-        let request = [RecvWr::new(0, self.inbox.sge(0, self.inbox.size()))];
+        let request = [RecvWr::new(0, self.recv_mr.sge(0, self.recv_mr.size()))];
         match &self.xrc {
             Some((_, srq)) => srq.post_recv(&request)?,
             None => self.qp.post_recv(&request)?,
@@ -173,13 +171,10 @@ impl Connection {
 
     fn wait(&self, cq: &Cq) -> Result<Completion> {
         loop {
-            for _ in 0..STALLED {
+            for _ in 0..POLLS_PER_CHECK {
                 if let Some(wc) = cq.poll()? {
-                    ensure!(
-                        wc.status == Status::SUCCESS,
-                        "a request ended with {:?}",
-                        wc.status
-                    );
+                    let status = wc.status;
+                    ensure!(status == Status::SUCCESS, "a request ended with {status:?}");
                     return Ok(wc);
                 }
             }
@@ -193,7 +188,7 @@ impl Connection {
     }
 
     /// Posts a request and waits for it to complete.
-    pub fn perform(&self, op: Op<'_>, sge: Sge) -> Result<()> {
+    pub fn post_and_wait(&self, op: Op<'_>, sge: Sge) -> Result<()> {
         self.qp
             .post_send(&[SendWr::new(op, sge, &self.destination)])?;
         self.wait(&self.send_cq).map(drop)
@@ -206,14 +201,14 @@ impl Connection {
         Ok(wc)
     }
 
-    /// Waits until the peer has come as far, by trading empty messages.
+    /// Waits until the peer has reached the same point, by exchanging empty SENDs.
     pub fn barrier(&self) -> Result<()> {
-        self.perform(Op::Send, self.outbox.sge(0, 0))?;
+        self.post_and_wait(Op::Send, self.send_mr.sge(0, 0))?;
         self.receive().map(drop)
     }
 
-    /// Keeps the queue pairs until the peer has checked its last message too.
+    /// Keeps the QPs until the peer has checked its last message too.
     pub fn close(self) -> Result<()> {
-        trade(&self.socket, "done").map(drop)
+        exchange_line(&self.socket, "done").map(drop)
     }
 }

@@ -2,27 +2,29 @@
 
 //! The active end, which sends one message at a time and checks its echo.
 
-use crate::device::{Device, Happening, Queues};
+use crate::device::{Device, Queues, Wakeup};
 use anyhow::{anyhow, bail, ensure, Error, Result};
-use ferro_verbs::cm::{Event, Events, Id};
+use ferro_verbs::cm::{Event, EventChannel, Id};
 use ferro_verbs::{pattern, CmEventType, Completion, State, Status};
 use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
 
 const RESOLVE_TIMEOUT: Duration = Duration::from_secs(10);
-const OUTBOX: u64 = 0;
-const INBOX: u64 = 1;
+const SEND_BUFFER: u64 = 0;
+const RECV_BUFFER: u64 = 1;
 
-/// Reasons for a rejection, as InfiniBand numbers them.
-const INVALID_SERVICE: i32 = 8;
-const CONSUMER: i32 = 28;
+/// Reason codes of the CM's REJ message.
+const REJ_INVALID_SERVICE_ID: i32 = 8;
+const REJ_CONSUMER_DEFINED: i32 = 28;
 
-fn unwanted(event: &Event) -> Error {
+fn unexpected(event: &Event) -> Error {
     let (kind, status) = (event.kind, event.status);
     match (kind, status) {
-        (CmEventType::REJECTED, INVALID_SERVICE) => anyhow!("rejected: nothing listens there"),
-        (CmEventType::REJECTED, CONSUMER) => {
+        (CmEventType::REJECTED, REJ_INVALID_SERVICE_ID) => {
+            anyhow!("rejected: nothing listens there")
+        }
+        (CmEventType::REJECTED, REJ_CONSUMER_DEFINED) => {
             let text = String::from_utf8_lossy(&event.private_data);
             anyhow!("rejected by the server: {:?}", text.trim_end_matches('\0'))
         }
@@ -32,11 +34,11 @@ fn unwanted(event: &Event) -> Error {
     }
 }
 
-/// Waits for the next step of the connection, at a time when no data is under way.
-fn step(events: &Events, wanted: CmEventType) -> Result<()> {
+/// Waits for the next CM event, at a time when no data is in flight.
+fn expect_event(events: &EventChannel, wanted: CmEventType) -> Result<()> {
     let event = events.next()?;
     if (event.kind, event.status) != (wanted, 0) {
-        return Err(unwanted(&event));
+        return Err(unexpected(&event));
     }
     println!("{wanted:?}");
     Ok(())
@@ -46,25 +48,25 @@ struct Client {
     queues: Queues,
     device: Device,
     id: Id,
-    events: Events,
+    events: EventChannel,
 }
 
 impl Client {
-    /// Returns once the server has replied, with the ready message still to be sent.
+    /// Returns once the REP has arrived, with the RTU still to be sent.
     fn connect(server: SocketAddr, size: u32) -> Result<Self> {
-        let events = Events::new()?;
+        let events = EventChannel::new()?;
         let id = events.create_id()?;
         id.resolve_address(server, RESOLVE_TIMEOUT)?;
-        step(&events, CmEventType::ADDR_RESOLVED)?;
+        expect_event(&events, CmEventType::ADDR_RESOLVED)?;
         id.resolve_route(RESOLVE_TIMEOUT)?;
-        step(&events, CmEventType::ROUTE_RESOLVED)?;
+        expect_event(&events, CmEventType::ROUTE_RESOLVED)?;
 
         let device = Device::of(&id, 1)?;
         let queues = device.queues(&id, size)?;
         id.connect(&queues.qp, &size.to_be_bytes())?;
-        step(&events, CmEventType::CONNECT_RESPONSE)?;
+        expect_event(&events, CmEventType::CONNECT_RESPONSE)?;
         for state in [State::INIT, State::RTR, State::RTS] {
-            queues.advance(&id, state)?;
+            queues.modify_to(&id, state)?;
         }
         Ok(Self {
             queues,
@@ -77,23 +79,23 @@ impl Client {
     fn completion(&self) -> Result<Completion> {
         loop {
             match self.device.next(&self.events)? {
-                Happening::Completion(done) if done.status == Status::SUCCESS => return Ok(done),
-                Happening::Completion(done) => bail!("a request completed with {:?}", done.status),
-                Happening::Connection(event) => return Err(unwanted(&event)),
-                Happening::Device(..) => {}
+                Wakeup::Completion(wc) if wc.status == Status::SUCCESS => return Ok(wc),
+                Wakeup::Completion(wc) => bail!("a request completed with {:?}", wc.status),
+                Wakeup::Cm(event) => return Err(unexpected(&event)),
+                Wakeup::Async(..) => {}
             }
         }
     }
 
     fn exchange(&self, message: &[u8]) -> Result<()> {
-        self.queues.buffers[OUTBOX as usize].write(0, message);
-        self.queues.receive(INBOX)?;
-        self.queues.send(OUTBOX, message.len() as u32)?;
+        self.queues.buffers[SEND_BUFFER as usize].write(0, message);
+        self.queues.receive(RECV_BUFFER)?;
+        self.queues.send(SEND_BUFFER, message.len() as u32)?;
         // The send and the receive may complete in either order.
-        for _ in [OUTBOX, INBOX] {
-            let done = self.completion()?;
-            if done.id == INBOX {
-                let echo = self.queues.buffers[INBOX as usize].read(0, done.byte_len as usize);
+        for _ in [SEND_BUFFER, RECV_BUFFER] {
+            let wc = self.completion()?;
+            if wc.id == RECV_BUFFER {
+                let echo = self.queues.buffers[RECV_BUFFER as usize].read(0, wc.byte_len as usize);
                 let difference = pattern::difference(&echo, message);
                 ensure!(difference.is_none(), "wrong echo: {difference:?}");
             }
@@ -104,8 +106,8 @@ impl Client {
     fn disconnect(self) -> Result<()> {
         self.queues.qp.set_state(State::ERR)?;
         self.id.disconnect()?;
-        step(&self.events, CmEventType::DISCONNECTED)?;
-        step(&self.events, CmEventType::TIMEWAIT_EXIT)
+        expect_event(&self.events, CmEventType::DISCONNECTED)?;
+        expect_event(&self.events, CmEventType::TIMEWAIT_EXIT)
     }
 }
 

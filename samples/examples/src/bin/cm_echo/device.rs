@@ -1,22 +1,22 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! What both ends need of the device, and their one place to sleep.
+//! The verbs objects that both ends need, and the wait for any kind of event.
 
 use anyhow::{ensure, Context as _, Result};
-use ferro_verbs::cm::{self, Events, Id};
+use ferro_verbs::cm::{self, EventChannel, Id};
 use ferro_verbs::{
     Access, Channel, Completion, Context, Cq, CqInit, Destination, Element, EventType, Memory, Mr,
     Op, Pd, Qp, QpInit, QpType, RecvWr, SendWr, State,
 };
 use std::time::Duration;
 
-/// A connection's buffers. Each has at most one request posted, whose id is its index.
+/// The buffers of a connection. Each has at most one WR posted, whose `wr_id` is its index.
 pub const BUFFERS: u32 = 2;
 
-pub enum Happening {
-    Connection(cm::Event),
+pub enum Wakeup {
+    Cm(cm::Event),
     Completion(Completion),
-    Device(EventType, Element),
+    Async(EventType, Element),
 }
 
 pub struct Device {
@@ -33,7 +33,7 @@ pub struct Queues {
 }
 
 impl Device {
-    /// Prepares the device that `id`'s address belongs to for that many connections at once.
+    /// Sets up the device of `id`'s address for that many connections at once.
     pub fn of(id: &Id, connections: u32) -> Result<Self> {
         let context = id.context().context("the address is of no RDMA device")?;
         let channel = context.create_channel()?;
@@ -51,7 +51,7 @@ impl Device {
         })
     }
 
-    /// Makes queues in state INIT, for messages of `size` bytes.
+    /// Creates a QP in INIT, and buffers for messages of `size` bytes.
     pub fn queues(&self, id: &Id, size: u32) -> Result<Queues> {
         let init = QpInit::new(QpType::RC, &self.cq, BUFFERS);
         let qp = self.pd.create_qp(init)?;
@@ -61,19 +61,19 @@ impl Device {
         };
         let buffers = (0..BUFFERS).map(register).collect::<Result<_, _>>()?;
         let queues = Queues { qp, buffers };
-        queues.advance(id, State::INIT)?;
+        queues.modify_to(id, State::INIT)?;
         Ok(queues)
     }
 
-    /// Sleeps until something happens.
-    pub fn next(&self, events: &Events) -> Result<Happening> {
+    /// Waits for a completion, a CM event or an asynchronous event.
+    pub fn next(&self, events: &EventChannel) -> Result<Wakeup> {
         loop {
             if let Some(completion) = self.cq.poll()? {
-                return Ok(Happening::Completion(completion));
+                return Ok(Wakeup::Completion(completion));
             }
             let [connection, notification, device] = events.wait(&self.channel)?;
             if notification {
-                // Arming comes before the next poll, or a completion between them would be missed.
+                // Arm before polling again, or a completion between the two would be missed.
                 self.channel.wait(Duration::ZERO)?;
                 self.cq.arm(false)?;
             } else if device {
@@ -81,19 +81,19 @@ impl Device {
                     let kind = event.kind();
                     let fatal = [EventType::DEVICE_FATAL, EventType::CQ_ERR].contains(&kind);
                     ensure!(!fatal, "the device reports {kind:?}");
-                    return Ok(Happening::Device(kind, event.element()));
+                    return Ok(Wakeup::Async(kind, event.element()));
                 }
             } else if connection {
-                return Ok(Happening::Connection(events.next()?));
+                return Ok(Wakeup::Cm(events.next()?));
             }
         }
     }
 }
 
 impl Queues {
-    /// Takes the queue pair to `state`, with the values that the two ends have agreed.
-    pub fn advance(&self, id: &Id, state: State) -> Result<()> {
-        let (attr, mask) = id.transition(state)?;
+    /// Moves the QP to `state`, with the attributes that the CM has negotiated.
+    pub fn modify_to(&self, id: &Id, state: State) -> Result<()> {
+        let (attr, mask) = id.init_qp_attr(state)?;
         Ok(self.qp.modify(attr, mask)?)
     }
 

@@ -2,25 +2,25 @@
 
 //! The passive end, which serves several clients at once.
 //!
-//! After its reply a queue pair can receive but not yet send. If data arrives before the ready
-//! message, the device raises COMM_EST. Passing that on with `rdma_notify` establishes the
-//! connection all the same. Messages that come in meanwhile are kept, and echoed afterwards.
+//! After the REP the QP is in RTR: it can receive but not send. If data arrives before the RTU, the
+//! device raises COMM_EST, and passing that to `rdma_notify` establishes the connection. Messages
+//! that arrive meanwhile are kept, and echoed afterwards.
 
-use crate::device::{Device, Happening, Queues, BUFFERS};
+use crate::device::{Device, Queues, Wakeup, BUFFERS};
 use anyhow::{bail, ensure, Context as _, Result};
-use ferro_verbs::cm::{Event, Events, Id};
+use ferro_verbs::cm::{Event, EventChannel, Id};
 use ferro_verbs::{errno, CmEventType, Completion, EventType, Mask, Opcode, QpAttr, State, Status};
 use std::net::SocketAddr;
 
-const MOST_AT_ONCE: u32 = 16;
-/// The most private data that a rejection can carry.
+const MAX_CONNECTIONS: u32 = 16;
+/// The most private data that a REJ can carry.
 const REASON_BYTES: usize = 148;
 
 enum Phase {
-    /// The reply is out. These messages came before the connection was established.
+    /// The REP is sent. These messages arrived before the connection was established.
     Replied(Vec<Completion>),
     Established,
-    /// Packets may still be on their way, so the queue pair's number must not be reused yet.
+    /// Packets may still be in flight, so the QPN must not be reused yet.
     TimeWait,
 }
 
@@ -29,20 +29,20 @@ struct Connection {
     queues: Queues,
     id: Id,
     /// Fetched early, since rdma_cm no longer gives it once the peer has asked to disconnect.
-    ready_to_send: (QpAttr, Mask),
+    rts_attr: (QpAttr, Mask),
     phase: Phase,
     echoed: u64,
 }
 
 impl Connection {
     fn accept(number: u32, id: Id, queues: Queues) -> Result<Self> {
-        let ready_to_send = id.transition(State::RTS)?;
+        let rts_attr = id.init_qp_attr(State::RTS)?;
         id.accept(&queues.qp, &[])?;
         Ok(Self {
             number,
             queues,
             id,
-            ready_to_send,
+            rts_attr,
             phase: Phase::Replied(Vec::new()),
             echoed: 0,
         })
@@ -62,21 +62,21 @@ impl Connection {
         Ok(())
     }
 
-    fn on_first_data(&self) -> Result<()> {
+    fn on_comm_est(&self) -> Result<()> {
         println!("{}: COMM_EST", self.number);
         match self.id.notify(EventType::COMM_EST) {
-            // The ready message, or even a disconnection, has arrived since. Its event follows.
+            // The RTU, or even a DREQ, has arrived since. Its event follows.
             Err(error) if [errno::EISCONN, errno::EINVAL].contains(&error.errno) => Ok(()),
             other => Ok(other?),
         }
     }
 
-    /// Says whether the connection is over.
+    /// Returns whether the connection has ended.
     fn on_event(&mut self, event: &Event) -> Result<bool> {
         println!("{}: {:?}", self.number, event.kind);
         match (event.kind, &mut self.phase) {
             (CmEventType::ESTABLISHED, Phase::Replied(early)) => {
-                let (early, (attr, mask)) = (std::mem::take(early), self.ready_to_send);
+                let (early, (attr, mask)) = (std::mem::take(early), self.rts_attr);
                 self.queues.qp.modify(attr, mask)?;
                 self.phase = Phase::Established;
                 for completion in early {
@@ -101,7 +101,7 @@ impl Connection {
 struct Server {
     connections: Vec<Connection>,
     device: Device,
-    largest: u32,
+    max_size: u32,
     requests: u32,
     failures: u32,
 }
@@ -110,18 +110,18 @@ impl Server {
     /// The request's private data starts with the size of the client's messages.
     fn prepare(&self, id: &Id, private_data: &[u8]) -> Result<Queues> {
         let size = u32::from_be_bytes(*private_data.first_chunk().context("no size is given")?);
-        let largest = self.largest;
+        let max_size = self.max_size;
         ensure!(
-            size <= largest,
-            "messages may have {largest} bytes, not {size}"
+            size <= max_size,
+            "messages may have {max_size} bytes, not {size}"
         );
         ensure!(
-            self.connections.len() < MOST_AT_ONCE as usize,
+            self.connections.len() < MAX_CONNECTIONS as usize,
             "the server is busy"
         );
         let queues = self.device.queues(id, size)?;
         (0..BUFFERS.into()).try_for_each(|buffer| queues.receive(buffer))?;
-        queues.advance(id, State::RTR)?;
+        queues.modify_to(id, State::RTR)?;
         Ok(queues)
     }
 
@@ -143,19 +143,19 @@ impl Server {
         }
     }
 
-    /// Lets one connection react. A failure ends that connection alone.
+    /// Passes an event to the connection that `which` selects. A failure ends only that connection.
     fn dispatch(
         &mut self,
         which: impl Fn(&Connection) -> bool,
-        react: impl FnOnce(&mut Connection) -> Result<bool>,
+        handle: impl FnOnce(&mut Connection) -> Result<bool>,
     ) {
         let Some(index) = self.connections.iter().position(which) else {
             return;
         };
-        let outcome = react(&mut self.connections[index]);
-        if !matches!(outcome, Ok(false)) {
+        let result = handle(&mut self.connections[index]);
+        if !matches!(result, Ok(false)) {
             let number = self.connections.swap_remove(index).number;
-            if let Err(error) = outcome {
+            if let Err(error) = result {
                 self.fail(number, &error);
             }
         }
@@ -168,14 +168,14 @@ impl Server {
 }
 
 /// Answers `requests` requests, and returns when their connections are over.
-pub fn serve(address: SocketAddr, largest: u32, requests: u32) -> Result<()> {
-    let events = Events::new()?;
+pub fn serve(address: SocketAddr, max_size: u32, requests: u32) -> Result<()> {
+    let events = EventChannel::new()?;
     let listener = events.create_id()?;
     listener.bind(address)?;
     let mut server = Server {
         connections: Vec::new(),
-        device: Device::of(&listener, MOST_AT_ONCE)?,
-        largest,
+        device: Device::of(&listener, MAX_CONNECTIONS)?,
+        max_size,
         requests: 0,
         failures: 0,
     };
@@ -183,33 +183,30 @@ pub fn serve(address: SocketAddr, largest: u32, requests: u32) -> Result<()> {
 
     while server.requests < requests || !server.connections.is_empty() {
         match server.device.next(&events)? {
-            Happening::Connection(mut event) => match event.request.take() {
+            Wakeup::Cm(mut event) => match event.request.take() {
                 Some(id) if server.requests < requests => {
                     server.on_request(id, &event.private_data)
                 }
-                // Destroying its identifier rejects a request.
+                // Destroying its ID rejects the request.
                 Some(_) => {}
                 None if event.element == listener.element() => bail!("{:?}", event.kind),
                 None => {
                     server.dispatch(|c| c.id.element() == event.element, |c| c.on_event(&event))
                 }
             },
-            Happening::Completion(completion) => server.dispatch(
+            Wakeup::Completion(completion) => server.dispatch(
                 |c| c.queues.qp.number() == completion.qp_num,
                 |c| c.on_completion(completion).map(|()| false),
             ),
-            Happening::Device(EventType::COMM_EST, qp) => server.dispatch(
+            Wakeup::Async(EventType::COMM_EST, qp) => server.dispatch(
                 |c| c.queues.qp.element() == qp,
-                |c| c.on_first_data().map(|()| false),
+                |c| c.on_comm_est().map(|()| false),
             ),
-            // A queue pair's failure also shows in its completions.
-            Happening::Device(..) => {}
+            // A QP's failure also shows in its completions.
+            Wakeup::Async(..) => {}
         }
     }
-    ensure!(
-        server.failures == 0,
-        "{} connections failed",
-        server.failures
-    );
+    let failures = server.failures;
+    ensure!(failures == 0, "{failures} connections failed");
     Ok(())
 }

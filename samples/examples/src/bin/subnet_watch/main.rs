@@ -5,18 +5,13 @@
 mod umad;
 
 use anyhow::{ensure, Context as _, Result};
-use lexopt::prelude::*;
-use std::{collections::VecDeque, fs, net::Ipv6Addr, process};
+use clap::Parser;
+use std::{
+    collections::{BTreeSet, VecDeque},
+    fs,
+    net::Ipv6Addr,
+};
 use umad::{Agent, Mad, MAD_BYTES};
-
-const USAGE: &str = "\
-Usage: subnet_watch [OPTIONS] [TRAP...]
-
-Subscribes to each TRAP (default: 64 65 66 67 128), and prints a line for each report.
-
-  -d, --device NAME  the RDMA device (default: the first)
-  -p, --port N       its port (default: 1)
-  -c, --count N      unsubscribe and exit after N reports (default: never)";
 
 const SA_CLASS: u8 = 3;
 const SA_VERSION: u8 = 2;
@@ -25,7 +20,7 @@ const REPORT: u8 = 0x06;
 const RESPONSE: u8 = 0x80;
 const INFORM_INFO: u16 = 3;
 
-// Offsets in a datagram.
+// Offsets in a MAD.
 const METHOD: usize = 3;
 const STATUS: usize = 4;
 const TRANSACTION: usize = 12;
@@ -35,64 +30,43 @@ const DATA: usize = 56;
 const TIMEOUT_MS: i32 = 2000;
 const REPORTS_REMEMBERED: usize = 256;
 
+/// Subscribes to traps at the subnet administrator, and prints a line for each report.
+#[derive(Parser)]
+#[command(name = "subnet_watch", args_override_self = true)]
 struct Args {
-    device: String,
+    /// The RDMA device [default: the first]
+    #[arg(short, long)]
+    device: Option<String>,
+    /// The device's port
+    #[arg(short, long, default_value_t = 1)]
     port: u8,
-    count: u64,
+    /// Unsubscribe and exit after this many reports [default: never]
+    #[arg(short, long)]
+    count: Option<u64>,
+    /// The numbers of the traps
+    #[arg(default_values_t = [64, 65, 66, 67, 128])]
     traps: Vec<u16>,
 }
 
-fn arguments() -> Result<Args> {
-    let mut args = Args {
-        device: ferro_verbs::device_names()?
-            .into_iter()
-            .next()
-            .unwrap_or_default(),
-        port: 1,
-        count: u64::MAX,
-        traps: Vec::new(),
-    };
-    let mut parser = lexopt::Parser::from_env();
-    while let Some(argument) = parser.next()? {
-        match argument {
-            Short('d') | Long("device") => args.device = parser.value()?.string()?,
-            Short('p') | Long("port") => args.port = parser.value()?.parse()?,
-            Short('c') | Long("count") => args.count = parser.value()?.parse()?,
-            Short('h') | Long("help") => {
-                println!("{USAGE}");
-                process::exit(0);
-            }
-            Value(trap) => args.traps.push(trap.parse()?),
-            _ => return Err(argument.unexpected().into()),
-        }
-    }
-    if args.traps.is_empty() {
-        args.traps = vec![64, 65, 66, 67, 128];
-    }
-    args.traps.sort_unstable();
-    args.traps.dedup();
-    Ok(args)
-}
-
-/// Asks for one generic trap, of any type and from any LID or kind of producer.
+/// The InformInfo for one generic trap, of any type and from any LID or producer type.
 fn inform_info(trap: u16, subscribe: bool) -> [u8; 36] {
     let mut info = [0; 36];
     info[16..18].fill(0xff);
     (info[22], info[23]) = (1, subscribe.into());
     info[24..26].fill(0xff);
     info[26..28].copy_from_slice(&trap.to_be_bytes());
-    // QP 1 takes the reports, and answers within 4.096 us times two to the 19th.
+    // Reports go to QP 1, with a response time of 4.096 us * 2^19.
     (info[30], info[31]) = (1, 19);
     info[33..].fill(0xff);
     info
 }
 
-fn word(bytes: &[u8], offset: usize) -> u16 {
+fn be16(bytes: &[u8], offset: usize) -> u16 {
     u16::from_be_bytes([bytes[offset], bytes[offset + 1]])
 }
 
 fn describe(notice: &[u8]) -> String {
-    let (trap, issuer) = (word(notice, 4), word(notice, 6));
+    let (trap, issuer) = (be16(notice, 4), be16(notice, 6));
     let gid = Ipv6Addr::from(std::array::from_fn::<u8, 16, _>(|i| notice[16 + i]));
     let meaning = match trap {
         64 => format!("port {gid} is in service"),
@@ -107,24 +81,24 @@ fn describe(notice: &[u8]) -> String {
 
 struct Subscriber {
     agent: Agent,
-    manager_lid_file: String,
+    sm_lid_file: String,
     transactions: u32,
     /// Reports may arrive while a response is awaited.
     reports: VecDeque<String>,
-    /// The latest reports. One is sent again if its acknowledgement is late.
+    /// Recent reports, to recognize those that the SA resends when our ReportResp is late.
     seen: VecDeque<Mad>,
 }
 
 impl Subscriber {
-    /// The manager may change at any time.
-    fn manager_lid(&self) -> Result<u16> {
-        let text = fs::read_to_string(&self.manager_lid_file)?;
+    /// Read each time, because the master SM may change.
+    fn sm_lid(&self) -> Result<u16> {
+        let text = fs::read_to_string(&self.sm_lid_file)?;
         let lid = u16::from_str_radix(text.trim().trim_start_matches("0x"), 16)?;
         ensure!(lid != 0, "the port has no subnet manager");
         Ok(lid)
     }
 
-    /// Returns a response, or keeps and acknowledges a report.
+    /// Returns a response MAD, or queues and acknowledges a report.
     fn receive(&mut self) -> Result<Option<Mad>> {
         let mut mad = self.agent.receive()?;
         if mad[METHOD] != REPORT {
@@ -136,7 +110,7 @@ impl Subscriber {
             self.seen.truncate(REPORTS_REMEMBERED);
         }
         mad[METHOD] |= RESPONSE;
-        self.agent.send(self.manager_lid()?, mad, 0)?;
+        self.agent.send(self.sm_lid()?, mad, 0)?;
         Ok(None)
     }
 
@@ -157,13 +131,13 @@ impl Subscriber {
         request[TRANSACTION..][..4].copy_from_slice(&self.transactions.to_be_bytes());
         request[ATTRIBUTE..][..2].copy_from_slice(&INFORM_INFO.to_be_bytes());
         request[DATA..][..info.len()].copy_from_slice(&info);
-        self.agent.send(self.manager_lid()?, request, TIMEOUT_MS)?;
+        self.agent.send(self.sm_lid()?, request, TIMEOUT_MS)?;
         let response = loop {
             if let Some(response) = self.receive()? {
                 break response;
             }
         };
-        let (status, echo) = (word(&response, STATUS), &response[DATA..][..info.len()]);
+        let (status, echo) = (be16(&response, STATUS), &response[DATA..][..info.len()]);
         ensure!(
             status == 0,
             "the administrator refused: status {status:#06x}"
@@ -174,37 +148,35 @@ impl Subscriber {
 }
 
 fn main() -> Result<()> {
-    let Args {
-        device,
-        port,
-        count,
-        traps,
-    } = arguments()?;
-    let manager_lid_file = format!("/sys/class/infiniband/{device}/ports/{port}/sm_lid");
+    let args = Args::parse();
+    let first = ferro_verbs::device_names()?.into_iter().next();
+    let (device, port) = (args.device.or(first).unwrap_or_default(), args.port);
+    let traps = BTreeSet::from_iter(args.traps);
+    let sm_lid_file = format!("/sys/class/infiniband/{device}/ports/{port}/sm_lid");
     ensure!(
-        fs::exists(&manager_lid_file)?,
+        fs::exists(&sm_lid_file)?,
         "there is no port {port} on a device {device:?}"
     );
     let mut subscriber = Subscriber {
         agent: Agent::open(&device, port, SA_CLASS, SA_VERSION, REPORT).with_context(|| {
             format!("cannot take reports on port {port} of {device:?}, which only one program may")
         })?,
-        manager_lid_file,
+        sm_lid_file,
         transactions: 0,
         reports: VecDeque::new(),
         seen: VecDeque::new(),
     };
     for &trap in &traps {
-        let outcome = subscriber.set(trap, true);
-        outcome.with_context(|| format!("cannot subscribe to trap {trap}"))?;
+        let result = subscriber.set(trap, true);
+        result.with_context(|| format!("cannot subscribe to trap {trap}"))?;
     }
     println!("subscribed");
-    for _ in 0..count {
+    for _ in 0..args.count.unwrap_or(u64::MAX) {
         println!("{}", subscriber.next_report()?);
     }
     for &trap in &traps {
-        let outcome = subscriber.set(trap, false);
-        outcome.with_context(|| format!("cannot unsubscribe from trap {trap}"))?;
+        let result = subscriber.set(trap, false);
+        result.with_context(|| format!("cannot unsubscribe from trap {trap}"))?;
     }
     Ok(())
 }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! QP 1 of a port, through libibumad.
+//! Sending and receiving MADs on a port's QP 1, through libibumad.
 
 use std::ffi::{c_char, c_int, c_long, c_void};
 use std::{io, ptr};
@@ -35,7 +35,7 @@ extern "C" {
     fn umad_recv(port: c_int, umad: *mut c_void, length: *mut c_int, timeout_ms: c_int) -> c_int;
 }
 
-/// The library's `ib_user_mad`, with room for one datagram.
+/// libibumad's `ib_user_mad`, with room for one MAD.
 #[repr(C)]
 struct Buffer {
     agent: u32,
@@ -76,9 +76,9 @@ impl Agent {
     /// An agent of `class` that gets the responses to its requests, and any request of `method`.
     pub fn open(device: &str, port: u8, class: u8, version: u8, method: u8) -> io::Result<Self> {
         let device = std::ffi::CString::new(device)?;
-        // SAFETY: The name is terminated, and outlives the call.
+        // SAFETY: `device` is a `CString` that outlives the call.
         let port = checked(unsafe { umad_open_port(device.as_ptr(), port.into()) })?;
-        // SAFETY: It has no preconditions.
+        // SAFETY: `umad_size` takes no argument, and only reads the library's own state.
         let header = unsafe { umad_size() };
         assert_eq!(header, std::mem::offset_of!(Buffer, mad));
         let mut agent = Self { port, id: 0 };
@@ -91,7 +91,7 @@ impl Agent {
         Ok(agent)
     }
 
-    /// With a time-out, the kernel repeats a request a few times, and then fails a `receive`.
+    /// With a timeout, the kernel retries a request a few times and then fails a `receive`.
     pub fn send(&self, lid: u16, mad: Mad, timeout_ms: c_int) -> io::Result<()> {
         const RETRIES: c_int = 4;
         let mut buffer = Buffer::new(mad);
@@ -104,7 +104,7 @@ impl Agent {
         .map(drop)
     }
 
-    /// Waits for a datagram. What a short one leaves out reads as zeros.
+    /// Waits for a MAD. A short one is padded with zeros.
     pub fn receive(&self) -> io::Result<Mad> {
         let mut buffer = Buffer::new([0; MAD_BYTES]);
         let mut length = MAD_BYTES as c_int;
@@ -116,7 +116,7 @@ impl Agent {
 
 impl Drop for Agent {
     fn drop(&mut self) {
-        // SAFETY: The port is open, and is not used again.
+        // SAFETY: By the invariant the port is open, and `self` was its only user.
         unsafe { umad_close_port(self.port) };
     }
 }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! `ibv_wr_*` does what `ibv_post_send` does. Both are held to the same model of the bytes.
+//! `ibv_wr_*` behaves as `ibv_post_send` does. Both are checked against the same model.
 
 use super::{
     atomics::check_atomic,
@@ -9,20 +9,20 @@ use super::{
 };
 
 tests! {
-    unequal_sges: EVERY,
-    inline_lists: EVERY,
-    inline_lists_by_post_send: EVERY,
+    unequal_sges: ALL_TYPES,
+    inline_lists: ALL_TYPES,
+    inline_lists_by_post_send: ALL_TYPES,
     atomics: RELIABLE,
     bind_and_invalidate,
     flags_and_order: RELIABLE,
     mixes_with_post_send: RELIABLE,
-    abort_posts_nothing: EVERY,
+    abort_posts_nothing: ALL_TYPES,
     one_bad_request_fails_all: RELIABLE,
     overfull_batch_fails_whole: RELIABLE,
-    unsupported_operations: EVERY,
+    unsupported_operations: ALL_TYPES,
 }
 
-fn roomy() -> Setup {
+fn large_caps() -> Setup {
     Setup {
         sges: LIST as u32,
         inline: 200,
@@ -30,44 +30,44 @@ fn roomy() -> Setup {
     }
 }
 
-/// A link that posts its transport's verbs, and `extra`, through `ibv_wr_*`.
-fn batching(rig: &Rig, extra: SendOps) -> Result<Link> {
+/// A QP pair that posts its transport's opcodes, and `extra`, through `ibv_wr_*`.
+fn batch_pair(dev: &Device, extra: SendOps) -> Result<QpPair> {
     let mut send_ops = SendOps::SEND | SendOps::SEND_WITH_IMM | extra;
     send_ops.set(
         SendOps::RDMA_WRITE | SendOps::RDMA_WRITE_WITH_IMM,
-        rig.kind != QpType::UD,
+        dev.kind != QpType::UD,
     );
-    send_ops.set(SendOps::RDMA_READ, RELIABLE.contains(&rig.kind));
-    rig.link_with(Setup {
+    send_ops.set(SendOps::RDMA_READ, RELIABLE.contains(&dev.kind));
+    dev.pair_with(Setup {
         send_ops,
-        ..roomy()
+        ..large_caps()
     })
 }
 
-fn unequal_sges(rig: &Rig) -> Result {
-    check_random_lists(&batching(rig, SendOps::empty())?, false);
+fn unequal_sges(dev: &Device) -> Result {
+    check_random_lists(&batch_pair(dev, SendOps::empty())?, false);
     Ok(())
 }
 
-fn inline_lists(rig: &Rig) -> Result {
-    check_random_lists(&batching(rig, SendOps::empty())?, true);
+fn inline_lists(dev: &Device) -> Result {
+    check_random_lists(&batch_pair(dev, SendOps::empty())?, true);
     Ok(())
 }
 
-fn inline_lists_by_post_send(rig: &Rig) -> Result {
-    check_random_lists(&rig.link_with(roomy())?, true);
+fn inline_lists_by_post_send(dev: &Device) -> Result {
+    check_random_lists(&dev.pair_with(large_caps())?, true);
     Ok(())
 }
 
-fn atomics(rig: &Rig) -> Result {
-    let link = batching(
-        rig,
+fn atomics(dev: &Device) -> Result {
+    let pair = batch_pair(
+        dev,
         SendOps::ATOMIC_CMP_AND_SWP | SendOps::ATOMIC_FETCH_AND_ADD,
     )?;
-    let at = link.remote.at(8);
-    check_atomic(&link, Op::FetchAdd(at, 5 << 40), 0, 5 << 40);
+    let at = pair.remote.at(8);
+    check_atomic(&pair, Op::FetchAdd(at, 5 << 40), 0, 5 << 40);
     check_atomic(
-        &link,
+        &pair,
         Op::CompareSwap {
             at,
             compare: 5 << 40,
@@ -79,15 +79,15 @@ fn atomics(rig: &Rig) -> Result {
     Ok(())
 }
 
-/// The requester opens a window to its responder, and each in turn closes it.
-fn bind_and_invalidate(rig: &Rig) -> Result {
-    rig.require_cap(DeviceCaps::MEM_WINDOW_TYPE_2B)?;
-    let link = batching(
-        rig,
+/// Each end in turn binds the MW, and the requester invalidates it: locally, then remotely.
+fn bind_and_invalidate(dev: &Device) -> Result {
+    dev.require_cap(DeviceCaps::MEM_WINDOW_TYPE_2B)?;
+    let pair = batch_pair(
+        dev,
         SendOps::BIND_MW | SendOps::LOCAL_INV | SendOps::SEND_WITH_INV,
     )?;
-    let mr = &rig.region(PAGE, Access::LOCAL_WRITE | Access::MW_BIND)?;
-    let mw = &rig.pd.alloc_mw(MwType::TYPE_2)?;
+    let mr = &dev.region(PAGE, Access::LOCAL_WRITE | Access::MW_BIND)?;
+    let mw = &dev.pd.alloc_mw(MwType::TYPE_2)?;
     let rkey = mw.rkey() ^ 1;
     let bind = Op::Bind {
         mw,
@@ -100,123 +100,123 @@ fn bind_and_invalidate(rig: &Rig) -> Result {
         },
     };
 
-    link.perform(bind, vec![], Status::SUCCESS);
+    pair.post_and_expect(bind, vec![], Status::SUCCESS);
     mw.set_rkey(rkey);
-    link.responder.post_send(&[link.wr(
+    pair.responder.post_send(&[pair.wr(
         Op::Read(Remote { rkey, ..mr.at(8) }),
-        link.remote.sge(0, 100),
+        pair.remote.sge(0, 100),
     )])?;
-    succeed(&link.recv_cq, 0);
-    same_bytes(&link.remote.read(0, 100), &mr.read(8, 100));
-    link.perform(Op::LocalInv(rkey), vec![], Status::SUCCESS);
+    expect_success(&pair.recv_cq, 0);
+    assert_same_bytes(&pair.remote.read(0, 100), &mr.read(8, 100));
+    pair.post_and_expect(Op::LocalInv(rkey), vec![], Status::SUCCESS);
 
-    link.responder.post_send(&[link.wr(bind, vec![])])?;
-    succeed(&link.recv_cq, 0);
-    link.receive(1)?;
-    link.perform(Op::SendInv(rkey), link.local.sge(0, 8), Status::SUCCESS);
-    assert_eq!(succeed(&link.recv_cq, 1).invalidated, Some(rkey));
+    pair.responder.post_send(&[pair.wr(bind, vec![])])?;
+    expect_success(&pair.recv_cq, 0);
+    pair.receive(1)?;
+    pair.post_and_expect(Op::SendInv(rkey), pair.local.sge(0, 8), Status::SUCCESS);
+    assert_eq!(expect_success(&pair.recv_cq, 1).invalidated, Some(rkey));
     Ok(())
 }
 
-/// An inline write of `id` to its own word of the remote buffer.
-fn marker<'a>(link: &Link, id: &'a [u8; 1]) -> SendWr<'a> {
-    link.wr(
-        Op::Write(link.remote.at(id[0].into())),
+/// An inline write of `id` at offset `id` of the remote buffer.
+fn marker<'a>(pair: &QpPair, id: &'a [u8; 1]) -> SendWr<'a> {
+    pair.wr(
+        Op::Write(pair.remote.at(id[0].into())),
         Data::Inline(vec![id]),
     )
     .id(id[0].into())
 }
 
-fn flags_and_order(rig: &Rig) -> Result {
-    let link = batching(rig, SendOps::empty())?;
+fn flags_and_order(dev: &Device) -> Result {
+    let pair = batch_pair(dev, SendOps::empty())?;
     for _ in 0..20 {
-        link.remote.write(0, &[0; 4]);
-        link.post(&[
-            marker(&link, &[1]),
-            marker(&link, &[2]).unsignalled(),
-            marker(&link, &[3]),
+        pair.remote.write(0, &[0; 4]);
+        pair.post(&[
+            marker(&pair, &[1]),
+            marker(&pair, &[2]).unsignalled(),
+            marker(&pair, &[3]),
         ])?;
-        succeed(&link.send_cq, 1);
-        succeed(&link.send_cq, 3);
-        same_bytes(&link.remote.read(0, 4), &[0, 1, 2, 3]);
+        expect_success(&pair.send_cq, 1);
+        expect_success(&pair.send_cq, 3);
+        assert_same_bytes(&pair.remote.read(0, 4), &[0, 1, 2, 3]);
     }
     Ok(())
 }
 
-fn mixes_with_post_send(rig: &Rig) -> Result {
-    let link = batching(rig, SendOps::empty())?;
-    link.post(&[marker(&link, &[1])])?;
-    link.requester.post_send(&[marker(&link, &[2])])?;
-    link.post(&[marker(&link, &[3])])?;
-    (1..=3).for_each(|id| _ = succeed(&link.send_cq, id));
-    same_bytes(&link.remote.read(0, 4), &[0, 1, 2, 3]);
+fn mixes_with_post_send(dev: &Device) -> Result {
+    let pair = batch_pair(dev, SendOps::empty())?;
+    pair.post(&[marker(&pair, &[1])])?;
+    pair.requester.post_send(&[marker(&pair, &[2])])?;
+    pair.post(&[marker(&pair, &[3])])?;
+    (1..=3).for_each(|id| _ = expect_success(&pair.send_cq, id));
+    assert_same_bytes(&pair.remote.read(0, 4), &[0, 1, 2, 3]);
     Ok(())
 }
 
-fn abort_posts_nothing(rig: &Rig) -> Result {
-    let link = batching(rig, SendOps::empty())?;
+fn abort_posts_nothing(dev: &Device) -> Result {
+    let pair = batch_pair(dev, SendOps::empty())?;
     for _ in 0..10 {
-        link.requester
-            .abort_batch(&[link.send_wr(1, 8), link.send_wr(2, 8)]);
-        link.settle();
+        pair.requester
+            .abort_batch(&[pair.send_wr(1, 8), pair.send_wr(2, 8)]);
+        pair.sync_responder();
     }
-    link.check_alive();
+    pair.check_traffic();
     Ok(())
 }
 
-/// Expects `requests` to be refused as a whole, and the queue pair to work on.
-fn check_refused(link: &Link, requests: &[SendWr<'_>]) {
-    assert!(link.post(requests).is_err(), "the batch was accepted");
-    link.settle();
-    same_bytes(&link.remote.read(0, 4), &[0; 4]);
+/// Expects the whole batch to be rejected, and the QP to stay usable.
+fn check_refused(pair: &QpPair, requests: &[SendWr<'_>]) {
+    assert!(pair.post(requests).is_err(), "the batch was accepted");
+    pair.sync_responder();
+    assert_same_bytes(&pair.remote.read(0, 4), &[0; 4]);
 }
 
-fn one_bad_request_fails_all(rig: &Rig) -> Result {
-    let link = batching(rig, SendOps::empty())?;
-    let cap = link.requester.cap();
+fn one_bad_request_fails_all(dev: &Device) -> Result {
+    let pair = batch_pair(dev, SendOps::empty())?;
+    let cap = pair.requester.cap();
     let long = vec![0; cap.max_inline_data as usize + 1];
-    let many = vec![link.local.sge(0, 1); cap.max_send_sge as usize + 1];
+    let many = vec![pair.local.sge(0, 1); cap.max_send_sge as usize + 1];
     for data in [
         Data::Inline(vec![&long]),
         Data::Inline(vec![&long[1..], &[0]]),
         many.into(),
     ] {
         check_refused(
-            &link,
+            &pair,
             &[
-                marker(&link, &[1]),
+                marker(&pair, &[1]),
                 SendWr {
                     data,
-                    ..marker(&link, &[2])
+                    ..marker(&pair, &[2])
                 },
-                marker(&link, &[3]),
+                marker(&pair, &[3]),
             ],
         );
     }
     Ok(())
 }
 
-fn overfull_batch_fails_whole(rig: &Rig) -> Result {
-    let link = batching(rig, SendOps::empty())?;
+fn overfull_batch_fails_whole(dev: &Device) -> Result {
+    let pair = batch_pair(dev, SendOps::empty())?;
     check_refused(
-        &link,
-        &vec![marker(&link, &[1]); link.requester.cap().max_send_wr as usize + 1],
+        &pair,
+        &vec![marker(&pair, &[1]); pair.requester.cap().max_send_wr as usize + 1],
     );
     Ok(())
 }
 
 /// ibv_wr_post(3): creation fails if the transport lacks one of the operations.
-fn unsupported_operations(rig: &Rig) -> Result {
-    let link = batching(rig, SendOps::empty())?;
-    let send_ops = match rig.kind {
+fn unsupported_operations(dev: &Device) -> Result {
+    let pair = batch_pair(dev, SendOps::empty())?;
+    let send_ops = match dev.kind {
         QpType::UD => SendOps::RDMA_WRITE,
         QpType::UC => SendOps::RDMA_READ,
         _ => SendOps::TSO,
     };
-    refused(
-        rig.pd.create_qp(QpInit {
+    expect_errno(
+        dev.pd.create_qp(QpInit {
             send_ops,
-            ..QpInit::new(rig.kind, &link.send_cq, 1)
+            ..QpInit::new(dev.kind, &pair.send_cq, 1)
         }),
         EOPNOTSUPP,
     );

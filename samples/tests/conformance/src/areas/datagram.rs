@@ -18,219 +18,222 @@ tests! {
     bad_address_handles: UD,
 }
 
-/// Aims the link's sends along `path`, with `qkey`.
-fn aim(rig: &Rig, link: &mut Link, path: Path, qkey: u32) -> Result {
-    link.to = Destination::Datagram {
-        ah: rig.pd.create_ah(path)?,
-        qp_num: link.responder.number(),
+/// Addresses the pair's sends along `path`, with `qkey`.
+fn set_destination(dev: &Device, pair: &mut QpPair, path: Path, qkey: u32) -> Result {
+    pair.to = Destination::Datagram {
+        ah: dev.pd.create_ah(path)?,
+        qp_num: pair.responder.number(),
         qkey,
     };
     Ok(())
 }
 
-fn global(rig: &Rig) -> Path {
-    rig.address.global_path_to(rig.address.lid, rig.address.gid)
+fn global(dev: &Device) -> Path {
+    dev.address.global_path_to(dev.address.lid, dev.address.gid)
 }
 
 /// Sends a datagram, and returns its completion at the responder.
-fn deliver(link: &Link, len: usize) -> Result<Completion> {
-    link.receive(1)?;
-    link.send(len);
-    Ok(succeed(&link.recv_cq, 1))
+fn deliver(pair: &QpPair, len: usize) -> Result<Completion> {
+    pair.receive(1)?;
+    pair.send(len);
+    Ok(expect_success(&pair.recv_cq, 1))
 }
 
-fn header(link: &Link) -> Result<&Mr> {
-    Ok(link.header.as_ref().ok_or("not a datagram link")?)
+fn grh_mr(pair: &QpPair) -> Result<&Mr> {
+    Ok(pair.grh_mr.as_ref().ok_or("not a datagram link")?)
 }
 
-fn names_its_source(rig: &Rig) -> Result {
-    let mut link = rig.link()?;
-    aim(
-        rig,
-        &mut link,
+fn names_its_source(dev: &Device) -> Result {
+    let mut pair = dev.pair()?;
+    set_destination(
+        dev,
+        &mut pair,
         Path {
             sl: 5,
-            ..rig.address.loopback()
+            ..dev.address.loopback()
         },
         QKEY,
     )?;
-    let wc = deliver(&link, 8)?;
+    let wc = deliver(&pair, 8)?;
     assert_eq!(
         (wc.src_qp, wc.grh),
-        (link.requester.number(), rig.address.ethernet)
+        (pair.requester.number(), dev.address.ethernet)
     );
-    if !rig.address.ethernet {
-        assert_eq!((wc.slid, wc.sl), (rig.address.lid, 5));
+    if !dev.address.ethernet {
+        assert_eq!((wc.slid, wc.sl), (dev.address.lid, 5));
     }
     Ok(())
 }
 
-fn grh_is_delivered(rig: &Rig) -> Result {
+fn grh_is_delivered(dev: &Device) -> Result {
     require(
-        !rig.address.ethernet,
+        !dev.address.ethernet,
         "Ethernet carries an IP header instead",
     )?;
-    let mut link = rig.link()?;
-    let mut path = global(rig);
+    let mut pair = dev.pair()?;
+    let mut path = global(dev);
     path.grh = path.grh.map(|grh| Grh {
         traffic_class: 0xa4,
         flow_label: 0xb_cdef,
         ..grh
     });
-    aim(rig, &mut link, path, QKEY)?;
-    assert!(deliver(&link, 101)?.grh);
+    set_destination(dev, &mut pair, path, QKEY)?;
+    assert!(deliver(&pair, 101)?.grh);
 
     // The length covers the BTH, the DETH, the padded payload and the invariant CRC.
     let fixed = [0x6a, 0x4b, 0xcd, 0xef, 0, 12 + 8 + 104 + 4, 0x1b, 64];
-    same_bytes(
-        &header(&link)?.to_vec(),
-        &[&fixed[..], &rig.address.gid, &rig.address.gid].concat(),
+    assert_same_bytes(
+        &grh_mr(&pair)?.to_vec(),
+        &[&fixed[..], &dev.address.gid, &dev.address.gid].concat(),
     );
-    link.check_alive();
+    pair.check_traffic();
     Ok(())
 }
 
-fn reply_to_sender(rig: &Rig) -> Result {
-    let mut link = rig.link()?;
-    for path in [rig.address.loopback(), global(rig)] {
-        aim(rig, &mut link, path, QKEY)?;
-        let wc = deliver(&link, 8)?;
-        let ah = rig.pd.reply_ah(&wc, header(&link)?, 1)?;
+fn reply_to_sender(dev: &Device) -> Result {
+    let mut pair = dev.pair()?;
+    for path in [dev.address.loopback(), global(dev)] {
+        set_destination(dev, &mut pair, path, QKEY)?;
+        let wc = deliver(&pair, 8)?;
+        let ah = dev.pd.reply_ah(&wc, grh_mr(&pair)?, 1)?;
         let back = Destination::Datagram {
             ah,
             qp_num: wc.src_qp,
             qkey: QKEY,
         };
-        let answer = rig.region(100, FULL)?;
-        link.requester
-            .post_recv(&[RecvWr::new(2, link.local.sge(0, GRH + 100))])?;
-        link.responder
+        let answer = dev.region(100, FULL_ACCESS)?;
+        pair.requester
+            .post_recv(&[RecvWr::new(2, pair.local.sge(0, GRH + 100))])?;
+        pair.responder
             .post_send(&[SendWr::new(Op::Send, answer.sge(0, 100), &back)])?;
-        succeed(&link.recv_cq, 0);
-        assert_eq!(succeed(&link.send_cq, 2).grh, path.grh.is_some());
-        same_bytes(&link.local.read(GRH, 100), &answer.to_vec());
+        expect_success(&pair.recv_cq, 0);
+        assert_eq!(expect_success(&pair.send_cq, 2).grh, path.grh.is_some());
+        assert_same_bytes(&pair.local.read(GRH, 100), &answer.to_vec());
     }
     Ok(())
 }
 
-fn one_to_many(rig: &Rig) -> Result {
-    let sender = rig.link()?;
-    let receivers = (0..4).map(|_| rig.link()).collect::<Result<Vec<_>>>()?;
-    let source = rig.region(400, FULL)?;
+fn one_to_many(dev: &Device) -> Result {
+    let sender = dev.pair()?;
+    let receivers = (0..4).map(|_| dev.pair()).collect::<Result<Vec<_>>>()?;
+    let source = dev.region(400, FULL_ACCESS)?;
     let mut requests = Vec::new();
-    for (index, link) in receivers.iter().enumerate() {
-        link.receive(1)?;
-        requests.push(link.wr(Op::Send, source.sge(index * 100, 100)));
+    for (index, pair) in receivers.iter().enumerate() {
+        pair.receive(1)?;
+        requests.push(pair.wr(Op::Send, source.sge(index * 100, 100)));
     }
     sender.post(&requests)?;
-    for (index, link) in receivers.iter().enumerate() {
-        assert_eq!(succeed(&link.recv_cq, 1).src_qp, sender.requester.number());
-        same_bytes(&link.remote.read(0, 100), &source.read(index * 100, 100));
+    for (index, pair) in receivers.iter().enumerate() {
+        assert_eq!(
+            expect_success(&pair.recv_cq, 1).src_qp,
+            sender.requester.number()
+        );
+        assert_same_bytes(&pair.remote.read(0, 100), &source.read(index * 100, 100));
     }
     Ok(())
 }
 
 /// Sends with `bad` and then with `good`, and expects only the second to arrive.
-fn check_qkeys(rig: &Rig, link: &mut Link, bad: u32, good: u32) -> Result {
-    link.receive(1)?;
+fn check_qkeys(dev: &Device, pair: &mut QpPair, bad: u32, good: u32) -> Result {
+    pair.receive(1)?;
     for (qkey, len) in [(bad, 1), (good, 2)] {
-        aim(rig, link, rig.address.loopback(), qkey)?;
-        link.send(len);
+        set_destination(dev, pair, dev.address.loopback(), qkey)?;
+        pair.send(len);
     }
-    assert_eq!(succeed(&link.recv_cq, 1).byte_len as usize, GRH + 2);
+    assert_eq!(expect_success(&pair.recv_cq, 1).byte_len as usize, GRH + 2);
     Ok(())
 }
 
-fn wrong_qkey_is_dropped(rig: &Rig) -> Result {
-    let before = rig.context.port(1)?.qkey_viol_cntr;
-    check_qkeys(rig, &mut rig.link()?, QKEY + 1, QKEY)?;
-    if rig
+fn wrong_qkey_is_dropped(dev: &Device) -> Result {
+    let before = dev.context.port(1)?.qkey_viol_cntr;
+    check_qkeys(dev, &mut dev.pair()?, QKEY + 1, QKEY)?;
+    if dev
         .context
         .capabilities()?
         .contains(DeviceCaps::BAD_QKEY_CNTR)
     {
-        assert_eq!(rig.context.port(1)?.qkey_viol_cntr, before + 1);
+        assert_eq!(dev.context.port(1)?.qkey_viol_cntr, before + 1);
     }
     Ok(())
 }
 
-fn qkey_top_bit_means_own(rig: &Rig) -> Result {
-    check_qkeys(rig, &mut rig.link()?, 0, 1 << 31)
+fn qkey_top_bit_means_own(dev: &Device) -> Result {
+    check_qkeys(dev, &mut dev.pair()?, 0, 1 << 31)
 }
 
-fn qkey_changes_while_live(rig: &Rig) -> Result {
-    let mut link = rig.link()?;
-    link.responder.modify(
+fn qkey_changes_while_live(dev: &Device) -> Result {
+    let mut pair = dev.pair()?;
+    pair.responder.modify(
         QpAttr {
             qkey: 77,
-            ..link.attr
+            ..pair.attr
         },
         Mask::QKEY,
     )?;
-    assert_eq!(link.responder.query()?.qkey, 77);
-    check_qkeys(rig, &mut link, QKEY, 77)
+    assert_eq!(pair.responder.query()?.qkey, 77);
+    check_qkeys(dev, &mut pair, QKEY, 77)
 }
 
-fn default_pkey(rig: &Rig) -> Result {
-    for port in 1..=rig.limits.phys_port_cnt {
-        assert_eq!(rig.context.pkey(port, 0)?, 0xffff);
+fn default_pkey(dev: &Device) -> Result {
+    for port in 1..=dev.limits.phys_port_cnt {
+        assert_eq!(dev.context.pkey(port, 0)?, 0xffff);
     }
     Ok(())
 }
 
-fn invalid_pkey_is_dropped(rig: &Rig) -> Result {
-    let port = rig.context.port(1)?;
+fn invalid_pkey_is_dropped(dev: &Device) -> Result {
+    let port = dev.context.port(1)?;
     let unused = (0..port.pkey_tbl_len).find(|&index| {
-        rig.context
+        dev.context
             .pkey(1, index)
             .is_ok_and(|pkey| pkey & 0x7fff == 0)
     });
     require(unused.is_some(), "the P_Key table has no unused entry")?;
-    let link = rig.unconnected(Setup::default())?;
-    link.requester.bring_up(link.attr, State::RTS)?;
-    link.responder.bring_up(
+    let pair = dev.unconnected_pair(Setup::default())?;
+    pair.requester.bring_up(pair.attr, State::RTS)?;
+    pair.responder.bring_up(
         QpAttr {
             pkey_index: unused.unwrap_or(0),
-            ..link.attr
+            ..pair.attr
         },
         State::RTS,
     )?;
-    link.receive(1)?;
-    link.send(8);
-    if rig
+    pair.receive(1)?;
+    pair.send(8);
+    if dev
         .context
         .capabilities()?
         .contains(DeviceCaps::BAD_PKEY_CNTR)
     {
-        let counted = || rig.context.port(1).unwrap().bad_pkey_cntr == port.bad_pkey_cntr + 1;
-        eventually("the violation to be counted", || counted().then_some(()));
+        let counted = || dev.context.port(1).unwrap().bad_pkey_cntr == port.bad_pkey_cntr + 1;
+        wait_for("the violation to be counted", || counted().then_some(()));
     }
-    expect_quiet(&link.recv_cq);
+    expect_no_completion(&pair.recv_cq);
     Ok(())
 }
 
-fn receive_too_short(rig: &Rig) -> Result {
-    let link = rig.link()?;
-    link.local.write(0, &[0xff; 101]);
-    link.receive_into(1, &[link.remote.sge(0, 100)])?;
-    link.send(101);
-    expect(&link.recv_cq, 1, Status::LOC_LEN_ERR);
-    assert_eq!(link.remote.watch(100), 0);
-    assert_eq!(link.requester.state()?, State::RTS);
+fn receive_too_short(dev: &Device) -> Result {
+    let pair = dev.pair()?;
+    pair.local.write(0, &[0xff; 101]);
+    pair.receive_into(1, &[pair.remote.sge(0, 100)])?;
+    pair.send(101);
+    expect(&pair.recv_cq, 1, Status::LOC_LEN_ERR);
+    assert_eq!(pair.remote.watch(100), 0);
+    assert_eq!(pair.requester.state()?, State::RTS);
     Ok(())
 }
 
-fn bad_address_handles(rig: &Rig) -> Result {
-    let good = global(rig);
-    for port in [0, rig.limits.phys_port_cnt + 1] {
-        refused(rig.pd.create_ah(Path { port, ..good }), EINVAL);
+fn bad_address_handles(dev: &Device) -> Result {
+    let good = global(dev);
+    for port in [0, dev.limits.phys_port_cnt + 1] {
+        expect_errno(dev.pd.create_ah(Path { port, ..good }), EINVAL);
     }
-    // Other adapters take an entry that is in the table, but empty.
-    let empty = (rig.context.port(1)?.gid_tbl_len - 1) as u8;
-    for sgid_index in [u8::MAX].into_iter().chain(rig.is_ferro().then_some(empty)) {
+    // Other HCAs accept an index that is inside the GID table but empty.
+    let empty = (dev.context.port(1)?.gid_tbl_len - 1) as u8;
+    for sgid_index in [u8::MAX].into_iter().chain(dev.is_ferro().then_some(empty)) {
         let grh = good.grh.map(|grh| Grh { sgid_index, ..grh });
         assert!(
-            rig.pd.create_ah(Path { grh, ..good }).is_err(),
+            dev.pd.create_ah(Path { grh, ..good }).is_err(),
             "took source GID {sgid_index}, which is not there"
         );
     }

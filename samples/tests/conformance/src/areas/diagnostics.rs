@@ -18,14 +18,14 @@ tests! {
 }
 
 /// The words that `rdma res show qp -dd` prints about `qp`.
-fn resource(rig: &Rig, qp: &Qp) -> Result<Vec<String>> {
+fn resource(dev: &Device, qp: &Qp) -> Result<Vec<String>> {
     let output = Command::new("rdma")
         .args(["res", "show", "qp", "-dd"])
         .output()?;
     assert!(output.status.success(), "{output:?}");
     let text = String::from_utf8(output.stdout)?;
     let (device, number) = (
-        format!("{}/", rig.context.name()),
+        format!("{}/", dev.context.name()),
         format!(" lqpn {} ", qp.number()),
     );
     let entry = text
@@ -35,9 +35,9 @@ fn resource(rig: &Rig, qp: &Qp) -> Result<Vec<String>> {
     Ok(entry.split_whitespace().map(str::to_owned).collect())
 }
 
-/// The user's and the core's mask, and whether a refusal is shown.
-fn shown(rig: &Rig, qp: &Qp) -> Result<(Mask, Mask, bool)> {
-    let words = resource(rig, qp)?;
+/// The user's mask, ib_core's mask, and whether a refusal is shown.
+fn shown(dev: &Device, qp: &Qp) -> Result<(Mask, Mask, bool)> {
+    let words = resource(dev, qp)?;
     let mask = |key: &str| -> Result<Mask> {
         let value = words
             .iter()
@@ -56,33 +56,33 @@ fn shown(rig: &Rig, qp: &Qp) -> Result<(Mask, Mask, bool)> {
     ))
 }
 
-fn rdma_shows_masks(rig: &Rig) -> Result {
-    rig.require_ferro()?;
-    let link = rig.unconnected(Setup::default())?;
-    for (qp, state) in [(&link.requester, State::RTR), (&link.responder, State::RTS)] {
+fn rdma_shows_masks(dev: &Device) -> Result {
+    dev.require_ferro()?;
+    let pair = dev.unconnected_pair(Setup::default())?;
+    for (qp, state) in [(&pair.requester, State::RTR), (&pair.responder, State::RTS)] {
         let (full, minimal) = (
             Mask::required(QpType::RC, state),
             Mask::required(qp.kind(), state),
         );
         for mask in [full, minimal] {
-            prepare(qp, link.attr, state)?;
-            qp.modify(link.attr.to(state), mask)?;
-            assert_eq!(shown(rig, qp)?, (mask, minimal, false));
+            prepare(qp, pair.attr, state)?;
+            qp.modify(pair.attr.to(state), mask)?;
+            assert_eq!(shown(dev, qp)?, (mask, minimal, false));
         }
     }
     Ok(())
 }
 
-fn rdma_shows_refusal(rig: &Rig) -> Result {
-    rig.require_ferro()?;
-    let link = rig.unconnected(Setup::default())?;
-    let (qp, attr) = (&link.requester, link.attr.to(State::RTR));
+fn rdma_shows_refusal(dev: &Device) -> Result {
+    dev.require_ferro()?;
+    let pair = dev.unconnected_pair(Setup::default())?;
+    let (qp, attr) = (&pair.requester, pair.attr.to(State::RTR));
     let (full, minimal) = (
         Mask::required(QpType::RC, State::RTR),
         Mask::required(qp.kind(), State::RTR),
     );
     prepare(qp, attr, State::RTR)?;
-    refused(
+    expect_errno(
         qp.modify(
             QpAttr {
                 min_rnr_timer: 32,
@@ -92,28 +92,28 @@ fn rdma_shows_refusal(rig: &Rig) -> Result {
         ),
         EINVAL,
     );
-    assert_eq!(shown(rig, qp)?, (full, minimal, true));
+    assert_eq!(shown(dev, qp)?, (full, minimal, true));
     qp.modify(attr, full)?;
-    assert_eq!(shown(rig, qp)?, (full, minimal, false));
+    assert_eq!(shown(dev, qp)?, (full, minimal, false));
     Ok(())
 }
 
-/// What a new process prints when it makes `calls` on an unconnected link.
-fn printed(rig: &Rig, explain: bool, calls: impl FnOnce(&Link) -> Result) -> Result<String> {
-    rig.require_ferro()?;
+/// What a new process prints when it makes `calls` on an unconnected QP pair.
+fn printed(dev: &Device, explain: bool, calls: impl FnOnce(&QpPair) -> Result) -> Result<String> {
+    dev.require_ferro()?;
     let child = spawn(|| {
         match explain {
             true => env::set_var("FERRO_EXPLAIN", "1"),
             false => env::remove_var("FERRO_EXPLAIN"),
         }
-        calls(&Rig::open(&rig.context.name(), rig.kind)?.unconnected(Setup::default())?)
+        calls(&Device::open(&dev.context.name(), dev.kind)?.unconnected_pair(Setup::default())?)
     })?;
     finish(child, deadline())
 }
 
-/// Expects `text` to name both states, and exactly the attributes in `culprits`.
+/// Expects `text` to name both states, and exactly the attributes in `expected`.
 #[track_caller]
-fn expect_explanation(text: &str, from: State, to: State, culprits: Mask) {
+fn expect_explanation(text: &str, from: State, to: State, expected: Mask) {
     let words: Vec<_> = text
         .split(|c: char| !c.is_ascii_alphanumeric() && c != '_')
         .collect();
@@ -127,26 +127,26 @@ fn expect_explanation(text: &str, from: State, to: State, culprits: Mask) {
         .iter()
         .filter_map(|word| Mask::from_name(word))
         .collect();
-    assert_eq!(named - Mask::STATE, culprits, "in {text:?}");
+    assert_eq!(named - Mask::STATE, expected, "in {text:?}");
 }
 
 /// Asks for RTR with two attributes missing, one unexpected and one out of range.
-fn bad_move_to_rtr(link: &Link) -> Result {
-    prepare(&link.responder, link.attr, State::RTR)?;
+fn bad_move_to_rtr(pair: &QpPair) -> Result {
+    prepare(&pair.responder, pair.attr, State::RTR)?;
     let mask =
         (Mask::required(QpType::RC, State::RTR) - Mask::RQ_PSN - Mask::DEST_QPN) | Mask::QKEY;
     let attr = QpAttr {
         min_rnr_timer: 32,
-        ..link.attr
+        ..pair.attr
     };
-    refused(link.responder.modify(attr.to(State::RTR), mask), EINVAL);
+    expect_errno(pair.responder.modify(attr.to(State::RTR), mask), EINVAL);
     Ok(())
 }
 
-fn explains_each_attribute(rig: &Rig) -> Result {
-    let text = printed(rig, true, bad_move_to_rtr)?;
-    let culprits = Mask::RQ_PSN | Mask::DEST_QPN | Mask::QKEY | Mask::MIN_RNR_TIMER;
-    expect_explanation(&text, State::INIT, State::RTR, culprits);
+fn explains_each_attribute(dev: &Device) -> Result {
+    let text = printed(dev, true, bad_move_to_rtr)?;
+    let expected = Mask::RQ_PSN | Mask::DEST_QPN | Mask::QKEY | Mask::MIN_RNR_TIMER;
+    expect_explanation(&text, State::INIT, State::RTR, expected);
     assert!(
         text.contains("min_rnr_timer is 32, but must be 0 to 31"),
         "{text}"
@@ -154,16 +154,16 @@ fn explains_each_attribute(rig: &Rig) -> Result {
     Ok(())
 }
 
-fn explains_stripped_attributes(rig: &Rig) -> Result {
-    let text = printed(rig, true, |link| {
-        prepare(&link.responder, link.attr, State::RTS)?;
+fn explains_stripped_attributes(dev: &Device) -> Result {
+    let text = printed(dev, true, |pair| {
+        prepare(&pair.responder, pair.attr, State::RTS)?;
         let attr = QpAttr {
             retry_cnt: 8,
             rnr_retry: 8,
-            ..link.attr
+            ..pair.attr
         };
-        refused(
-            link.responder
+        expect_errno(
+            pair.responder
                 .modify(attr.to(State::RTS), Mask::required(QpType::RC, State::RTS)),
             EINVAL,
         );
@@ -178,28 +178,28 @@ fn explains_stripped_attributes(rig: &Rig) -> Result {
     Ok(())
 }
 
-fn explains_missing_transition(rig: &Rig) -> Result {
-    let text = printed(rig, true, |link| {
-        refused(link.requester.set_state(State::RTS), EINVAL);
+fn explains_missing_transition(dev: &Device) -> Result {
+    let text = printed(dev, true, |pair| {
+        expect_errno(pair.requester.set_state(State::RTS), EINVAL);
         Ok(())
     })?;
     expect_explanation(&text, State::RESET, State::RTS, Mask::empty());
     Ok(())
 }
 
-fn explains_the_cores_refusals(rig: &Rig) -> Result {
-    let text = printed(rig, true, |link| {
+fn explains_the_cores_refusals(dev: &Device) -> Result {
+    let text = printed(dev, true, |pair| {
         let attr = QpAttr {
             port_num: 9,
-            ..link.attr
+            ..pair.attr
         };
         let mask = Mask::required(QpType::RC, State::INIT);
-        refused(link.requester.modify(attr.to(State::INIT), mask), EINVAL);
-        let pd = Context::open(Some(&rig.context.name()))?.alloc_pd()?;
-        refused(
+        expect_errno(pair.requester.modify(attr.to(State::INIT), mask), EINVAL);
+        let pd = Context::open(Some(&dev.context.name()))?.alloc_pd()?;
+        expect_errno(
             pd.create_ah(Path {
                 sl: 16,
-                ..link.attr.ah_attr
+                ..pair.attr.ah_attr
             }),
             EINVAL,
         );
@@ -214,19 +214,19 @@ fn explains_the_cores_refusals(rig: &Rig) -> Result {
     Ok(())
 }
 
-fn explains_lost_completions(rig: &Rig) -> Result {
-    let text = printed(rig, true, |link| {
-        link.connect()?;
-        link.receive(1)?;
-        link.send(8);
-        Ok(link.responder.set_state(State::RESET)?)
+fn explains_lost_completions(dev: &Device) -> Result {
+    let text = printed(dev, true, |pair| {
+        pair.connect()?;
+        pair.receive(1)?;
+        pair.send(8);
+        Ok(pair.responder.set_state(State::RESET)?)
     })?;
     assert!(text.contains("unpolled, and 1 went with it"), "{text}");
     Ok(())
 }
 
-fn silent_unless_asked(rig: &Rig) -> Result {
-    assert_eq!(printed(rig, false, bad_move_to_rtr)?, "");
-    assert_eq!(printed(rig, true, Link::connect)?, "");
+fn silent_unless_asked(dev: &Device) -> Result {
+    assert_eq!(printed(dev, false, bad_move_to_rtr)?, "");
+    assert_eq!(printed(dev, true, QpPair::connect)?, "");
     Ok(())
 }

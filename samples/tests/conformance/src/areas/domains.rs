@@ -5,99 +5,99 @@
 use super::prelude::*;
 
 tests! {
-    parent_domain: EVERY,
-    thread_domain: EVERY,
+    parent_domain: ALL_TYPES,
+    thread_domain: ALL_TYPES,
     allocator_supplies_the_queues: RELIABLE,
     imported_objects: RELIABLE,
     import_leaves_the_original,
     between_contexts,
 }
 
-/// A parent domain and the domain under it protect the same memory.
-fn check_parent(rig: &Rig, thread_domain: bool) -> Result {
-    let pd = rig.optional(rig.pd.parent(thread_domain, None))?;
-    let mut link = Rig { pd, ..rig.clone() }.link_with(Setup {
+/// MRs of the underlying PD work with QPs of its parent domain.
+fn check_parent(dev: &Device, thread_domain: bool) -> Result {
+    let pd = dev.skip_if_unsupported(dev.pd.parent(thread_domain, None))?;
+    let mut pair = Device { pd, ..dev.clone() }.pair_with(Setup {
         srq: true,
         ..Setup::default()
     })?;
-    link.check_alive();
-    link.local = rig.region(PAGE, FULL)?;
-    link.remote = rig.region(PAGE, FULL)?;
-    link.check_alive();
+    pair.check_traffic();
+    pair.local = dev.region(PAGE, FULL_ACCESS)?;
+    pair.remote = dev.region(PAGE, FULL_ACCESS)?;
+    pair.check_traffic();
     Ok(())
 }
 
-fn parent_domain(rig: &Rig) -> Result {
-    check_parent(rig, false)
+fn parent_domain(dev: &Device) -> Result {
+    check_parent(dev, false)
 }
 
-fn thread_domain(rig: &Rig) -> Result {
-    check_parent(rig, true)
+fn thread_domain(dev: &Device) -> Result {
+    check_parent(dev, true)
 }
 
-/// The rig, with queues that take their memory from a new allocator.
-pub fn allocating(rig: &Rig) -> Result<(Rig, Allocator)> {
+/// The device with a parent domain as its PD, so that queues use a new allocator.
+pub fn with_allocator(dev: &Device) -> Result<(Device, Allocator)> {
     let allocator = Allocator::default();
-    let pd = rig.optional(rig.pd.parent(false, Some(&allocator)))?;
-    Ok((Rig { pd, ..rig.clone() }, allocator))
+    let pd = dev.skip_if_unsupported(dev.pd.parent(false, Some(&allocator)))?;
+    Ok((Device { pd, ..dev.clone() }, allocator))
 }
 
-fn allocator_supplies_the_queues(rig: &Rig) -> Result {
-    let (rig, allocator) = allocating(rig)?;
-    let cq = rig.context.create_cq_with(CqInit {
+fn allocator_supplies_the_queues(dev: &Device) -> Result {
+    let (dev, allocator) = with_allocator(dev)?;
+    let cq = dev.context.create_cq_with(CqInit {
         entries: 16,
         extended: true,
-        parent: Some(&rig.pd),
+        parent: Some(&dev.pd),
         ..CqInit::default()
     })?;
     let for_cq = allocator.buffers().len();
-    let link = rig.link_with(Setup {
+    let pair = dev.pair_with(Setup {
         send_cq: Some(cq),
         srq: true,
         ..Setup::default()
     })?;
     assert!(for_cq > 0 && allocator.buffers().len() > for_cq);
-    link.check_alive();
-    drop(link);
+    pair.check_traffic();
+    drop(pair);
     assert_eq!(allocator.buffers().len(), 0, "buffers were not given back");
     Ok(())
 }
 
-fn imported(rig: &Rig) -> Result<Rig> {
-    let context = rig.optional(rig.context.import())?;
-    Ok(Rig {
-        pd: rig.optional(context.import_pd(&rig.pd))?,
+fn imported(dev: &Device) -> Result<Device> {
+    let context = dev.skip_if_unsupported(dev.context.import())?;
+    Ok(Device {
+        pd: dev.skip_if_unsupported(context.import_pd(&dev.pd))?,
         context,
-        ..rig.clone()
+        ..dev.clone()
     })
 }
 
-fn imported_objects(rig: &Rig) -> Result {
-    let (region, twin) = (rig.region(PAGE, FULL)?, imported(rig)?);
-    let mut link = twin.link()?;
-    link.remote = twin.pd.import_mr(&region)?;
+fn imported_objects(dev: &Device) -> Result {
+    let (region, twin) = (dev.region(PAGE, FULL_ACCESS)?, imported(dev)?);
+    let mut pair = twin.pair()?;
+    pair.remote = twin.pd.import_mr(&region)?;
     assert_eq!(
-        (link.remote.lkey(), link.remote.at(0).rkey),
+        (pair.remote.lkey(), pair.remote.at(0).rkey),
         (region.lkey(), region.at(0).rkey)
     );
-    link.check_alive();
+    pair.check_traffic();
     Ok(())
 }
 
-fn import_leaves_the_original(rig: &Rig) -> Result {
-    let link = rig.link()?;
-    drop(imported(rig)?.pd.import_mr(&link.remote)?);
-    link.check_alive();
+fn import_leaves_the_original(dev: &Device) -> Result {
+    let pair = dev.pair()?;
+    drop(imported(dev)?.pd.import_mr(&pair.remote)?);
+    pair.check_traffic();
     Ok(())
 }
 
 /// A connection works across contexts, and a local key does not.
-fn between_contexts(rig: &Rig) -> Result {
-    let other = Rig::open(&rig.context.name(), rig.kind)?.unconnected(Setup::default())?;
-    let mut link = rig.unconnected(Setup::default())?;
-    (link.responder, link.recv_cq, link.remote) = (other.responder, other.recv_cq, other.remote);
-    link.connect()?;
-    link.check_alive();
-    link.perform(Op::Send, other.local.sge(0, 8), Status::LOC_PROT_ERR);
+fn between_contexts(dev: &Device) -> Result {
+    let other = Device::open(&dev.context.name(), dev.kind)?.unconnected_pair(Setup::default())?;
+    let mut pair = dev.unconnected_pair(Setup::default())?;
+    (pair.responder, pair.recv_cq, pair.remote) = (other.responder, other.recv_cq, other.remote);
+    pair.connect()?;
+    pair.check_traffic();
+    pair.post_and_expect(Op::Send, other.local.sge(0, 8), Status::LOC_PROT_ERR);
     Ok(())
 }

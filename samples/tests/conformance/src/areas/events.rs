@@ -1,16 +1,16 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Asynchronous events of queues: their causes, their owners, and their end.
+//! Asynchronous events of QPs, CQs and SRQs: what raises them, who gets them, and their lifetime.
 
-use super::{cq::overrun_link, prelude::*, srq::with_srq};
+use super::{cq::overrun_pair, prelude::*, srq::with_srq};
 use std::{sync::mpsc, thread};
 
 tests! {
-    none_in_normal_use: EVERY,
+    none_in_normal_use: ALL_TYPES,
     access_error: RELIABLE,
     request_error: RELIABLE,
     communication_established: CONNECTED,
-    last_wqe_after_modify: OWN_QUEUE,
+    last_wqe_after_modify: WITH_RQ,
     last_wqe_after_failure,
     only_to_the_owner,
     destroy_qp_waits: RELIABLE,
@@ -20,103 +20,103 @@ tests! {
     no_completion_for_a_successor: RELIABLE,
 }
 
-/// Fails the connection with a write that the responder must turn down.
+/// Fails the connection with a write past the end of the remote MR.
 #[track_caller]
-pub fn violate_access(link: &Link) {
-    let beyond = link.remote.at(link.remote.size());
-    link.perform(
+pub fn violate_access(pair: &QpPair) {
+    let beyond = pair.remote.at(pair.remote.size());
+    pair.post_and_expect(
         Op::Write(beyond),
-        link.local.sge(0, 8),
+        pair.local.sge(0, 8),
         Status::REM_ACCESS_ERR,
     );
 }
 
-fn none_in_normal_use(rig: &Rig) -> Result {
-    let link = rig.link()?;
-    link.check_alive();
-    link.requester.set_state(State::ERR)?;
-    link.responder.set_state(State::ERR)?;
-    link.reconnect()?;
-    rig.expect_events(&[]);
+fn none_in_normal_use(dev: &Device) -> Result {
+    let pair = dev.pair()?;
+    pair.check_traffic();
+    pair.requester.set_state(State::ERR)?;
+    pair.responder.set_state(State::ERR)?;
+    pair.reconnect()?;
+    dev.expect_events(&[]);
     Ok(())
 }
 
-fn access_error(rig: &Rig) -> Result {
-    let (link, _bystander) = (rig.link()?, rig.link()?);
+fn access_error(dev: &Device) -> Result {
+    let (pair, _unrelated) = (dev.pair()?, dev.pair()?);
     for _ in 0..2 {
-        violate_access(&link);
-        rig.expect_events(&[(EventType::QP_ACCESS_ERR, link.responder.element())]);
-        link.reconnect()?;
+        violate_access(&pair);
+        dev.expect_events(&[(EventType::QP_ACCESS_ERR, pair.responder.element())]);
+        pair.reconnect()?;
     }
     Ok(())
 }
 
-fn request_error(rig: &Rig) -> Result {
-    let link = rig.tuned(Setup::default(), |attr| attr.access = Access::empty())?;
-    link.perform(
-        Op::Read(link.remote.at(0)),
-        link.local.sge(0, 8),
+fn request_error(dev: &Device) -> Result {
+    let pair = dev.pair_with_attr(Setup::default(), |attr| attr.access = Access::empty())?;
+    pair.post_and_expect(
+        Op::Read(pair.remote.at(0)),
+        pair.local.sge(0, 8),
         Status::REM_INV_REQ_ERR,
     );
-    rig.expect_events(&[(EventType::QP_REQ_ERR, link.responder.element())]);
+    dev.expect_events(&[(EventType::QP_REQ_ERR, pair.responder.element())]);
     Ok(())
 }
 
-/// The first packet in RTR causes it, once in each of the queue pair's lives.
-fn communication_established(rig: &Rig) -> Result {
-    let link = rig.unconnected(Setup::default())?;
+/// The first packet in RTR raises COMM_EST, once after each RESET.
+fn communication_established(dev: &Device) -> Result {
+    let pair = dev.unconnected_pair(Setup::default())?;
     for _ in 0..2 {
-        link.connect_up_to(State::RTS, State::RTR)?;
-        rig.expect_events(&[]);
-        link.check_alive();
-        rig.expect_events(&[(EventType::COMM_EST, link.responder.element())]);
-        link.requester.set_state(State::RESET)?;
-        link.responder.set_state(State::RESET)?;
+        pair.connect_up_to(State::RTS, State::RTR)?;
+        dev.expect_events(&[]);
+        pair.check_traffic();
+        dev.expect_events(&[(EventType::COMM_EST, pair.responder.element())]);
+        pair.requester.set_state(State::RESET)?;
+        pair.responder.set_state(State::RESET)?;
     }
     Ok(())
 }
 
-fn last_wqe_after_modify(rig: &Rig) -> Result {
-    let (link, _) = with_srq(rig)?;
-    link.responder.set_state(State::ERR)?;
-    link.responder.set_state(State::ERR)?;
-    rig.expect_events(&[(EventType::QP_LAST_WQE_REACHED, link.responder.element())]);
+fn last_wqe_after_modify(dev: &Device) -> Result {
+    let (pair, _) = with_srq(dev)?;
+    pair.responder.set_state(State::ERR)?;
+    pair.responder.set_state(State::ERR)?;
+    dev.expect_events(&[(EventType::QP_LAST_WQE_REACHED, pair.responder.element())]);
     Ok(())
 }
 
-fn last_wqe_after_failure(rig: &Rig) -> Result {
-    let (link, _) = with_srq(rig)?;
-    violate_access(&link);
-    let qp = link.responder.element();
-    rig.expect_events(&[
+fn last_wqe_after_failure(dev: &Device) -> Result {
+    let (pair, _) = with_srq(dev)?;
+    violate_access(&pair);
+    let qp = pair.responder.element();
+    dev.expect_events(&[
         (EventType::QP_ACCESS_ERR, qp),
         (EventType::QP_LAST_WQE_REACHED, qp),
     ]);
     Ok(())
 }
 
-fn only_to_the_owner(rig: &Rig) -> Result {
-    let other = Rig::open(&rig.context.name(), rig.kind)?;
-    let (link, _theirs) = (rig.link()?, other.link()?);
-    violate_access(&link);
-    rig.expect_events(&[(EventType::QP_ACCESS_ERR, link.responder.element())]);
+fn only_to_the_owner(dev: &Device) -> Result {
+    let other = Device::open(&dev.context.name(), dev.kind)?;
+    let (pair, _theirs) = (dev.pair()?, other.pair()?);
+    violate_access(&pair);
+    dev.expect_events(&[(EventType::QP_ACCESS_ERR, pair.responder.element())]);
     other.expect_events(&[]);
     Ok(())
 }
 
 /// Fetches an event of `kind`, and expects dropping `owner` to last until it is acknowledged.
-fn check_destroy_waits<T>(rig: &Rig, kind: EventType, owner: T) -> Result {
+fn check_destroy_waits<T>(dev: &Device, kind: EventType, owner: T) -> Result {
     let event = loop {
-        let event = rig.context.next_event(deadline())?.ok_or("no event came")?;
+        let event = dev.context.next_event(deadline())?.ok_or("no event came")?;
         if event.kind() == kind {
             break event;
         }
     };
-    let (destroyed, news) = mpsc::channel();
+    let (destroyed, destroyed_rx) = mpsc::channel();
     let holder = thread::spawn(move || {
-        let too_soon = news.recv_timeout(4 * QUIET).is_ok();
+        let too_soon = destroyed_rx.recv_timeout(4 * QUIET_TIME).is_ok();
         if too_soon {
-            // Its object is gone.
+            // Acknowledging it would touch the destroyed object.
             std::mem::forget(event);
         }
         too_soon
@@ -130,59 +130,59 @@ fn check_destroy_waits<T>(rig: &Rig, kind: EventType, owner: T) -> Result {
     Ok(())
 }
 
-fn destroy_qp_waits(rig: &Rig) -> Result {
-    let link = rig.link()?;
-    violate_access(&link);
-    check_destroy_waits(rig, EventType::QP_ACCESS_ERR, link.responder)
+fn destroy_qp_waits(dev: &Device) -> Result {
+    let pair = dev.pair()?;
+    violate_access(&pair);
+    check_destroy_waits(dev, EventType::QP_ACCESS_ERR, pair.responder)
 }
 
-/// A link whose SRQ has just fallen below its limit.
-fn below_limit(rig: &Rig) -> Result<Link> {
-    let (link, srq) = with_srq(rig)?;
-    (0..2).try_for_each(|id| link.receive(id))?;
+/// A QP pair whose SRQ has just fallen below its limit.
+fn below_limit(dev: &Device) -> Result<QpPair> {
+    let (pair, srq) = with_srq(dev)?;
+    (0..2).try_for_each(|id| pair.receive(id))?;
     srq.arm(2)?;
-    link.send(8);
-    Ok(link)
+    pair.send(8);
+    Ok(pair)
 }
 
-fn destroy_srq_waits(rig: &Rig) -> Result {
-    check_destroy_waits(rig, EventType::SRQ_LIMIT_REACHED, below_limit(rig)?)
+fn destroy_srq_waits(dev: &Device) -> Result {
+    check_destroy_waits(dev, EventType::SRQ_LIMIT_REACHED, below_limit(dev)?)
 }
 
-fn destroy_cq_waits(rig: &Rig) -> Result {
-    check_destroy_waits(rig, EventType::CQ_ERR, overrun_link(rig)?)
+fn destroy_cq_waits(dev: &Device) -> Result {
+    check_destroy_waits(dev, EventType::CQ_ERR, overrun_pair(dev)?)
 }
 
-/// Objects die while their events are still on the way, and new ones take their place.
-fn none_for_a_successor(rig: &Rig) -> Result {
+/// Objects are destroyed with events in flight, and new objects reuse their numbers.
+fn none_for_a_successor(dev: &Device) -> Result {
     for _ in 0..15 {
-        violate_access(&below_limit(rig)?);
-        drop(overrun_link(rig)?);
-        let (successor, _) = with_srq(rig)?;
-        successor.settle();
+        violate_access(&below_limit(dev)?);
+        drop(overrun_pair(dev)?);
+        let (successor, _) = with_srq(dev)?;
+        successor.sync_responder();
         assert!(
-            !rig.context.event_pending(Default::default())?,
+            !dev.context.event_pending(Default::default())?,
             "an event outlived its object"
         );
     }
-    rig.expect_events(&[]);
+    dev.expect_events(&[]);
     Ok(())
 }
 
-/// Queue pairs die with completions unpolled and work under way, on queues that live on.
-fn no_completion_for_a_successor(rig: &Rig) -> Result {
-    let cq = || rig.context.create_cq(64).map(Some);
+/// QPs are destroyed with CQEs unpolled and WRs outstanding, and new QPs use the same CQs.
+fn no_completion_for_a_successor(dev: &Device) -> Result {
+    let cq = || dev.context.create_cq(64).map(Some);
     let setup = Setup {
         send_cq: cq()?,
         recv_cq: cq()?,
         ..Setup::default()
     };
     for _ in 0..20 {
-        let link = rig.link_with(setup.clone())?;
-        link.check_alive();
-        (1..8).try_for_each(|id| link.receive(id))?;
-        link.send(8);
-        link.post(&vec![link.send_wr(1, 30_000); 8])?;
+        let pair = dev.pair_with(setup.clone())?;
+        pair.check_traffic();
+        (1..8).try_for_each(|id| pair.receive(id))?;
+        pair.send(8);
+        pair.post(&vec![pair.send_wr(1, 30_000); 8])?;
     }
     Ok(())
 }

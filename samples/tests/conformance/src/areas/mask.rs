@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Which masks and values `ibv_modify_qp` takes, and that a refusal changes nothing.
+//! Which masks and values `ibv_modify_qp` accepts, and that a rejected call changes nothing.
 
 use super::prelude::*;
 
@@ -10,17 +10,17 @@ tests! {
     stripped_values_come_back: XRC,
     stripped_values_out_of_range: XRC,
     values_out_of_range: RELIABLE,
-    each_required_attribute: EVERY,
-    unexpected_attributes: EVERY,
-    skipped_states: EVERY,
+    each_required_attribute: ALL_TYPES,
+    unexpected_attributes: ALL_TYPES,
+    skipped_states: ALL_TYPES,
     refusal_keeps_valid_values: RELIABLE,
     rate_limit: RELIABLE,
     current_state: RELIABLE,
 }
 
-const WAY_UP: [State; 3] = [State::INIT, State::RTR, State::RTS];
+const RESET_TO_RTS: [State; 3] = [State::INIT, State::RTR, State::RTS];
 
-/// Makes `state` the next step for `qp`, whatever state it is in.
+/// Puts `qp` in the state just before `state`, whatever state it is in.
 pub fn prepare(qp: &Qp, attr: QpAttr, state: State) -> Result {
     qp.set_state(State::RESET)?;
     Ok(qp.bring_up(attr, State(state.0 - 1))?)
@@ -30,7 +30,7 @@ pub fn prepare(qp: &Qp, attr: QpAttr, state: State) -> Result {
 fn expect_refusal(qp: &Qp, attr: QpAttr, mask: Mask, errno: i32) {
     let _case = Case::new((qp.kind(), attr.state, mask));
     let before = qp.query().unwrap();
-    refused(qp.modify(attr, mask), errno);
+    expect_errno(qp.modify(attr, mask), errno);
     assert_eq!(
         qp.query().unwrap(),
         before,
@@ -38,15 +38,15 @@ fn expect_refusal(qp: &Qp, attr: QpAttr, mask: Mask, errno: i32) {
     );
 }
 
-fn ends(link: &Link) -> [(&Qp, QpAttr); 2] {
+fn ends(pair: &QpPair) -> [(&Qp, QpAttr); 2] {
     [
-        (&link.requester, link.requester_attr()),
-        (&link.responder, link.responder_attr()),
+        (&pair.requester, pair.requester_attr()),
+        (&pair.responder, pair.responder_attr()),
     ]
 }
 
-/// Tells every value from its neighbours and from zero.
-fn distinct(attr: &mut QpAttr) {
+/// Sets the attributes to values that differ from each other and from zero.
+fn set_distinct_values(attr: &mut QpAttr) {
     attr.max_rd_atomic = 2;
     attr.max_dest_rd_atomic = 8;
     attr.min_rnr_timer = 13;
@@ -57,18 +57,18 @@ fn distinct(attr: &mut QpAttr) {
     (attr.sq_psn, attr.rq_psn) = (0xab_cdef, 0xab_cdef);
 }
 
-fn connected_in_rc_style(rig: &Rig) -> Result<Link> {
-    let mut link = rig.unconnected(Setup::default())?;
-    distinct(&mut link.attr);
-    for (qp, attr) in ends(&link) {
-        for state in WAY_UP {
+fn connected_in_rc_style(dev: &Device) -> Result<QpPair> {
+    let mut pair = dev.unconnected_pair(Setup::default())?;
+    set_distinct_values(&mut pair.attr);
+    for (qp, attr) in ends(&pair) {
+        for state in RESET_TO_RTS {
             qp.modify(attr.to(state), Mask::required(QpType::RC, state))?;
         }
     }
-    Ok(link)
+    Ok(pair)
 }
 
-fn five(attr: QpAttr) -> [u8; 5] {
+fn strippable_values(attr: QpAttr) -> [u8; 5] {
     [
         attr.max_dest_rd_atomic,
         attr.min_rnr_timer,
@@ -79,14 +79,14 @@ fn five(attr: QpAttr) -> [u8; 5] {
 }
 
 /// Every other XRC test connects with the minimal masks.
-fn rc_style_masks(rig: &Rig) -> Result {
-    connected_in_rc_style(rig)?.check_alive();
+fn rc_style_masks(dev: &Device) -> Result {
+    connected_in_rc_style(dev)?.check_traffic();
     Ok(())
 }
 
-fn values_come_back(rig: &Rig) -> Result {
-    let link = rig.tuned(Setup::default(), distinct)?;
-    for (qp, attr) in ends(&link) {
+fn values_come_back(dev: &Device) -> Result {
+    let pair = dev.pair_with_attr(Setup::default(), set_distinct_values)?;
+    for (qp, attr) in ends(&pair) {
         let common = |attr: QpAttr| {
             (
                 attr.state,
@@ -108,18 +108,23 @@ fn values_come_back(rig: &Rig) -> Result {
             _ => continue,
         };
         assert_eq!(
-            (&five(found)[own.clone()], found.timeout),
-            (&five(attr)[own], attr.timeout)
+            (&strippable_values(found)[own.clone()], found.timeout),
+            (&strippable_values(attr)[own], attr.timeout)
         );
     }
     Ok(())
 }
 
-/// Linux hides two of these from an initiator's driver, and three from a target's.
-fn stripped_values_come_back(rig: &Rig) -> Result {
-    let link = connected_in_rc_style(rig)?;
-    for (qp, attr) in ends(&link) {
-        assert_eq!(five(qp.query()?), five(attr), "on {:?}", qp.kind());
+/// ib_core strips two of these from the mask of an XRC initiator, and three from a target's.
+fn stripped_values_come_back(dev: &Device) -> Result {
+    let pair = connected_in_rc_style(dev)?;
+    for (qp, attr) in ends(&pair) {
+        assert_eq!(
+            strippable_values(qp.query()?),
+            strippable_values(attr),
+            "on {:?}",
+            qp.kind()
+        );
     }
     Ok(())
 }
@@ -157,15 +162,15 @@ const NEVER_STRIPPED: [Ranged; 4] = [
     }),
 ];
 
-/// Expects the highest value of each attribute to be taken, and the next one to be refused.
-fn check_ranges(rig: &Rig, (qp, good): (&Qp, QpAttr), attributes: &[Ranged]) -> Result {
+/// Expects the highest value of each attribute to be accepted, and the next to be rejected.
+fn check_ranges(dev: &Device, (qp, good): (&Qp, QpAttr), attributes: &[Ranged]) -> Result {
     for &(attribute, state, set) in attributes {
         let _case = Case::new(attribute);
         let highest = match attribute {
-            Mask::MAX_DEST_RD_ATOMIC => rig.limits.max_qp_rd_atom as u8,
-            Mask::MAX_QP_RD_ATOMIC => rig.limits.max_qp_init_rd_atom as u8,
-            Mask::PORT => rig.limits.phys_port_cnt,
-            Mask::PATH_MTU => rig.context.port(1)?.max_mtu as u8,
+            Mask::MAX_DEST_RD_ATOMIC => dev.limits.max_qp_rd_atom as u8,
+            Mask::MAX_QP_RD_ATOMIC => dev.limits.max_qp_init_rd_atom as u8,
+            Mask::PORT => dev.limits.phys_port_cnt,
+            Mask::PATH_MTU => dev.context.port(1)?.max_mtu as u8,
             Mask::RETRY_CNT | Mask::RNR_RETRY => 7,
             Mask::AV => 15,
             _ => 31,
@@ -180,89 +185,89 @@ fn check_ranges(rig: &Rig, (qp, good): (&Qp, QpAttr), attributes: &[Ranged]) -> 
     Ok(())
 }
 
-fn stripped_values_out_of_range(rig: &Rig) -> Result {
-    let link = rig.unconnected(Setup::default())?;
-    let [initiator, target] = ends(&link);
-    check_ranges(rig, initiator, &STRIPPED_FROM_INITIATOR)?;
-    check_ranges(rig, target, &STRIPPED_FROM_TARGET)
+fn stripped_values_out_of_range(dev: &Device) -> Result {
+    let pair = dev.unconnected_pair(Setup::default())?;
+    let [initiator, target] = ends(&pair);
+    check_ranges(dev, initiator, &STRIPPED_FROM_INITIATOR)?;
+    check_ranges(dev, target, &STRIPPED_FROM_TARGET)
 }
 
-fn values_out_of_range(rig: &Rig) -> Result {
-    let link = rig.unconnected(Setup::default())?;
-    let [requester, responder] = ends(&link);
-    check_ranges(rig, requester, &STRIPPED_FROM_TARGET)?;
-    check_ranges(rig, responder, &STRIPPED_FROM_INITIATOR)?;
-    check_ranges(rig, requester, &NEVER_STRIPPED)
+fn values_out_of_range(dev: &Device) -> Result {
+    let pair = dev.unconnected_pair(Setup::default())?;
+    let [requester, responder] = ends(&pair);
+    check_ranges(dev, requester, &STRIPPED_FROM_TARGET)?;
+    check_ranges(dev, responder, &STRIPPED_FROM_INITIATOR)?;
+    check_ranges(dev, requester, &NEVER_STRIPPED)
 }
 
-/// Calls `attempt` before each step that each end takes, then expects the link to work.
-fn before_each_step(rig: &Rig, attempt: impl Fn(&Qp, QpAttr, Mask)) -> Result {
-    let link = rig.unconnected(Setup::default())?;
-    for (qp, attr) in ends(&link) {
-        for state in WAY_UP {
+/// Calls `attempt` before each transition of each QP, then checks that the pair works.
+fn before_each_step(dev: &Device, attempt: impl Fn(&Qp, QpAttr, Mask)) -> Result {
+    let pair = dev.unconnected_pair(Setup::default())?;
+    for (qp, attr) in ends(&pair) {
+        for state in RESET_TO_RTS {
             let mask = Mask::required(qp.kind(), state);
             attempt(qp, attr.to(state), mask);
             qp.modify(attr.to(state), mask)?;
         }
     }
-    link.check_alive();
+    pair.check_traffic();
     Ok(())
 }
 
-fn each_required_attribute(rig: &Rig) -> Result {
-    before_each_step(rig, |qp, attr, mask| {
+fn each_required_attribute(dev: &Device) -> Result {
+    before_each_step(dev, |qp, attr, mask| {
         for attribute in mask - Mask::STATE {
             expect_refusal(qp, attr, mask - attribute, EINVAL);
         }
     })
 }
 
-fn unexpected_attributes(rig: &Rig) -> Result {
-    before_each_step(rig, |qp, attr, mask| {
+fn unexpected_attributes(dev: &Device) -> Result {
+    before_each_step(dev, |qp, attr, mask| {
         let foreign = if qp.kind() == QpType::UD {
             Mask::DEST_QPN
         } else {
             Mask::QKEY
         };
-        let untimely = if attr.state == State::RTS {
+        let wrong_state = if attr.state == State::RTS {
             Mask::RQ_PSN
         } else {
             Mask::SQ_PSN
         };
-        for attribute in [foreign, untimely, Mask::EN_SQD_ASYNC_NOTIFY] {
+        for attribute in [foreign, wrong_state, Mask::EN_SQD_ASYNC_NOTIFY] {
             expect_refusal(qp, attr, mask | attribute, EINVAL);
         }
     })
 }
 
-fn skipped_states(rig: &Rig) -> Result {
-    before_each_step(rig, |qp, attr, _| {
+fn skipped_states(dev: &Device) -> Result {
+    before_each_step(dev, |qp, attr, _| {
         for state in [State(attr.state.0 + 1), State::SQE] {
             expect_refusal(qp, attr.to(state), Mask::required(qp.kind(), state), EINVAL);
         }
     })
 }
 
-/// One bad value keeps the good ones beside it from taking effect, on a live connection.
-fn refusal_keeps_valid_values(rig: &Rig) -> Result {
-    let link = rig.link()?;
+/// On a live connection, one bad value keeps the call's valid ones from taking effect.
+fn refusal_keeps_valid_values(dev: &Device) -> Result {
+    let pair = dev.pair()?;
     let attr = QpAttr {
         access: Access::empty(),
         min_rnr_timer: 32,
-        ..link.attr
+        ..pair.attr
     };
     let mask = Mask::STATE | Mask::ACCESS_FLAGS | Mask::MIN_RNR_TIMER;
-    expect_refusal(&link.responder, attr.to(State::RTS), mask, EINVAL);
-    link.check_alive();
+    expect_refusal(&pair.responder, attr.to(State::RTS), mask, EINVAL);
+    pair.check_traffic();
     Ok(())
 }
 
-fn rate_limit(rig: &Rig) -> Result {
+fn rate_limit(dev: &Device) -> Result {
     require(
-        rig.context.query()?.packet_pacing_caps.supported_qpts == 0,
+        dev.context.query()?.packet_pacing_caps.supported_qpts == 0,
         "the device paces packets",
     )?;
-    before_each_step(rig, |qp, attr, mask| {
+    before_each_step(dev, |qp, attr, mask| {
         expect_refusal(
             qp,
             QpAttr {
@@ -275,14 +280,14 @@ fn rate_limit(rig: &Rig) -> Result {
     })
 }
 
-fn current_state(rig: &Rig) -> Result {
-    rig.require_cap(DeviceCaps::CURR_QP_STATE_MOD)?;
-    let link = rig.unconnected(Setup::default())?;
-    link.connect_up_to(State::RTR, State::RTS)?;
-    let attr = link.requester_attr().to(State::RTS);
-    let mask = Mask::required(rig.kind, State::RTS) | Mask::CUR_STATE;
+fn current_state(dev: &Device) -> Result {
+    dev.require_cap(DeviceCaps::CURR_QP_STATE_MOD)?;
+    let pair = dev.unconnected_pair(Setup::default())?;
+    pair.connect_up_to(State::RTR, State::RTS)?;
+    let attr = pair.requester_attr().to(State::RTS);
+    let mask = Mask::required(dev.kind, State::RTS) | Mask::CUR_STATE;
     expect_refusal(
-        &link.requester,
+        &pair.requester,
         QpAttr {
             cur_state: State::INIT,
             ..attr
@@ -290,13 +295,13 @@ fn current_state(rig: &Rig) -> Result {
         mask,
         EINVAL,
     );
-    link.requester.modify(
+    pair.requester.modify(
         QpAttr {
             cur_state: State::RTR,
             ..attr
         },
         mask,
     )?;
-    link.check_alive();
+    pair.check_traffic();
     Ok(())
 }

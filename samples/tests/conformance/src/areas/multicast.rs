@@ -24,9 +24,9 @@ struct Group {
 
 impl Group {
     /// The group with this number. Its LID is clear of those that a subnet manager gives out first.
-    fn new(rig: &Rig, number: u16) -> Result<Self> {
-        require(rig.limits.max_mcast_grp > 0, "the device has no multicast")?;
-        let gid = match rig.address.ethernet {
+    fn new(dev: &Device, number: u16) -> Result<Self> {
+        require(dev.limits.max_mcast_grp > 0, "the device has no multicast")?;
+        let gid = match dev.address.ethernet {
             true => Ipv4Addr::from(0xefff_0000 | u32::from(number))
                 .to_ipv6_mapped()
                 .octets(),
@@ -43,17 +43,17 @@ impl Group {
     }
 
     /// Sends seeded bytes to the group.
-    fn send(self, rig: &Rig, from: &Link, len: usize) -> Result {
+    fn send(self, dev: &Device, from: &QpPair, len: usize) -> Result {
         // On Ethernet the host must have joined the IP group too, which verbs leave to the program.
         let ipv4 = |gid| Ipv6Addr::from(gid).to_ipv4_mapped();
-        if let (Some(group), Some(own)) = (ipv4(self.gid), ipv4(rig.address.gid)) {
+        if let (Some(group), Some(own)) = (ipv4(self.gid), ipv4(dev.address.gid)) {
             let socket = UdpSocket::bind((own, 0))?;
             socket.join_multicast_v4(&group, &own)?;
             std::mem::forget(socket);
         }
-        let ah = rig
+        let ah = dev
             .pd
-            .create_ah(rig.address.global_path_to(self.lid, self.gid))?;
+            .create_ah(dev.address.global_path_to(self.lid, self.gid))?;
         let to = Destination::Datagram {
             ah,
             qp_num: MULTICAST_QP,
@@ -61,24 +61,24 @@ impl Group {
         };
         from.local.write(0, &pattern::bytes(len, 1));
         from.post(&[SendWr::new(Op::Send, from.local.sge(0, len), &to)])?;
-        succeed(&from.send_cq, 0);
+        expect_success(&from.send_cq, 0);
         Ok(())
     }
 
     #[track_caller]
-    fn expect_at(self, link: &Link, id: u64, len: usize) {
-        let wc = succeed(&link.recv_cq, id);
+    fn expect_at(self, pair: &QpPair, id: u64, len: usize) {
+        let wc = expect_success(&pair.recv_cq, id);
         assert_eq!((wc.byte_len as usize, wc.grh), (GRH + len, true));
-        same_bytes(&link.remote.read(0, len), &pattern::bytes(len, 1));
+        assert_same_bytes(&pair.remote.read(0, len), &pattern::bytes(len, 1));
         // An IPv4 header also ends with the destination.
-        same_bytes(
-            &link.header.as_ref().unwrap().read(GRH - 4, 4),
+        assert_same_bytes(
+            &pair.grh_mr.as_ref().unwrap().read(GRH - 4, 4),
             &self.gid[12..],
         );
     }
 }
 
-/// Leaves the group when it drops.
+/// Detaches from the group when it drops.
 struct Member<'a>(&'a Qp, Group);
 
 impl Drop for Member<'_> {
@@ -88,92 +88,92 @@ impl Drop for Member<'_> {
     }
 }
 
-/// Links whose responders have two receives posted.
-fn listeners(rig: &Rig, count: usize) -> Result<Vec<Link>> {
+/// QP pairs whose responders have two receives posted.
+fn listeners(dev: &Device, count: usize) -> Result<Vec<QpPair>> {
     let listener = |_| {
-        let link = rig.link_with(Setup {
+        let pair = dev.pair_with(Setup {
             bytes: PAGE,
             depth: 2,
             ..Setup::default()
         })?;
-        (1..=2).try_for_each(|id| link.receive(id))?;
-        Ok(link)
+        (1..=2).try_for_each(|id| pair.receive(id))?;
+        Ok(pair)
     };
     (0..count).map(listener).collect()
 }
 
-fn join_all(group: Group, links: &[Link]) -> ferro_verbs::Result<Vec<Member<'_>>> {
-    links
+fn join_all(group: Group, pairs: &[QpPair]) -> ferro_verbs::Result<Vec<Member<'_>>> {
+    pairs
         .iter()
-        .map(|link| group.join(&link.responder))
+        .map(|pair| group.join(&pair.responder))
         .collect()
 }
 
-fn every_member_gets_one_copy(rig: &Rig) -> Result {
-    let (group, links) = (Group::new(rig, 0)?, listeners(rig, 3)?);
-    let _members = join_all(group, &links)?;
+fn every_member_gets_one_copy(dev: &Device) -> Result {
+    let (group, pairs) = (Group::new(dev, 0)?, listeners(dev, 3)?);
+    let _members = join_all(group, &pairs)?;
     // Attaching twice is allowed, and counts once.
-    links[0].responder.attach(group.gid, group.lid)?;
+    pairs[0].responder.attach(group.gid, group.lid)?;
     for (id, len) in [(1, 200), (2, 100)] {
-        group.send(rig, &links[0], len)?;
-        links.iter().for_each(|link| group.expect_at(link, id, len));
+        group.send(dev, &pairs[0], len)?;
+        pairs.iter().for_each(|pair| group.expect_at(pair, id, len));
     }
     Ok(())
 }
 
-fn detached_gets_nothing(rig: &Rig) -> Result {
-    let (group, links) = (Group::new(rig, 0)?, listeners(rig, 2)?);
-    let mut members = join_all(group, &links)?;
+fn detached_gets_nothing(dev: &Device) -> Result {
+    let (group, pairs) = (Group::new(dev, 0)?, listeners(dev, 2)?);
+    let mut members = join_all(group, &pairs)?;
     members.remove(0);
-    group.send(rig, &links[0], 100)?;
-    group.expect_at(&links[1], 1, 100);
-    expect_quiet(&links[0].recv_cq);
+    group.send(dev, &pairs[0], 100)?;
+    group.expect_at(&pairs[1], 1, 100);
+    expect_no_completion(&pairs[0].recv_cq);
     Ok(())
 }
 
-fn groups_are_separate(rig: &Rig) -> Result {
-    let (groups, links) = (
-        [Group::new(rig, 0)?, Group::new(rig, 0x100)?],
-        listeners(rig, 2)?,
+fn groups_are_separate(dev: &Device) -> Result {
+    let (groups, pairs) = (
+        [Group::new(dev, 0)?, Group::new(dev, 0x100)?],
+        listeners(dev, 2)?,
     );
     let _members = [
-        groups[0].join(&links[0].responder)?,
-        groups[1].join(&links[1].responder)?,
+        groups[0].join(&pairs[0].responder)?,
+        groups[1].join(&pairs[1].responder)?,
     ];
-    groups[0].send(rig, &links[0], 100)?;
-    groups[1].send(rig, &links[0], 200)?;
-    groups[0].expect_at(&links[0], 1, 100);
-    groups[1].expect_at(&links[1], 1, 200);
-    expect_quiet(&links[0].recv_cq);
+    groups[0].send(dev, &pairs[0], 100)?;
+    groups[1].send(dev, &pairs[0], 200)?;
+    groups[0].expect_at(&pairs[0], 1, 100);
+    groups[1].expect_at(&pairs[1], 1, 200);
+    expect_no_completion(&pairs[0].recv_cq);
     Ok(())
 }
 
-fn bad_attachments(rig: &Rig) -> Result {
-    let (group, link) = (Group::new(rig, 0)?, rig.link()?);
-    refused(link.responder.attach(rig.address.gid, group.lid), EINVAL);
-    refused(link.responder.detach(group.gid, group.lid), EINVAL);
-    refused(
-        rig.pd
-            .create_qp(QpInit::new(QpType::RC, &link.send_cq, 1))?
+fn bad_attachments(dev: &Device) -> Result {
+    let (group, pair) = (Group::new(dev, 0)?, dev.pair()?);
+    expect_errno(pair.responder.attach(dev.address.gid, group.lid), EINVAL);
+    expect_errno(pair.responder.detach(group.gid, group.lid), EINVAL);
+    expect_errno(
+        dev.pd
+            .create_qp(QpInit::new(QpType::RC, &pair.send_cq, 1))?
             .attach(group.gid, group.lid),
         EINVAL,
     );
-    if !rig.address.ethernet {
-        refused(link.responder.attach(group.gid, 1), EINVAL);
+    if !dev.address.ethernet {
+        expect_errno(pair.responder.attach(group.gid, 1), EINVAL);
     }
     Ok(())
 }
 
-/// The most groups that IPoIB and others in the kernel are taken to have joined.
+/// An upper bound on the groups that IPoIB and other kernel users have joined.
 const KERNEL_GROUPS: usize = 32;
 
-/// Makes the attachments in turn, and expects the first refusal to come at `limit`.
+/// Attaches in turn, and expects the first failure at `limit`.
 fn check_limit<'a>(limit: i32, attachments: impl Iterator<Item = (Group, &'a Qp)>) {
     let (limit, mut members) = (limit as usize, Vec::new());
     let mut results = attachments
         .take(limit + 1)
         .map(|(group, qp)| group.join(qp).map(|member| members.push(member)));
-    refused(
+    expect_errno(
         results.find(|result| result.is_err()).unwrap_or(Ok(())),
         ENOMEM,
     );
@@ -184,44 +184,44 @@ fn check_limit<'a>(limit: i32, attachments: impl Iterator<Item = (Group, &'a Qp)
     );
 }
 
-fn groups(rig: &Rig, count: i32) -> Result<Vec<Group>> {
+fn groups(dev: &Device, count: i32) -> Result<Vec<Group>> {
     (0..=count)
-        .map(|number| Group::new(rig, number.try_into()?))
+        .map(|number| Group::new(dev, number.try_into()?))
         .collect()
 }
 
-fn most_groups(rig: &Rig) -> Result {
-    let link = rig.link()?;
-    let groups = groups(rig, rig.limits.max_mcast_grp)?;
+fn most_groups(dev: &Device) -> Result {
+    let pair = dev.pair()?;
+    let groups = groups(dev, dev.limits.max_mcast_grp)?;
     check_limit(
-        rig.limits.max_mcast_grp,
-        groups.iter().map(|&group| (group, &link.responder)),
+        dev.limits.max_mcast_grp,
+        groups.iter().map(|&group| (group, &pair.responder)),
     );
     Ok(())
 }
 
-fn most_members(rig: &Rig) -> Result {
-    let group = Group::new(rig, 0)?;
-    let links = listeners(rig, rig.limits.max_mcast_qp_attach as usize)?;
-    let _members = join_all(group, &links)?;
-    refused(group.join(&links[0].requester), ENOMEM);
-    group.send(rig, &links[0], 100)?;
-    links.iter().for_each(|link| group.expect_at(link, 1, 100));
+fn most_members(dev: &Device) -> Result {
+    let group = Group::new(dev, 0)?;
+    let pairs = listeners(dev, dev.limits.max_mcast_qp_attach as usize)?;
+    let _members = join_all(group, &pairs)?;
+    expect_errno(group.join(&pairs[0].requester), ENOMEM);
+    group.send(dev, &pairs[0], 100)?;
+    pairs.iter().for_each(|pair| group.expect_at(pair, 1, 100));
     Ok(())
 }
 
-pub fn max_total_mcast_qp_attach(rig: &Rig) -> Result {
-    rig.require_affordable(rig.limits.max_total_mcast_qp_attach as usize)?;
-    let groups = groups(rig, rig.limits.max_mcast_grp)?;
-    let links = listeners(rig, rig.limits.max_mcast_qp_attach as usize)?;
+pub fn max_total_mcast_qp_attach(dev: &Device) -> Result {
+    dev.require_reachable(dev.limits.max_total_mcast_qp_attach as usize)?;
+    let groups = groups(dev, dev.limits.max_mcast_grp)?;
+    let pairs = listeners(dev, dev.limits.max_mcast_qp_attach as usize)?;
     let (total, each) = (
-        rig.limits.max_total_mcast_qp_attach,
-        rig.limits.max_mcast_qp_attach,
+        dev.limits.max_total_mcast_qp_attach,
+        dev.limits.max_mcast_qp_attach,
     );
-    assert!(total <= rig.limits.max_mcast_grp * each);
+    assert!(total <= dev.limits.max_mcast_grp * each);
     let all = groups
         .iter()
-        .flat_map(|&group| links.iter().map(move |link| (group, &link.responder)));
+        .flat_map(|&group| pairs.iter().map(move |pair| (group, &pair.responder)));
     check_limit(total, all);
     Ok(())
 }

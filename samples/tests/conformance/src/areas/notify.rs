@@ -5,26 +5,26 @@
 use super::prelude::*;
 
 tests! {
-    once_per_arming: EVERY,
+    once_per_arming: ALL_TYPES,
     send_side: RELIABLE,
     no_lost_wakeup: RELIABLE,
-    solicited_only: EVERY,
+    solicited_only: ALL_TYPES,
     solicited_only_wakes_on_error,
     any_overrides_solicited,
     every_vector,
 }
 
-/// A link whose receive completions notify the channel.
-fn notifying(rig: &Rig, vector: u32) -> Result<(Link, Channel)> {
-    let channel = rig.context.create_channel()?;
-    let cq = rig.context.create_cq_with(CqInit {
+/// A QP pair whose receive CQ has a completion channel.
+fn pair_with_channel(dev: &Device, vector: u32) -> Result<(QpPair, Channel)> {
+    let channel = dev.context.create_channel()?;
+    let cq = dev.context.create_cq_with(CqInit {
         entries: 16,
         channel: Some(&channel),
         vector,
         ..CqInit::default()
     })?;
     Ok((
-        rig.link_with(Setup {
+        dev.pair_with(Setup {
             recv_cq: Some(cq),
             ..Setup::default()
         })?,
@@ -39,53 +39,53 @@ fn expect_wakeup(channel: &Channel, cq: &Cq, id: u64) {
     assert_eq!(cq.poll().unwrap().map(|wc| wc.id), Some(id));
 }
 
-fn once_per_arming(rig: &Rig) -> Result {
-    let (link, channel) = notifying(rig, 0)?;
-    link.settle();
-    assert_eq!(channel.wait(QUIET)?, None, "notified without arming");
-    link.recv_cq.arm(false)?;
-    link.recv_cq.arm(false)?;
-    link.receive(1)?;
-    link.send(8);
-    expect_wakeup(&channel, &link.recv_cq, 1);
-    link.settle();
-    assert_eq!(channel.wait(QUIET)?, None, "notified twice");
+fn once_per_arming(dev: &Device) -> Result {
+    let (pair, channel) = pair_with_channel(dev, 0)?;
+    pair.sync_responder();
+    assert_eq!(channel.wait(QUIET_TIME)?, None, "notified without arming");
+    pair.recv_cq.arm(false)?;
+    pair.recv_cq.arm(false)?;
+    pair.receive(1)?;
+    pair.send(8);
+    expect_wakeup(&channel, &pair.recv_cq, 1);
+    pair.sync_responder();
+    assert_eq!(channel.wait(QUIET_TIME)?, None, "notified twice");
     Ok(())
 }
 
-fn send_side(rig: &Rig) -> Result {
-    let (other, channel) = notifying(rig, 0)?;
-    let cq = rig.context.create_cq_with(CqInit {
+fn send_side(dev: &Device) -> Result {
+    let (other, channel) = pair_with_channel(dev, 0)?;
+    let cq = dev.context.create_cq_with(CqInit {
         entries: 16,
         channel: Some(&channel),
         ..CqInit::default()
     })?;
-    let link = rig.link_with(Setup {
+    let pair = dev.pair_with(Setup {
         send_cq: Some(cq.clone()),
         ..Setup::default()
     })?;
     other.recv_cq.arm(false)?;
     for (id, op) in [
-        (1, Op::Write(link.remote.at(0))),
-        (2, Op::Read(link.remote.at(0))),
+        (1, Op::Write(pair.remote.at(0))),
+        (2, Op::Read(pair.remote.at(0))),
     ] {
         cq.arm(false)?;
-        link.post(&[link.wr(op, link.local.sge(0, 5000)).id(id)])?;
+        pair.post(&[pair.wr(op, pair.local.sge(0, 5000)).id(id)])?;
         expect_wakeup(&channel, &cq, id);
     }
     Ok(())
 }
 
-/// Arming races with the completion: one of the poll after it and the notification must see it.
-fn no_lost_wakeup(rig: &Rig) -> Result {
-    let (link, channel) = notifying(rig, 0)?;
+/// Arming races with the completion: the next poll or the CQ event must report it.
+fn no_lost_wakeup(dev: &Device) -> Result {
+    let (pair, channel) = pair_with_channel(dev, 0)?;
     for id in 0..300 {
-        link.receive(id)?;
-        link.post(&[link.send_wr(id, 8)])?;
+        pair.receive(id)?;
+        pair.post(&[pair.send_wr(id, 8)])?;
         (0..id * 20).for_each(|spin| _ = std::hint::black_box(spin));
         let wc = loop {
-            link.recv_cq.arm(false)?;
-            match link.recv_cq.poll()? {
+            pair.recv_cq.arm(false)?;
+            match pair.recv_cq.poll()? {
                 Some(wc) => break wc,
                 None => assert!(
                     channel.wait(deadline())?.is_some(),
@@ -94,71 +94,71 @@ fn no_lost_wakeup(rig: &Rig) -> Result {
             }
         };
         assert_eq!((wc.id, wc.status), (id, Status::SUCCESS));
-        succeed(&link.send_cq, id);
+        expect_success(&pair.send_cq, id);
     }
     Ok(())
 }
 
-fn solicited_only(rig: &Rig) -> Result {
-    let (link, channel) = notifying(rig, 0)?;
+fn solicited_only(dev: &Device) -> Result {
+    let (pair, channel) = pair_with_channel(dev, 0)?;
     let mut ops = vec![(Op::Send, 8)];
-    if rig.kind != QpType::UD {
+    if dev.kind != QpType::UD {
         ops.extend([
             (Op::SendImm(1), 3000),
-            (Op::WriteImm(link.remote.at(0), 1), 3000),
+            (Op::WriteImm(pair.remote.at(0), 1), 3000),
         ]);
     }
     for (op, len) in ops {
-        link.recv_cq.arm(true)?;
-        link.settle();
+        pair.recv_cq.arm(true)?;
+        pair.sync_responder();
         assert_eq!(
-            channel.wait(QUIET)?,
+            channel.wait(QUIET_TIME)?,
             None,
             "notified of an unsolicited message"
         );
-        link.receive(1)?;
-        link.post(&[link
-            .wr(op, link.local.sge(0, len))
+        pair.receive(1)?;
+        pair.post(&[pair
+            .wr(op, pair.local.sge(0, len))
             .with(SendFlags::SOLICITED)])?;
-        expect_wakeup(&channel, &link.recv_cq, 1);
-        succeed(&link.send_cq, 0);
+        expect_wakeup(&channel, &pair.recv_cq, 1);
+        expect_success(&pair.send_cq, 0);
     }
     Ok(())
 }
 
-fn solicited_only_wakes_on_error(rig: &Rig) -> Result {
-    let (link, channel) = notifying(rig, 0)?;
-    link.receive(1)?;
-    link.recv_cq.arm(true)?;
-    link.responder.set_state(State::ERR)?;
-    expect_wakeup(&channel, &link.recv_cq, 1);
+fn solicited_only_wakes_on_error(dev: &Device) -> Result {
+    let (pair, channel) = pair_with_channel(dev, 0)?;
+    pair.receive(1)?;
+    pair.recv_cq.arm(true)?;
+    pair.responder.set_state(State::ERR)?;
+    expect_wakeup(&channel, &pair.recv_cq, 1);
     Ok(())
 }
 
-fn any_overrides_solicited(rig: &Rig) -> Result {
-    let (link, channel) = notifying(rig, 0)?;
+fn any_overrides_solicited(dev: &Device) -> Result {
+    let (pair, channel) = pair_with_channel(dev, 0)?;
     for first in [true, false] {
-        link.recv_cq.arm(first)?;
-        link.recv_cq.arm(!first)?;
-        link.receive(1)?;
-        link.send(8);
-        expect_wakeup(&channel, &link.recv_cq, 1);
+        pair.recv_cq.arm(first)?;
+        pair.recv_cq.arm(!first)?;
+        pair.receive(1)?;
+        pair.send(8);
+        expect_wakeup(&channel, &pair.recv_cq, 1);
     }
     Ok(())
 }
 
-fn every_vector(rig: &Rig) -> Result {
-    let vectors = rig.context.completion_vectors();
+fn every_vector(dev: &Device) -> Result {
+    let vectors = dev.context.completion_vectors();
     assert!(vectors > 0);
     for vector in 0..vectors {
-        let (link, channel) = notifying(rig, vector)?;
-        link.recv_cq.arm(false)?;
-        link.receive(1)?;
-        link.send(8);
-        expect_wakeup(&channel, &link.recv_cq, 1);
+        let (pair, channel) = pair_with_channel(dev, vector)?;
+        pair.recv_cq.arm(false)?;
+        pair.receive(1)?;
+        pair.send(8);
+        expect_wakeup(&channel, &pair.recv_cq, 1);
     }
-    refused(
-        rig.context.create_cq_with(CqInit {
+    expect_errno(
+        dev.context.create_cq_with(CqInit {
             entries: 1,
             vector: vectors,
             ..CqInit::default()

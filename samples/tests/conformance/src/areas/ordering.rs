@@ -10,12 +10,12 @@ tests! {
     last_byte_of_sends_and_reads: RELIABLE,
 }
 
-fn promised(rig: &Rig) -> Result {
-    rig.require_ferro()?;
-    let link = rig.link()?;
-    let [send, write, _] = link.responder.data_in_order();
+fn promised(dev: &Device) -> Result {
+    dev.require_ferro()?;
+    let pair = dev.pair()?;
+    let [send, write, _] = pair.responder.data_in_order();
     assert!(send && write);
-    assert!(rig.kind == QpType::UC || link.requester.data_in_order()[2]);
+    assert!(dev.kind == QpType::UC || pair.requester.data_in_order()[2]);
     Ok(())
 }
 
@@ -46,20 +46,20 @@ impl Message {
 }
 
 /// Watches the last byte of each message, and compares the others as soon as it arrives.
-fn check_last_bytes(rig: &Rig, verb: Verb, count: usize) -> Result {
-    let link = rig.link_with(Setup {
+fn check_last_bytes(dev: &Device, transfer: Transfer, count: usize) -> Result {
+    let pair = dev.pair_with(Setup {
         bytes: WINDOW * SLOT,
         depth: WINDOW as u32,
         ..Setup::default()
     })?;
     require(
-        link.requester.data_in_order() == [true; 3],
+        pair.requester.data_in_order() == [true; 3],
         "the device does not promise order",
     )?;
-    let (source, sink) = if verb == Verb::Read {
-        (&link.remote, &link.local)
+    let (source, sink) = if transfer == Transfer::Read {
+        (&pair.remote, &pair.local)
     } else {
-        (&link.local, &link.remote)
+        (&pair.local, &pair.remote)
     };
     // No byte is zero, so clearing the last one marks a message as not there yet.
     let bytes: Vec<u8> = pattern::bytes(2 * SLOT, 1)
@@ -76,12 +76,12 @@ fn check_last_bytes(rig: &Rig, verb: Verb, count: usize) -> Result {
         let mut requests = Vec::with_capacity(WINDOW);
         for &Message { from, to, len } in &messages {
             sink.write(to + len - 1, &[0]);
-            let request = match verb {
-                Verb::Read => link.wr(Op::Read(source.at(from)), sink.sge(to, len)),
-                Verb::Write => link.wr(Op::Write(sink.at(to)), source.sge(from, len)),
+            let request = match transfer {
+                Transfer::Read => pair.wr(Op::Read(source.at(from)), sink.sge(to, len)),
+                Transfer::Write => pair.wr(Op::Write(sink.at(to)), source.sge(from, len)),
                 _ => {
-                    link.receive_into(0, &[sink.sge(to, len)])?;
-                    link.wr(Op::Send, source.sge(from, len))
+                    pair.receive_into(0, &[sink.sge(to, len)])?;
+                    pair.wr(Op::Send, source.sge(from, len))
                 }
             };
             requests.push(if requests.len() + 1 < WINDOW {
@@ -90,30 +90,32 @@ fn check_last_bytes(rig: &Rig, verb: Verb, count: usize) -> Result {
                 request
             });
         }
-        link.post(&requests)?;
+        pair.post(&requests)?;
 
-        // Starting ahead of the device, at a new place each round, catches it in the act.
+        // Starting ahead of the device, at a new slot each round, catches writes in progress.
         for &Message { from, to, len } in messages.iter().cycle().skip(round % WINDOW).take(WINDOW)
         {
-            eventually("a last byte", || {
+            wait_for("a last byte", || {
                 (sink.watch(to + len - 1) != 0).then_some(())
             });
             sink.read_into(to, &mut found[..len]);
-            same_bytes(&found[..len], &bytes[from..][..len]);
+            assert_same_bytes(&found[..len], &bytes[from..][..len]);
         }
-        succeed(&link.send_cq, 0);
-        if verb == Verb::Send {
-            messages.iter().for_each(|_| _ = succeed(&link.recv_cq, 0));
+        expect_success(&pair.send_cq, 0);
+        if transfer == Transfer::Send {
+            messages
+                .iter()
+                .for_each(|_| _ = expect_success(&pair.recv_cq, 0));
         }
     }
     Ok(())
 }
 
-fn last_byte_of_a_million_writes(rig: &Rig) -> Result {
-    check_last_bytes(rig, Verb::Write, 1_000_000)
+fn last_byte_of_a_million_writes(dev: &Device) -> Result {
+    check_last_bytes(dev, Transfer::Write, 1_000_000)
 }
 
-fn last_byte_of_sends_and_reads(rig: &Rig) -> Result {
-    check_last_bytes(rig, Verb::Send, 20_000)?;
-    check_last_bytes(rig, Verb::Read, 20_000)
+fn last_byte_of_sends_and_reads(dev: &Device) -> Result {
+    check_last_bytes(dev, Transfer::Send, 20_000)?;
+    check_last_bytes(dev, Transfer::Read, 20_000)
 }

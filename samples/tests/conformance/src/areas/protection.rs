@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Keys, ranges, domains and rights are checked, and each end learns of a failure as it should.
+//! Keys, ranges, PDs and access flags are checked, and each end gets the right status.
 
 use super::prelude::*;
 
@@ -21,7 +21,7 @@ const LEN: usize = 3000;
 
 /// The ways in which a key can fail to cover a transfer of [`LEN`] bytes.
 #[derive(Clone, Copy, Debug)]
-enum Fault {
+enum Violation {
     WrongTag,
     Deregistered,
     OtherPd,
@@ -30,170 +30,170 @@ enum Fault {
     Lacks(Access),
 }
 
-const FAULTS: [Fault; 5] = [
-    Fault::WrongTag,
-    Fault::Deregistered,
-    Fault::OtherPd,
-    Fault::OneBefore,
-    Fault::OnePast,
+const VIOLATIONS: [Violation; 5] = [
+    Violation::WrongTag,
+    Violation::Deregistered,
+    Violation::OtherPd,
+    Violation::OneBefore,
+    Violation::OnePast,
 ];
 
-/// Memory that a faulty key names.
-struct Trap {
+/// An SGE and a remote address whose key has a [`Violation`].
+struct BadKey {
     sge: Sge,
     at: Remote,
     _mr: Option<Mr>,
 }
 
-impl Trap {
-    fn new(rig: &Rig, memory: &Memory, fault: Fault) -> Result<Self> {
-        let pd = match fault {
-            Fault::OtherPd => rig.context.alloc_pd()?,
-            _ => rig.pd.clone(),
+impl BadKey {
+    fn new(dev: &Device, memory: &Memory, violation: Violation) -> Result<Self> {
+        let pd = match violation {
+            Violation::OtherPd => dev.context.alloc_pd()?,
+            _ => dev.pd.clone(),
         };
-        let access = match fault {
-            Fault::Lacks(Access::LOCAL_WRITE) => Access::REMOTE_READ,
-            Fault::Lacks(right) => FULL - right,
-            _ => FULL,
+        let access = match violation {
+            Violation::Lacks(Access::LOCAL_WRITE) => Access::REMOTE_READ,
+            Violation::Lacks(right) => FULL_ACCESS - right,
+            _ => FULL_ACCESS,
         };
         let mr = pd.register(&memory.slice(64, LEN), access)?;
-        let offset = match fault {
-            Fault::OneBefore => usize::MAX,
-            Fault::OnePast => 1,
+        let offset = match violation {
+            Violation::OneBefore => usize::MAX,
+            Violation::OnePast => 1,
             _ => 0,
         };
         let (mut sge, mut at) = (mr.sge(offset, LEN), mr.at(offset));
-        if let Fault::WrongTag = fault {
+        if let Violation::WrongTag = violation {
             sge.lkey ^= 0x55;
             at.rkey ^= 0x55;
         }
-        let _mr = (!matches!(fault, Fault::Deregistered)).then_some(mr);
+        let _mr = (!matches!(violation, Violation::Deregistered)).then_some(mr);
         Ok(Self { sge, at, _mr })
     }
 }
 
-/// Runs `attempt` on a fresh connection for each fault. Nothing outside the region may change.
-fn for_each_fault(
-    rig: &Rig,
+/// Runs `attempt` on a fresh connection for each violation. Nothing outside the MR may change.
+fn for_each_violation(
+    dev: &Device,
     right: Option<Access>,
-    attempt: impl Fn(&Link, &Trap) -> Result,
+    attempt: impl Fn(&QpPair, &BadKey) -> Result,
 ) -> Result {
-    let link = rig.link()?;
-    link.local.write(0, &pattern::bytes(LEN, 1));
-    link.remote.write(0, &pattern::bytes(LEN, 2));
-    for fault in FAULTS.into_iter().chain(right.map(Fault::Lacks)) {
-        let _case = Case::new(fault);
+    let pair = dev.pair()?;
+    pair.local.write(0, &pattern::bytes(LEN, 1));
+    pair.remote.write(0, &pattern::bytes(LEN, 2));
+    for violation in VIOLATIONS.into_iter().chain(right.map(Violation::Lacks)) {
+        let _case = Case::new(violation);
         let memory = Memory::new(PAGE)?;
-        attempt(&link, &Trap::new(rig, &memory, fault)?)?;
+        attempt(&pair, &BadKey::new(dev, &memory, violation)?)?;
         let mut bytes = memory.to_vec();
-        if let Fault::OnePast = fault {
+        if let Violation::OnePast = violation {
             // A device may place the packets that do fit.
             bytes.drain(64..64 + LEN);
         }
-        same_bytes(&bytes, &vec![0; bytes.len()]);
-        same_bytes(&link.local.read(0, LEN), &pattern::bytes(LEN, 1));
-        link.reconnect()?;
+        assert_same_bytes(&bytes, &vec![0; bytes.len()]);
+        assert_same_bytes(&pair.local.read(0, LEN), &pattern::bytes(LEN, 1));
+        pair.reconnect()?;
     }
-    link.check_alive();
+    pair.check_traffic();
     Ok(())
 }
 
-fn source_key(rig: &Rig) -> Result {
-    for_each_fault(rig, None, |link, trap| {
-        link.perform(Op::Write(link.remote.at(0)), trap.sge, Status::LOC_PROT_ERR);
-        link.expect_states(State::ERR, State::RTS);
+fn source_key(dev: &Device) -> Result {
+    for_each_violation(dev, None, |pair, bad| {
+        pair.post_and_expect(Op::Write(pair.remote.at(0)), bad.sge, Status::LOC_PROT_ERR);
+        pair.expect_states(State::ERR, State::RTS);
         Ok(())
     })
 }
 
-fn read_destination(rig: &Rig) -> Result {
-    for_each_fault(rig, Some(Access::LOCAL_WRITE), |link, trap| {
-        link.perform(Op::Read(link.remote.at(0)), trap.sge, Status::LOC_PROT_ERR);
-        link.expect_states(State::ERR, State::RTS);
+fn read_destination(dev: &Device) -> Result {
+    for_each_violation(dev, Some(Access::LOCAL_WRITE), |pair, bad| {
+        pair.post_and_expect(Op::Read(pair.remote.at(0)), bad.sge, Status::LOC_PROT_ERR);
+        pair.expect_states(State::ERR, State::RTS);
         Ok(())
     })
 }
 
-fn check_remote_access(rig: &Rig, right: Access, op: fn(Remote) -> Op<'static>) -> Result {
-    for_each_fault(rig, Some(right), |link, trap| {
-        link.perform(op(trap.at), link.local.sge(0, LEN), Status::REM_ACCESS_ERR);
+fn check_remote_access(dev: &Device, right: Access, op: fn(Remote) -> Op<'static>) -> Result {
+    for_each_violation(dev, Some(right), |pair, bad| {
+        pair.post_and_expect(op(bad.at), pair.local.sge(0, LEN), Status::REM_ACCESS_ERR);
         Ok(())
     })
 }
 
-fn write_target(rig: &Rig) -> Result {
-    check_remote_access(rig, Access::REMOTE_WRITE, Op::Write)
+fn write_target(dev: &Device) -> Result {
+    check_remote_access(dev, Access::REMOTE_WRITE, Op::Write)
 }
 
-fn read_source(rig: &Rig) -> Result {
-    check_remote_access(rig, Access::REMOTE_READ, Op::Read)
+fn read_source(dev: &Device) -> Result {
+    check_remote_access(dev, Access::REMOTE_READ, Op::Read)
 }
 
-fn receive_buffer(rig: &Rig) -> Result {
-    for_each_fault(rig, Some(Access::LOCAL_WRITE), |link, trap| {
-        link.receive_into(1, &[trap.sge])?;
-        link.perform(Op::Send, link.local.sge(0, LEN), Status::REM_OP_ERR);
-        expect(&link.recv_cq, 1, Status::LOC_PROT_ERR);
+fn receive_buffer(dev: &Device) -> Result {
+    for_each_violation(dev, Some(Access::LOCAL_WRITE), |pair, bad| {
+        pair.receive_into(1, &[bad.sge])?;
+        pair.post_and_expect(Op::Send, pair.local.sge(0, LEN), Status::REM_OP_ERR);
+        expect(&pair.recv_cq, 1, Status::LOC_PROT_ERR);
         Ok(())
     })
 }
 
-fn receive_too_short(rig: &Rig) -> Result {
-    let link = rig.link()?;
-    link.local.write(0, &[0xff; LEN]);
+fn receive_too_short(dev: &Device) -> Result {
+    let pair = dev.pair()?;
+    pair.local.write(0, &[0xff; LEN]);
     for room in [0, 100, 1024, LEN - 1] {
         let _case = Case::new(room);
-        link.receive_into(1, &[link.remote.sge(0, room)])?;
-        link.perform(
+        pair.receive_into(1, &[pair.remote.sge(0, room)])?;
+        pair.post_and_expect(
             Op::Send,
-            link.local.sge(0, room + 1),
+            pair.local.sge(0, room + 1),
             Status::REM_INV_REQ_ERR,
         );
-        expect(&link.recv_cq, 1, Status::LOC_LEN_ERR);
-        same_bytes(&link.remote.read(room, 8), &[0; 8]);
-        link.reconnect()?;
+        expect(&pair.recv_cq, 1, Status::LOC_LEN_ERR);
+        assert_same_bytes(&pair.remote.read(room, 8), &[0; 8]);
+        pair.reconnect()?;
     }
     Ok(())
 }
 
-/// A write of one packet has taken its receive by the time its key is checked.
-fn write_with_immediate_target(rig: &Rig) -> Result {
-    let link = rig.link()?;
-    let closed = rig.region(8, Access::LOCAL_WRITE)?;
-    link.receive(1)?;
-    link.perform(
+/// A single-packet write has consumed its receive WR by the time its rkey is checked.
+fn write_with_immediate_target(dev: &Device) -> Result {
+    let pair = dev.pair()?;
+    let closed = dev.region(8, Access::LOCAL_WRITE)?;
+    pair.receive(1)?;
+    pair.post_and_expect(
         Op::WriteImm(closed.at(0), 7),
-        link.local.sge(0, 8),
+        pair.local.sge(0, 8),
         Status::REM_ACCESS_ERR,
     );
-    expect(&link.recv_cq, 1, Status::LOC_ACCESS_ERR);
+    expect(&pair.recv_cq, 1, Status::LOC_ACCESS_ERR);
     Ok(())
 }
 
 /// An operation that the responder's QP does not allow is an invalid request, whatever the key.
-fn qp_access_flags(rig: &Rig) -> Result {
-    let source = rig.region(8, FULL)?;
-    for right in REMOTE {
+fn qp_access_flags(dev: &Device) -> Result {
+    let source = dev.region(8, FULL_ACCESS)?;
+    for right in REMOTE_ACCESS {
         let _case = Case::new(right);
-        let link = rig.tuned(Setup::default(), |attr| attr.access -= right)?;
-        let at = link.remote.at(0);
+        let pair = dev.pair_with_attr(Setup::default(), |attr| attr.access -= right)?;
+        let at = pair.remote.at(0);
         let (allowed, op) = match right {
-            Access::REMOTE_WRITE => (Verb::Read, Op::Write(at)),
-            Access::REMOTE_READ => (Verb::Write, Op::Read(at)),
-            _ => (Verb::Write, Op::FetchAdd(at, 1)),
+            Access::REMOTE_WRITE => (Transfer::Read, Op::Write(at)),
+            Access::REMOTE_READ => (Transfer::Write, Op::Read(at)),
+            _ => (Transfer::Write, Op::FetchAdd(at, 1)),
         };
-        link.check(allowed, 100);
-        let before = (source.to_vec(), link.remote.read(0, 8));
-        link.perform(op, source.sge(0, 8), Status::REM_INV_REQ_ERR);
-        assert_eq!((source.to_vec(), link.remote.read(0, 8)), before);
+        pair.check(allowed, 100);
+        let before = (source.to_vec(), pair.remote.read(0, 8));
+        pair.post_and_expect(op, source.sge(0, 8), Status::REM_INV_REQ_ERR);
+        assert_eq!((source.to_vec(), pair.remote.read(0, 8)), before);
     }
     Ok(())
 }
 
 /// The end of the range wraps past 2^64 to an address below the region's end.
-fn address_wraps(rig: &Rig) -> Result {
-    let link = rig.link()?;
-    let (addr, at, sge) = (u64::MAX - 7, link.remote.at(0), link.local.sge(0, 16));
+fn address_wraps(dev: &Device) -> Result {
+    let pair = dev.pair()?;
+    let (addr, at, sge) = (u64::MAX - 7, pair.remote.at(0), pair.local.sge(0, 16));
     for (op, sge, status) in [
         (
             Op::Write(Remote { addr, ..at }),
@@ -203,15 +203,15 @@ fn address_wraps(rig: &Rig) -> Result {
         (Op::Read(Remote { addr, ..at }), sge, Status::REM_ACCESS_ERR),
         (Op::Write(at), Sge { addr, ..sge }, Status::LOC_PROT_ERR),
     ] {
-        link.perform(op, sge, status);
-        link.reconnect()?;
+        pair.post_and_expect(op, sge, status);
+        pair.reconnect()?;
     }
     Ok(())
 }
 
-fn remote_rights_need_local_write(rig: &Rig) -> Result {
+fn remote_rights_need_local_write(dev: &Device) -> Result {
     let memory = Memory::new(PAGE)?;
-    refused(rig.pd.register(&memory, Access::REMOTE_WRITE), EINVAL);
-    refused(rig.pd.register(&memory, Access::REMOTE_ATOMIC), EINVAL);
+    expect_errno(dev.pd.register(&memory, Access::REMOTE_WRITE), EINVAL);
+    expect_errno(dev.pd.register(&memory, Access::REMOTE_ATOMIC), EINVAL);
     Ok(())
 }

@@ -15,34 +15,34 @@ tests! {
     refused_reregistration,
 }
 
-fn at_an_iova(rig: &Rig) -> Result {
-    let mut link = rig.link()?;
+fn at_an_iova(dev: &Device) -> Result {
+    let mut pair = dev.pair()?;
     let (local, remote) = (
-        link.local.slice(5, 3 * PAGE),
-        link.remote.slice(5, 3 * PAGE),
+        pair.local.slice(5, 3 * PAGE),
+        pair.remote.slice(5, 3 * PAGE),
     );
     for page in [0, 1 << 32, 1 << 63, 0u64.wrapping_sub(4 * PAGE as u64)] {
         let _case = Case::new(page);
-        link.local = rig.pd.register_at(&local, page + 5, FULL)?;
-        link.remote = rig.pd.register_at(&remote, page + 5, FULL)?;
-        link.verbs()
+        pair.local = dev.pd.register_at(&local, page + 5, FULL_ACCESS)?;
+        pair.remote = dev.pd.register_at(&remote, page + 5, FULL_ACCESS)?;
+        pair.transfers()
             .iter()
-            .for_each(|&verb| link.check(verb, 3 * PAGE));
+            .for_each(|&transfer| pair.check(transfer, 3 * PAGE));
     }
     Ok(())
 }
 
 #[track_caller]
-fn expect_write(link: &Link, at: Remote, status: Status) {
-    link.perform(Op::Write(at), link.local.sge(0, 8), status);
-    link.reconnect().unwrap();
+fn expect_write(pair: &QpPair, at: Remote, status: Status) {
+    pair.post_and_expect(Op::Write(at), pair.local.sge(0, 8), status);
+    pair.reconnect().unwrap();
 }
 
-fn iova_hides_the_address(rig: &Rig) -> Result {
-    let link = rig.link()?;
-    let moved = rig.pd.register_at(&link.remote, 0, FULL)?;
+fn iova_hides_the_address(dev: &Device) -> Result {
+    let pair = dev.pair()?;
+    let moved = dev.pd.register_at(&pair.remote, 0, FULL_ACCESS)?;
     expect_write(
-        &link,
+        &pair,
         Remote {
             addr: moved.address(),
             ..moved.at(0)
@@ -52,84 +52,95 @@ fn iova_hides_the_address(rig: &Rig) -> Result {
     Ok(())
 }
 
-fn iova_that_wraps(rig: &Rig) -> Result {
+fn iova_that_wraps(dev: &Device) -> Result {
     let last_page = 0u64.wrapping_sub(PAGE as u64);
-    refused(
-        rig.pd.register_at(&Memory::new(2 * PAGE)?, last_page, FULL),
+    expect_errno(
+        dev.pd
+            .register_at(&Memory::new(2 * PAGE)?, last_page, FULL_ACCESS),
         EINVAL,
     );
     Ok(())
 }
 
-fn relaxed_ordering(rig: &Rig) -> Result {
-    let mut link = rig.link()?;
-    link.local = rig
+fn relaxed_ordering(dev: &Device) -> Result {
+    let mut pair = dev.pair()?;
+    pair.local = dev
         .pd
-        .register(&link.local, FULL | Access::RELAXED_ORDERING)?;
-    link.remote = rig
+        .register(&pair.local, FULL_ACCESS | Access::RELAXED_ORDERING)?;
+    pair.remote = dev
         .pd
-        .register(&link.remote, FULL | Access::RELAXED_ORDERING)?;
-    for &verb in link.verbs() {
-        link.check_pieces(verb, &[(3, 20_001)], &[(6, 20_001)]);
+        .register(&pair.remote, FULL_ACCESS | Access::RELAXED_ORDERING)?;
+    for &transfer in pair.transfers() {
+        pair.check_segments(transfer, &[(3, 20_001)], &[(6, 20_001)]);
     }
     Ok(())
 }
 
-fn reregister_memory(rig: &Rig) -> Result {
-    let mut link = rig.link()?;
-    link.check_alive();
-    let (old, old_at) = (Memory::clone(&link.remote), link.remote.at(0));
+fn reregister_memory(dev: &Device) -> Result {
+    let mut pair = dev.pair()?;
+    pair.check_traffic();
+    let (old, old_at) = (Memory::clone(&pair.remote), pair.remote.at(0));
     let before = old.to_vec();
     let larger = Memory::new(4 * old.size())?.slice(9, 3 * old.size());
-    rig.optional(link.remote.reregister(None, Some(&larger), None))?;
-    link.check_pieces(Verb::Write, &[(0, 9000)], &[(larger.size() - 9000, 9000)]);
-    link.check_alive();
-    expect_write(&link, old_at, Status::REM_ACCESS_ERR);
-    same_bytes(&old.to_vec(), &before);
+    dev.skip_if_unsupported(pair.remote.reregister(None, Some(&larger), None))?;
+    pair.check_segments(
+        Transfer::Write,
+        &[(0, 9000)],
+        &[(larger.size() - 9000, 9000)],
+    );
+    pair.check_traffic();
+    expect_write(&pair, old_at, Status::REM_ACCESS_ERR);
+    assert_same_bytes(&old.to_vec(), &before);
     Ok(())
 }
 
-/// Pages that were pinned for reading may be shared, so a right to write needs them named anew.
-fn reregister_access(rig: &Rig) -> Result {
-    let mut link = rig.link()?;
-    link.remote = rig.pd.register(&Memory::new(PAGE)?, Access::REMOTE_READ)?;
-    expect_write(&link, link.remote.at(0), Status::REM_ACCESS_ERR);
-    let memory = Memory::clone(&link.remote);
-    if rig.is_ferro() {
-        refused(link.remote.reregister(None, None, Some(FULL)), EACCES);
-        link.check(Verb::Read, 100);
+/// Pages pinned for reading may be shared, so gaining write access needs CHANGE_TRANSLATION.
+fn reregister_access(dev: &Device) -> Result {
+    let mut pair = dev.pair()?;
+    pair.remote = dev.pd.register(&Memory::new(PAGE)?, Access::REMOTE_READ)?;
+    expect_write(&pair, pair.remote.at(0), Status::REM_ACCESS_ERR);
+    let memory = Memory::clone(&pair.remote);
+    if dev.is_ferro() {
+        expect_errno(
+            pair.remote.reregister(None, None, Some(FULL_ACCESS)),
+            EACCES,
+        );
+        pair.check(Transfer::Read, 100);
     }
-    rig.optional(link.remote.reregister(None, Some(&memory), Some(FULL)))?;
-    link.check_alive();
-    link.remote
-        .reregister(None, None, Some(Access::REMOTE_READ))?;
-    link.check(Verb::Read, 100);
-    expect_write(&link, link.remote.at(0), Status::REM_ACCESS_ERR);
-    link.remote.reregister(None, None, Some(FULL))?;
-    link.check_alive();
-    Ok(())
-}
-
-fn reregister_pd(rig: &Rig) -> Result {
-    let mut link = rig.link()?;
-    rig.optional(
-        link.remote
-            .reregister(Some(&rig.context.alloc_pd()?), None, None),
+    dev.skip_if_unsupported(
+        pair.remote
+            .reregister(None, Some(&memory), Some(FULL_ACCESS)),
     )?;
-    expect_write(&link, link.remote.at(0), Status::REM_ACCESS_ERR);
-    link.remote.reregister(Some(&rig.pd), None, None)?;
-    link.check_alive();
+    pair.check_traffic();
+    pair.remote
+        .reregister(None, None, Some(Access::REMOTE_READ))?;
+    pair.check(Transfer::Read, 100);
+    expect_write(&pair, pair.remote.at(0), Status::REM_ACCESS_ERR);
+    pair.remote.reregister(None, None, Some(FULL_ACCESS))?;
+    pair.check_traffic();
     Ok(())
 }
 
-fn refused_reregistration(rig: &Rig) -> Result {
-    let mut link = rig.link()?;
-    rig.optional(link.remote.reregister(None, None, Some(FULL)))?;
-    refused(
-        link.remote
+fn reregister_pd(dev: &Device) -> Result {
+    let mut pair = dev.pair()?;
+    dev.skip_if_unsupported(
+        pair.remote
+            .reregister(Some(&dev.context.alloc_pd()?), None, None),
+    )?;
+    expect_write(&pair, pair.remote.at(0), Status::REM_ACCESS_ERR);
+    pair.remote.reregister(Some(&dev.pd), None, None)?;
+    pair.check_traffic();
+    Ok(())
+}
+
+fn refused_reregistration(dev: &Device) -> Result {
+    let mut pair = dev.pair()?;
+    dev.skip_if_unsupported(pair.remote.reregister(None, None, Some(FULL_ACCESS)))?;
+    expect_errno(
+        pair.remote
             .reregister(None, None, Some(Access::REMOTE_WRITE)),
         EINVAL,
     );
-    link.check_alive();
+    pair.check_traffic();
     Ok(())
 }

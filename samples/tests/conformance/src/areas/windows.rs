@@ -25,33 +25,33 @@ const START: usize = 100;
 const LEN: usize = 5000;
 const BINDABLE: Access = Access::LOCAL_WRITE.union(Access::MW_BIND);
 
-/// A link, and a window for a region that is closed to peers without it.
-struct Scene {
+/// A QP pair, and an MW for an MR that has no remote access of its own.
+struct MwFixture {
     mw: Mw,
     kind: MwType,
     region: Mr,
-    link: Link,
+    pair: QpPair,
 }
 
-impl Scene {
-    fn new(rig: &Rig, kind: MwType) -> Result<Self> {
-        rig.require_cap(DeviceCaps::MEM_WINDOW)?;
+impl MwFixture {
+    fn new(dev: &Device, kind: MwType) -> Result<Self> {
+        dev.require_cap(DeviceCaps::MEM_WINDOW)?;
         if kind == MwType::TYPE_2 {
-            rig.require_cap(DeviceCaps::MEM_WINDOW_TYPE_2B)?;
+            dev.require_cap(DeviceCaps::MEM_WINDOW_TYPE_2B)?;
         }
         Ok(Self {
-            mw: rig.pd.alloc_mw(kind)?,
+            mw: dev.pd.alloc_mw(kind)?,
             kind,
-            region: rig.region(2 * PAGE, BINDABLE)?,
-            link: rig.link()?,
+            region: dev.region(2 * PAGE, BINDABLE)?,
+            pair: dev.pair()?,
         })
     }
 
-    /// The queue pair that binds: the responder, unless that is a target and has no send queue.
+    /// The QP that binds: the responder, unless that is an XRC target, which has no SQ.
     fn binder(&self) -> (&Qp, &Cq, &Destination) {
-        match self.link.to {
-            Destination::Srq(_) => (&self.link.requester, &self.link.send_cq, &self.link.to),
-            _ => (&self.link.responder, &self.link.recv_cq, &self.link.to),
+        match self.pair.to {
+            Destination::Srq(_) => (&self.pair.requester, &self.pair.send_cq, &self.pair.to),
+            _ => (&self.pair.responder, &self.pair.recv_cq, &self.pair.to),
         }
     }
 
@@ -64,7 +64,7 @@ impl Scene {
         }
     }
 
-    /// Binds, expecting `status`, and returns the window's first byte.
+    /// Binds, expecting `status`, and returns the remote address of the MW's first byte.
     #[track_caller]
     fn bind_as(&self, binding: Binding<'_>, status: Status) -> Remote {
         let (qp, cq, to) = self.binder();
@@ -103,176 +103,176 @@ impl Scene {
         let mut expected = self.region.to_vec();
         let seed = self.region.read_u64(START);
         pattern::fill(&mut expected[START..][..LEN], seed);
-        self.link.local.write(0, &expected[START..][..LEN]);
-        self.link
-            .perform(Op::Write(at), self.link.local.sge(0, LEN), Status::SUCCESS);
-        self.link.settle();
-        same_bytes(&self.region.to_vec(), &expected);
+        self.pair.local.write(0, &expected[START..][..LEN]);
+        self.pair
+            .post_and_expect(Op::Write(at), self.pair.local.sge(0, LEN), Status::SUCCESS);
+        self.pair.sync_responder();
+        assert_same_bytes(&self.region.to_vec(), &expected);
     }
 
     #[track_caller]
     fn expect_closed(&self, at: Remote) {
-        expect_closed(&self.link, &self.region, at);
+        expect_closed(&self.pair, &self.region, at);
     }
 }
 
-/// Expects a write through `at` to be turned down, which ends a reliable connection.
+/// Expects a write through `at` to be rejected, which fails a reliable connection.
 #[track_caller]
-fn expect_closed(link: &Link, memory: &Memory, at: Remote) {
+fn expect_closed(pair: &QpPair, memory: &Memory, at: Remote) {
     let before = memory.to_vec();
-    link.local.write(0, &pattern::bytes(8, 99));
-    if link.requester.kind() == QpType::UC {
-        link.perform(Op::Write(at), link.local.sge(0, 8), Status::SUCCESS);
-        link.settle();
+    pair.local.write(0, &pattern::bytes(8, 99));
+    if pair.requester.kind() == QpType::UC {
+        pair.post_and_expect(Op::Write(at), pair.local.sge(0, 8), Status::SUCCESS);
+        pair.sync_responder();
     } else {
-        link.perform(Op::Write(at), link.local.sge(0, 8), Status::REM_ACCESS_ERR);
+        pair.post_and_expect(Op::Write(at), pair.local.sge(0, 8), Status::REM_ACCESS_ERR);
     }
-    same_bytes(&memory.to_vec(), &before);
+    assert_same_bytes(&memory.to_vec(), &before);
 }
 
-fn check_range(rig: &Rig, kind: MwType) -> Result {
+fn check_range(dev: &Device, kind: MwType) -> Result {
     for shift in [-1, LEN as i64 - 7] {
-        let scene = Scene::new(rig, kind)?;
-        let at = scene.bind();
-        scene.expect_open(at);
-        scene.expect_closed(Remote {
+        let fixture = MwFixture::new(dev, kind)?;
+        let at = fixture.bind();
+        fixture.expect_open(at);
+        fixture.expect_closed(Remote {
             addr: at.addr.wrapping_add_signed(shift),
             ..at
         });
     }
-    let scene = Scene::new(rig, kind)?;
-    let (link, at) = (
-        &scene.link,
-        scene.bind_as(scene.binding(Access::REMOTE_READ), Status::SUCCESS),
+    let fixture = MwFixture::new(dev, kind)?;
+    let (pair, at) = (
+        &fixture.pair,
+        fixture.bind_as(fixture.binding(Access::REMOTE_READ), Status::SUCCESS),
     );
-    link.perform(Op::Read(at), link.local.sge(0, LEN), Status::SUCCESS);
-    same_bytes(&link.local.read(0, LEN), &scene.region.read(START, LEN));
-    scene.expect_closed(at);
+    pair.post_and_expect(Op::Read(at), pair.local.sge(0, LEN), Status::SUCCESS);
+    assert_same_bytes(&pair.local.read(0, LEN), &fixture.region.read(START, LEN));
+    fixture.expect_closed(at);
     Ok(())
 }
 
-fn type_1_opens_its_range(rig: &Rig) -> Result {
-    check_range(rig, MwType::TYPE_1)
+fn type_1_opens_its_range(dev: &Device) -> Result {
+    check_range(dev, MwType::TYPE_1)
 }
 
-fn type_2_opens_its_range(rig: &Rig) -> Result {
-    check_range(rig, MwType::TYPE_2)
+fn type_2_opens_its_range(dev: &Device) -> Result {
+    check_range(dev, MwType::TYPE_2)
 }
 
 const BOTH: [MwType; 2] = [MwType::TYPE_1, MwType::TYPE_2];
 
-fn unbound_opens_nothing(rig: &Rig) -> Result {
+fn unbound_opens_nothing(dev: &Device) -> Result {
     for kind in BOTH {
-        let scene = Scene::new(rig, kind)?;
-        scene.expect_closed(Remote {
-            rkey: scene.mw.rkey(),
-            ..scene.region.at(START)
+        let fixture = MwFixture::new(dev, kind)?;
+        fixture.expect_closed(Remote {
+            rkey: fixture.mw.rkey(),
+            ..fixture.region.at(START)
         });
     }
     Ok(())
 }
 
-fn type_1_rebind_and_unbind(rig: &Rig) -> Result {
-    let scene = Scene::new(rig, MwType::TYPE_1)?;
-    let (old, new) = (scene.bind(), scene.bind());
-    scene.expect_closed(old);
-    scene.link.reconnect()?;
-    scene.expect_open(new);
+fn type_1_rebind_and_unbind(dev: &Device) -> Result {
+    let fixture = MwFixture::new(dev, MwType::TYPE_1)?;
+    let (old, new) = (fixture.bind(), fixture.bind());
+    fixture.expect_closed(old);
+    fixture.pair.reconnect()?;
+    fixture.expect_open(new);
     let empty = Binding {
         len: 0,
-        ..scene.binding(Access::REMOTE_WRITE)
+        ..fixture.binding(Access::REMOTE_WRITE)
     };
-    for at in [new, scene.bind_as(empty, Status::SUCCESS)] {
-        scene.expect_closed(at);
-        scene.link.reconnect()?;
+    for at in [new, fixture.bind_as(empty, Status::SUCCESS)] {
+        fixture.expect_closed(at);
+        fixture.pair.reconnect()?;
     }
     Ok(())
 }
 
-fn invalidate(scene: &Scene, rkey: u32) -> Result<Completion> {
-    let (qp, cq, to) = scene.binder();
+fn invalidate(fixture: &MwFixture, rkey: u32) -> Result<Completion> {
+    let (qp, cq, to) = fixture.binder();
     qp.post_send(&[SendWr::new(Op::LocalInv(rkey), vec![], to)])?;
-    Ok(next(cq))
+    Ok(next_completion(cq))
 }
 
-fn type_2_local_invalidate(rig: &Rig) -> Result {
-    let scene = Scene::new(rig, MwType::TYPE_2)?;
+fn type_2_local_invalidate(dev: &Device) -> Result {
+    let fixture = MwFixture::new(dev, MwType::TYPE_2)?;
     let mut at = Remote::default();
     for _ in 0..2 {
-        at = scene.bind();
-        scene.expect_open(at);
-        let wc = invalidate(&scene, at.rkey)?;
+        at = fixture.bind();
+        fixture.expect_open(at);
+        let wc = invalidate(&fixture, at.rkey)?;
         assert_eq!((wc.status, wc.opcode), (Status::SUCCESS, Opcode::LOCAL_INV));
     }
-    scene.expect_closed(at);
+    fixture.expect_closed(at);
     Ok(())
 }
 
-fn type_2_send_with_invalidate(rig: &Rig) -> Result {
-    let scene = Scene::new(rig, MwType::TYPE_2)?;
-    let (link, mut at) = (&scene.link, Remote::default());
+fn type_2_send_with_invalidate(dev: &Device) -> Result {
+    let fixture = MwFixture::new(dev, MwType::TYPE_2)?;
+    let (pair, mut at) = (&fixture.pair, Remote::default());
     for len in [8, 3000] {
-        at = scene.bind();
-        scene.expect_open(at);
-        link.receive(1)?;
-        link.perform(
+        at = fixture.bind();
+        fixture.expect_open(at);
+        pair.receive(1)?;
+        pair.post_and_expect(
             Op::SendInv(at.rkey),
-            link.local.sge(0, len),
+            pair.local.sge(0, len),
             Status::SUCCESS,
         );
-        let wc = succeed(&link.recv_cq, 1);
+        let wc = expect_success(&pair.recv_cq, 1);
         assert_eq!(
             (wc.invalidated, wc.immediate, wc.byte_len),
             (Some(at.rkey), None, len as u32)
         );
-        same_bytes(&link.remote.read(0, len), &link.local.read(0, len));
+        assert_same_bytes(&pair.remote.read(0, len), &pair.local.read(0, len));
     }
-    scene.expect_closed(at);
+    fixture.expect_closed(at);
     Ok(())
 }
 
 /// InfiniBand has no such opcode for UC.
-fn send_with_invalidate_is_refused(rig: &Rig) -> Result {
-    rig.require_ferro()?;
-    let scene = Scene::new(rig, MwType::TYPE_2)?;
-    let (link, at) = (&scene.link, scene.bind());
-    refused(link.post(&[link.wr(Op::SendInv(at.rkey), vec![])]), EINVAL);
-    scene.expect_open(at);
+fn send_with_invalidate_is_refused(dev: &Device) -> Result {
+    dev.require_ferro()?;
+    let fixture = MwFixture::new(dev, MwType::TYPE_2)?;
+    let (pair, at) = (&fixture.pair, fixture.bind());
+    expect_errno(pair.post(&[pair.wr(Op::SendInv(at.rkey), vec![])]), EINVAL);
+    fixture.expect_open(at);
     Ok(())
 }
 
-fn type_2_belongs_to_its_qp(rig: &Rig) -> Result {
-    let scene = Scene::new(rig, MwType::TYPE_2)?;
-    let at = scene.bind();
-    expect_closed(&rig.link()?, &scene.region, at);
-    scene.expect_open(at);
+fn type_2_belongs_to_its_qp(dev: &Device) -> Result {
+    let fixture = MwFixture::new(dev, MwType::TYPE_2)?;
+    let at = fixture.bind();
+    expect_closed(&dev.pair()?, &fixture.region, at);
+    fixture.expect_open(at);
     Ok(())
 }
 
-fn type_2_zero_based(rig: &Rig) -> Result {
-    let scene = Scene::new(rig, MwType::TYPE_2)?;
-    let at = scene.bind_as(
-        scene.binding(Access::REMOTE_WRITE | Access::ZERO_BASED),
+fn type_2_zero_based(dev: &Device) -> Result {
+    let fixture = MwFixture::new(dev, MwType::TYPE_2)?;
+    let at = fixture.bind_as(
+        fixture.binding(Access::REMOTE_WRITE | Access::ZERO_BASED),
         Status::SUCCESS,
     );
-    scene.expect_open(Remote { addr: 0, ..at });
-    scene.expect_closed(at);
+    fixture.expect_open(Remote { addr: 0, ..at });
+    fixture.expect_closed(at);
     Ok(())
 }
 
-fn type_2_bound_twice(rig: &Rig) -> Result {
-    let scene = Scene::new(rig, MwType::TYPE_2)?;
-    scene.bind();
-    scene.bind_as(scene.binding(Access::REMOTE_WRITE), Status::MW_BIND_ERR);
+fn type_2_bound_twice(dev: &Device) -> Result {
+    let fixture = MwFixture::new(dev, MwType::TYPE_2)?;
+    fixture.bind();
+    fixture.bind_as(fixture.binding(Access::REMOTE_WRITE), Status::MW_BIND_ERR);
     Ok(())
 }
 
-fn bad_binds(rig: &Rig) -> Result {
+fn bad_binds(dev: &Device) -> Result {
     for kind in BOTH {
-        let scene = Scene::new(rig, kind)?;
-        let good = scene.binding(Access::REMOTE_WRITE);
-        let unbindable = rig.pd.register(&scene.region, FULL)?;
-        let read_only = rig.pd.register(&scene.region, Access::MW_BIND)?;
+        let fixture = MwFixture::new(dev, kind)?;
+        let good = fixture.binding(Access::REMOTE_WRITE);
+        let unbindable = dev.pd.register(&fixture.region, FULL_ACCESS)?;
+        let read_only = dev.pd.register(&fixture.region, Access::MW_BIND)?;
         let cases = [
             Binding {
                 mr: &unbindable,
@@ -283,61 +283,61 @@ fn bad_binds(rig: &Rig) -> Result {
                 ..good
             },
             Binding {
-                offset: scene.region.size() - LEN + 1,
+                offset: fixture.region.size() - LEN + 1,
                 ..good
             },
         ];
         for (index, binding) in cases.into_iter().enumerate() {
             let _case = Case::new((kind, index));
-            let at = scene.bind_as(binding, Status::MW_BIND_ERR);
-            scene.link.expect_states(State::RTS, State::ERR);
-            scene.link.reconnect()?;
-            scene.expect_closed(at);
-            scene.link.reconnect()?;
+            let at = fixture.bind_as(binding, Status::MW_BIND_ERR);
+            fixture.pair.expect_states(State::RTS, State::ERR);
+            fixture.pair.reconnect()?;
+            fixture.expect_closed(at);
+            fixture.pair.reconnect()?;
         }
     }
     Ok(())
 }
 
 /// Neither a window of type 1 nor a region from `ibv_reg_mr` can be invalidated.
-fn bad_invalidations(rig: &Rig) -> Result {
-    let scene = Scene::new(rig, MwType::TYPE_1)?;
-    let (link, at) = (&scene.link, scene.bind());
-    for rkey in [at.rkey, link.remote.at(0).rkey] {
-        assert_ne!(invalidate(&scene, rkey)?.status, Status::SUCCESS);
-        link.reconnect()?;
-        link.receive(1)?;
-        link.post(&[link.wr(Op::SendInv(rkey), vec![])])?;
-        assert_ne!(next(&link.send_cq).status, Status::SUCCESS);
-        assert_ne!(next(&link.recv_cq).status, Status::SUCCESS);
-        link.reconnect()?;
+fn bad_invalidations(dev: &Device) -> Result {
+    let fixture = MwFixture::new(dev, MwType::TYPE_1)?;
+    let (pair, at) = (&fixture.pair, fixture.bind());
+    for rkey in [at.rkey, pair.remote.at(0).rkey] {
+        assert_ne!(invalidate(&fixture, rkey)?.status, Status::SUCCESS);
+        pair.reconnect()?;
+        pair.receive(1)?;
+        pair.post(&[pair.wr(Op::SendInv(rkey), vec![])])?;
+        assert_ne!(next_completion(&pair.send_cq).status, Status::SUCCESS);
+        assert_ne!(next_completion(&pair.recv_cq).status, Status::SUCCESS);
+        pair.reconnect()?;
     }
-    scene.expect_open(at);
-    link.check_alive();
+    fixture.expect_open(at);
+    pair.check_traffic();
     Ok(())
 }
 
-fn deallocation_closes(rig: &Rig) -> Result {
+fn deallocation_closes(dev: &Device) -> Result {
     for kind in BOTH {
-        let scene = Scene::new(rig, kind)?;
-        let at = scene.bind();
-        drop(scene.mw);
-        expect_closed(&scene.link, &scene.region, at);
+        let fixture = MwFixture::new(dev, kind)?;
+        let at = fixture.bind();
+        drop(fixture.mw);
+        expect_closed(&fixture.pair, &fixture.region, at);
     }
     Ok(())
 }
 
 /// ibv_dereg_mr(3): the call fails while a window is bound to the region.
-fn region_under_a_window(rig: &Rig) -> Result {
+fn region_under_a_window(dev: &Device) -> Result {
     for kind in BOTH {
-        let mut scene = Scene::new(rig, kind)?;
-        let at = scene.bind();
-        scene.region = scene
+        let mut fixture = MwFixture::new(dev, kind)?;
+        let at = fixture.bind();
+        fixture.region = fixture
             .region
             .deregister()
             .err()
             .ok_or("deregistered under a window")?;
-        scene.expect_open(at);
+        fixture.expect_open(at);
     }
     Ok(())
 }

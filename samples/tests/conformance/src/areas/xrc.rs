@@ -22,23 +22,23 @@ tests! {
     halves_refuse_receives: XRC,
 }
 
-fn nameless_file() -> Result<File> {
+fn unlinked_file() -> Result<File> {
     let path = std::env::temp_dir().join(format!("ferro-conformance-{}", std::process::id()));
     let file = File::create_new(&path)?;
     fs::remove_file(path)?;
     Ok(file)
 }
 
-fn domain(link: &Link) -> Result<&Xrcd> {
-    Ok(link.xrcd.as_ref().ok_or("not an XRC link")?)
+fn domain(pair: &QpPair) -> Result<&Xrcd> {
+    Ok(pair.xrcd.as_ref().ok_or("not an XRC link")?)
 }
 
-/// An unconnected link whose target and SRQ are in the domain of a new file.
-fn shared_link(rig: &Rig) -> Result<(Link, File)> {
-    let file = nameless_file()?;
-    let xrcd = Some(rig.context.shared_xrcd(&file, true, true)?);
+/// An unconnected QP pair whose target and SRQ are in the XRC domain of a new file.
+fn shared_pair(dev: &Device) -> Result<(QpPair, File)> {
+    let file = unlinked_file()?;
+    let xrcd = Some(dev.context.shared_xrcd(&file, true, true)?);
     Ok((
-        rig.unconnected(Setup {
+        dev.unconnected_pair(Setup {
             xrcd,
             ..Setup::default()
         })?,
@@ -46,15 +46,15 @@ fn shared_link(rig: &Rig) -> Result<(Link, File)> {
     ))
 }
 
-/// One end of a line between two processes.
-struct Line(UnixStream);
+/// One end of a socket between two processes.
+struct Socket(UnixStream);
 
-impl Line {
-    fn tell(&mut self, number: u32) -> Result {
+impl Socket {
+    fn send(&mut self, number: u32) -> Result {
         Ok(self.0.write_all(&number.to_ne_bytes())?)
     }
 
-    fn hear(&mut self) -> Result<u32> {
+    fn receive(&mut self) -> Result<u32> {
         let mut bytes = [0; 4];
         self.0.set_read_timeout(Some(deadline()))?;
         self.0.read_exact(&mut bytes)?;
@@ -62,28 +62,28 @@ impl Line {
     }
 }
 
-/// Runs `there` in a process that has opened the domain of `file`, and `here` in this one.
+/// Runs `in_child` in a process that has opened the domain of `file`, and `in_parent` in this one.
 fn with_other_process(
-    rig: &Rig,
+    dev: &Device,
     file: &File,
-    there: impl FnOnce(&Rig, &Xrcd, &mut Line) -> Result,
-    here: impl FnOnce(&mut Line) -> Result,
+    in_child: impl FnOnce(&Device, &Xrcd, &mut Socket) -> Result,
+    in_parent: impl FnOnce(&mut Socket) -> Result,
 ) -> Result {
     let (near, far) = UnixStream::pair()?;
     let child = spawn(move || {
-        let rig = Rig::open(&rig.context.name(), rig.kind)?;
-        there(
-            &rig,
-            &rig.context.shared_xrcd(file, false, false)?,
-            &mut Line(far),
+        let dev = Device::open(&dev.context.name(), dev.kind)?;
+        in_child(
+            &dev,
+            &dev.context.shared_xrcd(file, false, false)?,
+            &mut Socket(far),
         )
     })?;
-    let result = here(&mut Line(near));
+    let result = in_parent(&mut Socket(near));
     finish(child, deadline()).and(result)
 }
 
-fn domain_follows_its_file(rig: &Rig) -> Result {
-    let (context, file) = (&rig.context, nameless_file()?);
+fn domain_follows_its_file(dev: &Device) -> Result {
+    let (context, file) = (&dev.context, unlinked_file()?);
     assert!(
         context.shared_xrcd(&file, false, false).is_err(),
         "opened a domain that nobody made"
@@ -95,24 +95,24 @@ fn domain_follows_its_file(rig: &Rig) -> Result {
     );
     let second = context.shared_xrcd(&file, false, false)?;
     drop(first);
-    rig.link_with(Setup {
+    dev.pair_with(Setup {
         xrcd: Some(second),
         ..Setup::default()
     })?
-    .check_alive();
+    .check_traffic();
     context.shared_xrcd(&file, true, true)?;
     Ok(())
 }
 
-fn many_srqs(rig: &Rig) -> Result {
+fn many_srqs(dev: &Device) -> Result {
     const LEN: usize = 3000;
-    let link = rig.link()?;
-    let source = rig.region(8 * LEN, FULL)?;
+    let pair = dev.pair()?;
+    let source = dev.region(8 * LEN, FULL_ACCESS)?;
     let (mut queues, mut requests) = (Vec::new(), Vec::new());
     for offset in (0..source.size()).step_by(LEN) {
-        let cq = rig.context.create_cq(1)?;
-        let srq = rig.pd.create_xrc_srq(domain(&link)?, &cq, 1, 1)?;
-        srq.post_recv(&[RecvWr::new(offset as u64, link.remote.sge(offset, LEN))])?;
+        let cq = dev.context.create_cq(1)?;
+        let srq = dev.pd.create_xrc_srq(domain(&pair)?, &cq, 1, 1)?;
+        srq.post_recv(&[RecvWr::new(offset as u64, pair.remote.sge(offset, LEN))])?;
         requests.insert(
             0,
             SendWr::new(
@@ -123,143 +123,149 @@ fn many_srqs(rig: &Rig) -> Result {
         );
         queues.push((offset, cq, srq));
     }
-    link.post(&requests)?;
+    pair.post(&requests)?;
     for (offset, cq, _) in &queues {
-        assert_eq!(succeed(cq, *offset as u64).qp_num, link.responder.number());
+        assert_eq!(
+            expect_success(cq, *offset as u64).qp_num,
+            pair.responder.number()
+        );
     }
-    same_bytes(&link.remote.read(0, source.size()), &source.to_vec());
+    assert_same_bytes(&pair.remote.read(0, source.size()), &source.to_vec());
     Ok(())
 }
 
 /// A target has no protection domain, so a remote key is checked against that of the SRQ.
-fn srq_chooses_the_pd(rig: &Rig) -> Result {
-    let mut link = rig.link()?;
-    let pd = rig.context.alloc_pd()?;
-    let srq = pd.create_xrc_srq(domain(&link)?, &link.recv_cq, 4, 1)?;
-    let first_pds = link.remote.at(0);
-    let _kept = std::mem::replace(&mut link.remote, pd.register(&Memory::new(PAGE)?, FULL)?);
-    link.to = Destination::Srq(srq.number()?);
-    link.srq = Some(srq);
-    link.check_alive();
-    link.perform(
-        Op::Write(first_pds),
-        link.local.sge(0, 8),
+fn srq_chooses_the_pd(dev: &Device) -> Result {
+    let mut pair = dev.pair()?;
+    let pd = dev.context.alloc_pd()?;
+    let srq = pd.create_xrc_srq(domain(&pair)?, &pair.recv_cq, 4, 1)?;
+    let in_first_pd = pair.remote.at(0);
+    let _kept = std::mem::replace(
+        &mut pair.remote,
+        pd.register(&Memory::new(PAGE)?, FULL_ACCESS)?,
+    );
+    pair.to = Destination::Srq(srq.number()?);
+    pair.srq = Some(srq);
+    pair.check_traffic();
+    pair.post_and_expect(
+        Op::Write(in_first_pd),
+        pair.local.sge(0, 8),
         Status::REM_ACCESS_ERR,
     );
     Ok(())
 }
 
-fn srq_must_be_in_the_domain(rig: &Rig) -> Result {
-    let (mut link, foreign) = (rig.link()?, rig.link()?);
+fn srq_must_be_in_the_domain(dev: &Device) -> Result {
+    let (mut pair, foreign) = (dev.pair()?, dev.pair()?);
     foreign.receive(1)?;
-    let destroyed = rig
+    let destroyed = dev
         .pd
-        .create_xrc_srq(domain(&link)?, &link.recv_cq, 1, 1)?
+        .create_xrc_srq(domain(&pair)?, &pair.recv_cq, 1, 1)?
         .number()?;
     for to in [
         foreign.to.clone(),
         Destination::Srq(destroyed),
         Destination::Srq(0xff_ffff),
     ] {
-        link.to = to;
-        link.perform(Op::Send, link.local.sge(0, 8), Status::REM_INV_REQ_ERR);
-        link.reconnect()?;
+        pair.to = to;
+        pair.post_and_expect(Op::Send, pair.local.sge(0, 8), Status::REM_INV_REQ_ERR);
+        pair.reconnect()?;
     }
     foreign.send(8);
-    succeed(&foreign.recv_cq, 1);
+    expect_success(&foreign.recv_cq, 1);
     Ok(())
 }
 
-fn srq_in_another_process(rig: &Rig) -> Result {
-    let (link, file) = shared_link(rig)?;
-    link.connect()?;
-    let (message, target) = (pattern::bytes(5000, 1), link.responder.number());
-    let receiver = |rig: &Rig, xrcd: &Xrcd, line: &mut Line| {
-        let (cq, inbox) = (rig.context.create_cq(1)?, rig.region(5000, FULL)?);
-        let srq = rig.pd.create_xrc_srq(xrcd, &cq, 1, 1)?;
+fn srq_in_another_process(dev: &Device) -> Result {
+    let (pair, file) = shared_pair(dev)?;
+    pair.connect()?;
+    let (message, target) = (pattern::bytes(5000, 1), pair.responder.number());
+    let receiver = |dev: &Device, xrcd: &Xrcd, line: &mut Socket| {
+        let (cq, inbox) = (dev.context.create_cq(1)?, dev.region(5000, FULL_ACCESS)?);
+        let srq = dev.pd.create_xrc_srq(xrcd, &cq, 1, 1)?;
         assert_eq!(xrcd.open_target(target)?.state()?, State::RTS);
         srq.post_recv(&[RecvWr::new(1, inbox.sge(0, 5000))])?;
-        line.tell(srq.number()?)?;
-        assert_eq!(succeed(&cq, 1).qp_num, target);
-        same_bytes(&inbox.to_vec(), &message);
+        line.send(srq.number()?)?;
+        assert_eq!(expect_success(&cq, 1).qp_num, target);
+        assert_same_bytes(&inbox.to_vec(), &message);
         Ok(())
     };
-    with_other_process(rig, &file, receiver, |line| {
-        link.local.write(0, &message);
-        link.post(&[SendWr {
-            to: Destination::Srq(line.hear()?),
-            ..link.send_wr(1, 5000)
+    with_other_process(dev, &file, receiver, |line| {
+        pair.local.write(0, &message);
+        pair.post(&[SendWr {
+            to: Destination::Srq(line.receive()?),
+            ..pair.send_wr(1, 5000)
         }])?;
-        succeed(&link.send_cq, 1);
+        expect_success(&pair.send_cq, 1);
         Ok(())
     })?;
-    link.check_alive();
+    pair.check_traffic();
     Ok(())
 }
 
-fn target_outlives_its_creator(rig: &Rig) -> Result {
-    let (mut link, file) = shared_link(rig)?;
-    let (xrcd, attr) = (domain(&link)?.clone(), link.responder_attr());
-    let creator = |_: &Rig, xrcd: &Xrcd, line: &mut Line| {
+fn target_outlives_its_creator(dev: &Device) -> Result {
+    let (mut pair, file) = shared_pair(dev)?;
+    let (xrcd, attr) = (domain(&pair)?.clone(), pair.responder_attr());
+    let creator = |_: &Device, xrcd: &Xrcd, line: &mut Socket| {
         let target = xrcd.create_target()?;
         target.bring_up(attr, State::RTS)?;
-        line.tell(target.number())?;
-        line.hear()?;
+        line.send(target.number())?;
+        line.receive()?;
         // The kernel cleans up, as after a crash.
         std::mem::forget(target);
         Ok(())
     };
-    with_other_process(rig, &file, creator, |line| {
-        link.responder = xrcd.open_target(line.hear()?)?;
-        line.tell(0)
+    with_other_process(dev, &file, creator, |line| {
+        pair.responder = xrcd.open_target(line.receive()?)?;
+        line.send(0)
     })?;
-    link.requester.bring_up(link.requester_attr(), State::RTS)?;
-    link.check_alive();
-    link.reconnect()?;
-    link.check_alive();
+    pair.requester.bring_up(pair.requester_attr(), State::RTS)?;
+    pair.check_traffic();
+    pair.reconnect()?;
+    pair.check_traffic();
 
-    let number = link.responder.number();
-    drop(link);
-    refused(xrcd.open_target(number), EINVAL);
+    let number = pair.responder.number();
+    drop(pair);
+    expect_errno(xrcd.open_target(number), EINVAL);
     Ok(())
 }
 
-fn open_needs_the_domain(rig: &Rig) -> Result {
-    let link = rig.link()?;
-    refused(
-        rig.context
+fn open_needs_the_domain(dev: &Device) -> Result {
+    let pair = dev.pair()?;
+    expect_errno(
+        dev.context
             .private_xrcd()?
-            .open_target(link.responder.number()),
+            .open_target(pair.responder.number()),
         EINVAL,
     );
-    refused(domain(&link)?.open_target(link.requester.number()), EINVAL);
+    expect_errno(domain(&pair)?.open_target(pair.requester.number()), EINVAL);
     Ok(())
 }
 
-/// Linux gives a handle from `ibv_open_qp` nowhere to send events, so only the creator must get it.
-fn event_of_a_shared_target(rig: &Rig) -> Result {
-    let (link, file) = shared_link(rig)?;
-    link.connect()?;
-    let other = Rig::open(&rig.context.name(), rig.kind)?;
+/// Linux delivers no events to a handle from `ibv_open_qp`, so only the creator must get this.
+fn event_of_a_shared_target(dev: &Device) -> Result {
+    let (pair, file) = shared_pair(dev)?;
+    pair.connect()?;
+    let other = Device::open(&dev.context.name(), dev.kind)?;
     let opened = other
         .context
         .shared_xrcd(&file, false, false)?
-        .open_target(link.responder.number())?;
-    super::events::violate_access(&link);
-    rig.expect_events(&[(EventType::QP_ACCESS_ERR, link.responder.element())]);
+        .open_target(pair.responder.number())?;
+    super::events::violate_access(&pair);
+    dev.expect_events(&[(EventType::QP_ACCESS_ERR, pair.responder.element())]);
     other.expect_events_allowing(&[], &[(EventType::QP_ACCESS_ERR, opened.element())]);
     assert_eq!(opened.state()?, State::ERR);
     Ok(())
 }
 
-fn halves_refuse_receives(rig: &Rig) -> Result {
-    let link = rig.link()?;
-    for qp in [&link.requester, &link.responder] {
-        refused(
-            qp.post_recv(&[RecvWr::new(1, link.local.sge(0, 8))]),
+fn halves_refuse_receives(dev: &Device) -> Result {
+    let pair = dev.pair()?;
+    for qp in [&pair.requester, &pair.responder] {
+        expect_errno(
+            qp.post_recv(&[RecvWr::new(1, pair.local.sge(0, 8))]),
             EINVAL,
         );
     }
-    link.check_alive();
+    pair.check_traffic();
     Ok(())
 }

@@ -5,7 +5,7 @@
 use crate::session::Completions;
 use crate::{holds, Side, Work};
 use anyhow::{ensure, Context as _, Result};
-use ferro_verbs::cm::{Event, Events, Id};
+use ferro_verbs::cm::{Event, EventChannel, Id};
 use ferro_verbs::{
     pattern, Access, CmEventType, Destination, Memory, Mr, Op, Opcode, Qp, QpInit, QpType, RecvWr,
     SendWr, State, Status,
@@ -40,7 +40,7 @@ impl End {
 
     fn bring_up(&self, id: &Id) -> Result<()> {
         for state in [State::INIT, State::RTR, State::RTS] {
-            let (attr, mask) = id.transition(state)?;
+            let (attr, mask) = id.init_qp_attr(state)?;
             self.qp.modify(attr, mask)?;
         }
         Ok(self
@@ -67,14 +67,14 @@ impl End {
 
 pub struct Rounds {
     listener: Option<Id>,
-    events: Events,
+    events: EventChannel,
     server: SocketAddr,
     rounds: u64,
 }
 
 impl Rounds {
     pub fn new(side: Side, server: SocketAddr) -> Result<Self> {
-        let events = Events::new()?;
+        let events = EventChannel::new()?;
         let listener = (side == Side::Server)
             .then(|| events.create_id())
             .transpose()?;

@@ -54,7 +54,7 @@ impl Hosted {
         let cq = context.lease_cq(STEP_COMPLETIONS * threads as u32)?;
         let srq = pd.share().lease_srq(STEP_COMPLETIONS * threads as u32, 1)?;
         let bytes = pattern::bytes(2 * PAGE, 0);
-        let (here, memory) = (pd.share().here(), Memory::new(bytes.len())?);
+        let (here, memory) = (pd.share().local(), Memory::new(bytes.len())?);
         memory.write(0, &bytes);
         let constant = here.register(&memory, Access::REMOTE_READ)?;
         let counter = here.register(
@@ -98,7 +98,7 @@ impl Hosted {
         let unused = self.common.unused.load(Ordering::Relaxed);
         ensure!(unused == self.common.threads, "{unused} receives are left");
         let mut strays = self.common.completions.lock().unwrap();
-        strays.extend(self.common.cq.here().poll()?);
+        strays.extend(self.common.cq.local().poll()?);
         ensure!(strays.is_empty(), "nobody expected {strays:?}");
         Ok(())
     }

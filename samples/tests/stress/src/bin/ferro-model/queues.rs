@@ -49,7 +49,7 @@ impl Inbox {
 
     pub fn new(common: &Common, pd: &Pd) -> Result<Self> {
         Ok(Self {
-            srq: common.srq.here(),
+            srq: common.srq.local(),
             mr: pd.register(&Memory::new(Self::WORD + 8)?, Access::LOCAL_WRITE)?,
             is_posted: [false; SLOTS],
         })

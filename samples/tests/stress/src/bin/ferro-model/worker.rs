@@ -47,7 +47,7 @@ type LinkStep<'a> = fn(&mut Worker<'a>, &mut Link, usize) -> Result<()>;
 
 impl<'a> Worker<'a> {
     pub fn new(common: &'a Common, index: usize, seed: u64) -> Result<Self> {
-        let (context, pd) = (common.context.here(), common.pd.here());
+        let (context, pd) = (common.context.local(), common.pd.local());
         let arenas = [Memory::new(ARENA_BYTES)?, Memory::new(ARENA_BYTES)?];
         Ok(Self {
             common,
@@ -57,7 +57,7 @@ impl<'a> Worker<'a> {
             keys: Keys::new(&arenas, common),
             inbox: Inbox::new(common, &pd)?,
             pds: vec![Domain { id: SHARED_PD, pd }],
-            cqs: vec![common.cq.here()],
+            cqs: vec![common.cq.local()],
             context,
             arenas,
             srqs: Vec::new(),

@@ -36,11 +36,11 @@ fn deregister(pd: &Pd, keys: &mpsc::Sender<Remote>, go: &mpsc::Receiver<Duration
 pub fn bind_during_deregistration(setting: &Setting) -> Result<String> {
     let context = ferro_verbs::Context::open(None)?;
     let pd = context.lease_pd()?;
-    let user = User::on(Loopback::on(pd.share().here(), context)?)?;
+    let user = User::on(Loopback::on(pd.share().local(), context)?)?;
     let rounds = if setting.is_long { 1000 } else { 4 };
     let refusals = thread::scope(|scope| {
         let ((give_key, keys), (go, told), shared) = (mpsc::channel(), mpsc::channel(), pd.share());
-        let other = scope.spawn(move || deregister(&shared.here(), &give_key, &told));
+        let other = scope.spawn(move || deregister(&shared.local(), &give_key, &told));
         for round in 0..rounds {
             let (end, _peer) = user.pair(QpType::RC, false)?;
             let target = keys.recv()?;

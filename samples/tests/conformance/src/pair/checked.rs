@@ -2,19 +2,19 @@
 
 //! Transfers whose completions and bytes are all compared with a model.
 
-use super::{Link, GRH};
-use crate::rig::succeed;
+use super::{QpPair, GRH};
+use crate::device::expect_success;
 use ferro_verbs::{pattern, Data, Mr, Op, Opcode, QpType, Status};
 
 /// Bytes on either side of a transfer that must stay as they were.
 const GUARD: usize = 64;
 
 /// An offset in a buffer, and a length.
-pub type Piece = (usize, usize);
+pub type Segment = (usize, usize);
 
-/// The ways to move bytes.
+/// The opcodes that move data.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Verb {
+pub enum Transfer {
     Send,
     SendImm,
     Write,
@@ -22,32 +22,32 @@ pub enum Verb {
     Read,
 }
 
-impl Verb {
+impl Transfer {
     pub fn is_send(self) -> bool {
         matches!(self, Self::Send | Self::SendImm)
     }
 }
 
-/// A copy of the part of a buffer that surrounds some pieces.
+/// The expected contents of the part of a buffer that surrounds some segments.
 struct Model<'a> {
     mr: &'a Mr,
-    pieces: &'a [Piece],
+    segments: &'a [Segment],
     start: usize,
     bytes: Vec<u8>,
 }
 
 impl<'a> Model<'a> {
     /// Fills that part of the buffer with new bytes.
-    fn new(mr: &'a Mr, pieces: &'a [Piece], seed: u64) -> Self {
-        let start = pieces
+    fn new(mr: &'a Mr, segments: &'a [Segment], seed: u64) -> Self {
+        let start = segments
             .iter()
-            .map(|piece| piece.0)
+            .map(|segment| segment.0)
             .min()
             .unwrap_or(0)
             .saturating_sub(GUARD);
-        let end = pieces
+        let end = segments
             .iter()
-            .map(|piece| piece.0 + piece.1)
+            .map(|segment| segment.0 + segment.1)
             .max()
             .unwrap_or(0)
             + GUARD;
@@ -55,14 +55,14 @@ impl<'a> Model<'a> {
         mr.write(start, &bytes);
         Self {
             mr,
-            pieces,
+            segments,
             start,
             bytes,
         }
     }
 
     fn slices(&self) -> Vec<&[u8]> {
-        self.pieces
+        self.segments
             .iter()
             .map(|&(offset, len)| &self.bytes[offset - self.start..][..len])
             .collect()
@@ -70,7 +70,7 @@ impl<'a> Model<'a> {
 
     /// Does to the copy what the device should do to the buffer.
     fn scatter(&mut self, source: &Model<'_>) {
-        let mut room = self.pieces.iter().copied();
+        let mut room = self.segments.iter().copied();
         let (mut offset, mut left) = (0, 0);
         for mut slice in source.slices() {
             while !slice.is_empty() {
@@ -91,15 +91,15 @@ impl<'a> Model<'a> {
     }
 }
 
-impl Link {
-    /// The verbs that this transport has.
-    pub fn verbs(&self) -> &'static [Verb] {
+impl QpPair {
+    /// The transfers that this transport supports.
+    pub fn transfers(&self) -> &'static [Transfer] {
         let all = &[
-            Verb::Send,
-            Verb::SendImm,
-            Verb::Write,
-            Verb::WriteImm,
-            Verb::Read,
+            Transfer::Send,
+            Transfer::SendImm,
+            Transfer::Write,
+            Transfer::WriteImm,
+            Transfer::Read,
         ];
         match self.requester.kind() {
             QpType::UD => &all[..2],
@@ -108,63 +108,65 @@ impl Link {
         }
     }
 
-    /// Shows that the link works, with a short transfer by each verb.
+    /// Checks that the pair works, with a short transfer of each kind.
     #[track_caller]
-    pub fn check_alive(&self) {
-        for &verb in self.verbs() {
-            self.check(verb, 333);
+    pub fn check_traffic(&self) {
+        for &transfer in self.transfers() {
+            self.check(transfer, 333);
         }
     }
 
     /// Moves `len` bytes between the starts of the buffers.
     #[track_caller]
-    pub fn check(&self, verb: Verb, len: usize) {
-        self.check_pieces(verb, &[(0, len)], &[(0, len)]);
+    pub fn check(&self, transfer: Transfer, len: usize) {
+        self.check_segments(transfer, &[(0, len)], &[(0, len)]);
     }
 
-    /// Moves bytes between pieces of the buffers. Only a send may have several remote ones.
+    /// Moves bytes between segments of the buffers. Only a send may have several remote ones.
     #[track_caller]
-    pub fn check_pieces(&self, verb: Verb, local: &[Piece], remote: &[Piece]) {
-        self.transfer(verb, local, remote, false);
+    pub fn check_segments(&self, transfer: Transfer, local: &[Segment], remote: &[Segment]) {
+        self.transfer(transfer, local, remote, false);
     }
 
-    /// As [`Self::check_pieces`], with the bytes inline and from memory that is not registered.
+    /// As [`Self::check_segments`], with the bytes inline and from memory that is not registered.
     #[track_caller]
-    pub fn check_inline(&self, verb: Verb, local: &[Piece], remote: &[Piece]) {
-        self.transfer(verb, local, remote, true);
+    pub fn check_inline(&self, transfer: Transfer, local: &[Segment], remote: &[Segment]) {
+        self.transfer(transfer, local, remote, true);
     }
 
     #[track_caller]
-    fn transfer(&self, verb: Verb, local: &[Piece], remote: &[Piece], inline: bool) {
+    fn transfer(&self, transfer: Transfer, local: &[Segment], remote: &[Segment], inline: bool) {
         let seed = self.seed.replace(self.seed.get() + 2);
         let mut near = Model::new(&self.local, local, seed);
         let mut far = Model::new(&self.remote, remote, seed + 1);
-        let sges = |mr: &Mr, pieces: &[Piece]| -> Vec<_> {
-            pieces
+        let sges = |mr: &Mr, segments: &[Segment]| -> Vec<_> {
+            segments
                 .iter()
                 .map(|&(offset, len)| mr.sge(offset, len))
                 .collect()
         };
-        let len: usize = local.iter().map(|piece| piece.1).sum();
-        let at = self.remote.at(remote.first().map_or(0, |piece| piece.0));
+        let len: usize = local.iter().map(|segment| segment.1).sum();
+        let at = self
+            .remote
+            .at(remote.first().map_or(0, |segment| segment.0));
         let immediate = 0x0102_0304 + seed as u32;
-        let (op, arrival) = match verb {
-            Verb::Send => (Op::Send, Some((Opcode::RECV, None))),
-            Verb::SendImm => (
+        let (op, arrival) = match transfer {
+            Transfer::Send => (Op::Send, Some((Opcode::RECV, None))),
+            Transfer::SendImm => (
                 Op::SendImm(immediate),
                 Some((Opcode::RECV, Some(immediate))),
             ),
-            Verb::Write => (Op::Write(at), None),
-            Verb::WriteImm => (
+            Transfer::Write => (Op::Write(at), None),
+            Transfer::WriteImm => (
                 Op::WriteImm(at, immediate),
                 Some((Opcode::RECV_RDMA_WITH_IMM, Some(immediate))),
             ),
-            Verb::Read => (Op::Read(at), None),
+            Transfer::Read => (Op::Read(at), None),
         };
-        let case = || format!("{verb:?} of {local:?} and {remote:?}");
+        let case = || format!("{transfer:?} of {local:?} and {remote:?}");
 
         if arrival.is_some() {
-            let room = if verb.is_send() { remote } else { &[] };
+            let room = if transfer.is_send() { remote } else { &[] };
             self.receive_into(!seed, &sges(&self.remote, room)).unwrap();
         }
         let data = if inline {
@@ -172,10 +174,10 @@ impl Link {
         } else {
             sges(&self.local, local).into()
         };
-        let sent = self.perform(op, data, Status::SUCCESS);
+        let sent = self.post_and_expect(op, data, Status::SUCCESS);
         if let Some((opcode, immediate)) = arrival {
-            let wc = succeed(&self.recv_cq, !seed);
-            let len = len + self.header.as_ref().map_or(0, |_| GRH);
+            let wc = expect_success(&self.recv_cq, !seed);
+            let len = len + self.grh_mr.as_ref().map_or(0, |_| GRH);
             let found = (wc.opcode, wc.immediate, wc.byte_len as usize, wc.qp_num);
             assert_eq!(
                 found,
@@ -184,10 +186,10 @@ impl Link {
                 case()
             );
         } else if self.requester.kind() == QpType::UC {
-            self.settle();
+            self.sync_responder();
         }
 
-        if verb == Verb::Read {
+        if transfer == Transfer::Read {
             assert_eq!(sent.byte_len as usize, len, "{}", case());
             near.scatter(&far);
         } else {

@@ -15,26 +15,26 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// How long to watch for something that must not happen. A slow device cannot fail by it.
-pub const QUIET: Duration = Duration::from_millis(30);
+/// How long to wait for something that must not happen. A slow device cannot fail because of it.
+pub const QUIET_TIME: Duration = Duration::from_millis(30);
 
 pub const UC: &[QpType] = &[QpType::UC];
 pub const UD: &[QpType] = &[QpType::UD];
 pub const XRC: &[QpType] = &[QpType::XRC_SEND];
 pub const RELIABLE: &[QpType] = &[QpType::RC, QpType::XRC_SEND];
 pub const CONNECTED: &[QpType] = &[QpType::RC, QpType::XRC_SEND, QpType::UC];
-pub const EVERY: &[QpType] = &[QpType::RC, QpType::XRC_SEND, QpType::UC, QpType::UD];
-/// The transports whose responder has a receive queue of its own.
-pub const OWN_QUEUE: &[QpType] = &[QpType::RC, QpType::UC, QpType::UD];
+pub const ALL_TYPES: &[QpType] = &[QpType::RC, QpType::XRC_SEND, QpType::UC, QpType::UD];
+/// The transports whose responder has an RQ of its own.
+pub const WITH_RQ: &[QpType] = &[QpType::RC, QpType::UC, QpType::UD];
 
-/// What a peer may do to the tests' ordinary regions and queue pairs.
-pub const REMOTE: Access = Access::REMOTE_WRITE
+/// The remote access flags of the tests' ordinary MRs and QPs.
+pub const REMOTE_ACCESS: Access = Access::REMOTE_WRITE
     .union(Access::REMOTE_READ)
     .union(Access::REMOTE_ATOMIC);
-pub const FULL: Access = REMOTE.union(Access::LOCAL_WRITE);
+pub const FULL_ACCESS: Access = REMOTE_ACCESS.union(Access::LOCAL_WRITE);
 
 /// Events that a subnet manager may cause at any time.
-const FROM_THE_MANAGER: [EventType; 5] = [
+const SM_EVENTS: [EventType; 5] = [
     EventType::LID_CHANGE,
     EventType::PKEY_CHANGE,
     EventType::GID_CHANGE,
@@ -44,7 +44,7 @@ const FROM_THE_MANAGER: [EventType; 5] = [
 
 /// An open device, and the transport that the test is to use.
 #[derive(Clone)]
-pub struct Rig {
+pub struct Device {
     pub context: Context,
     pub pd: Pd,
     pub address: Address,
@@ -52,10 +52,10 @@ pub struct Rig {
     pub kind: QpType,
 }
 
-impl Rig {
+impl Device {
     pub fn open(device: &str, kind: QpType) -> Result<Self> {
         let context = Context::open(Some(device))?;
-        let rig = Self {
+        let dev = Self {
             pd: context.alloc_pd()?,
             address: context.address(1)?,
             limits: context.query()?.orig_attr,
@@ -63,9 +63,9 @@ impl Rig {
             kind,
         };
         if kind == QpType::XRC_SEND {
-            rig.require_cap(DeviceCaps::XRC)?;
+            dev.require_cap(DeviceCaps::XRC)?;
         }
-        Ok(rig)
+        Ok(dev)
     }
 
     pub fn is_ferro(&self) -> bool {
@@ -77,8 +77,8 @@ impl Rig {
         require(self.is_ferro(), "only Ferro offers this")
     }
 
-    /// Skips a test of a limit that a small machine cannot reach. Ferro may advertise none such.
-    pub fn require_affordable(&self, objects: usize) -> Result {
+    /// Skips the test of a limit that a small machine cannot reach. Ferro must advertise none.
+    pub fn require_reachable(&self, objects: usize) -> Result {
         require(
             objects <= 1 << 17 || self.is_ferro(),
             &format!("{objects} objects are more than this test can hold"),
@@ -95,7 +95,7 @@ impl Rig {
 
     /// Skips the test if a verb that has no capability bit is not supported. Ferro has them all.
     #[track_caller]
-    pub fn optional<T>(&self, result: ferro_verbs::Result<T>) -> Result<T> {
+    pub fn skip_if_unsupported<T>(&self, result: ferro_verbs::Result<T>) -> Result<T> {
         match result {
             Err(error) if error.errno == errno::EOPNOTSUPP && !self.is_ferro() => {
                 Err(Stop::Skip(error.to_string()))
@@ -117,7 +117,7 @@ impl Rig {
         self.expect_events_allowing(expected, &[]);
     }
 
-    /// Expects these events, and lets pass those that a device may or may not send.
+    /// Expects the `expected` events, and tolerates the `allowed` ones.
     #[track_caller]
     pub fn expect_events_allowing(
         &self,
@@ -127,7 +127,7 @@ impl Rig {
         let mut missing = expected.to_vec();
         loop {
             let timeout = if missing.is_empty() {
-                QUIET
+                QUIET_TIME
             } else {
                 deadline()
             };
@@ -137,8 +137,8 @@ impl Rig {
             let event = (event.kind(), event.element());
             match missing.iter().position(|&wanted| wanted == event) {
                 Some(index) => drop(missing.remove(index)),
-                None if allowed.contains(&event) || FROM_THE_MANAGER.contains(&event.0) => {}
-                // A target uses SRQs without being attached to one, so it may or may not say this.
+                None if allowed.contains(&event) || SM_EVENTS.contains(&event.0) => {}
+                // An XRC target uses SRQs without being attached to one, so this is optional.
                 None if self.kind == QpType::XRC_SEND
                     && event.0 == EventType::QP_LAST_WQE_REACHED => {}
                 None => panic!("unexpected event {event:?}, while waiting for {missing:?}"),
@@ -162,7 +162,7 @@ pub fn require(present: bool, otherwise: &str) -> Result {
         .ok_or_else(|| Stop::Skip(otherwise.to_owned()))
 }
 
-/// Names the case of a table that a test was at, should it fail.
+/// Prints which case of a table a test was in, if it panics.
 pub struct Case<T: Debug>(T);
 
 impl<T: Debug> Case<T> {
@@ -179,9 +179,9 @@ impl<T: Debug> Drop for Case<T> {
     }
 }
 
-/// Asks `probe` until it has an answer.
+/// Calls `probe` until it returns a value, and panics at the deadline.
 #[track_caller]
-pub fn eventually<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
+pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
     let mut start = None;
     loop {
         if let Some(answer) = (0..256).find_map(|_| probe()) {
@@ -197,32 +197,32 @@ pub fn eventually<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
 }
 
 #[track_caller]
-pub fn next(cq: &Cq) -> Completion {
-    eventually("a completion", || cq.poll().unwrap())
+pub fn next_completion(cq: &Cq) -> Completion {
+    wait_for("a completion", || cq.poll().unwrap())
 }
 
 /// Expects the next completion to end request `id` with `status`.
 #[track_caller]
 pub fn expect(cq: &Cq, id: u64, status: Status) -> Completion {
-    let wc = next(cq);
+    let wc = next_completion(cq);
     assert_eq!((wc.id, wc.status), (id, status), "in {wc:?}");
     wc
 }
 
 #[track_caller]
-pub fn succeed(cq: &Cq, id: u64) -> Completion {
+pub fn expect_success(cq: &Cq, id: u64) -> Completion {
     expect(cq, id, Status::SUCCESS)
 }
 
 #[track_caller]
-pub fn expect_quiet(cq: &Cq) {
-    thread::sleep(QUIET);
+pub fn expect_no_completion(cq: &Cq) {
+    thread::sleep(QUIET_TIME);
     assert_eq!(cq.poll().unwrap(), None, "no completion was due");
 }
 
 /// Expects a call to fail with `errno`.
 #[track_caller]
-pub fn refused<T>(result: ferro_verbs::Result<T>, errno: i32) -> ferro_verbs::Error {
+pub fn expect_errno<T>(result: ferro_verbs::Result<T>, errno: i32) -> ferro_verbs::Error {
     let Err(error) = result else {
         panic!("the call succeeded; expected error {errno}")
     };
@@ -231,7 +231,7 @@ pub fn refused<T>(result: ferro_verbs::Result<T>, errno: i32) -> ferro_verbs::Er
 }
 
 #[track_caller]
-pub fn same_bytes(found: &[u8], expected: &[u8]) {
+pub fn assert_same_bytes(found: &[u8], expected: &[u8]) {
     if let Some(difference) = pattern::difference(found, expected) {
         panic!("{difference}");
     }

@@ -1,13 +1,13 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! A requester and a responder on the device under test, with a buffer each.
+//! A pair of QPs on the device under test: a requester and a responder, each with a buffer.
 
 mod checked;
 
-pub use checked::{Piece, Verb};
+pub use checked::{Segment, Transfer};
 
 use crate::{
-    rig::{deadline, expect, refused, succeed, Rig, FULL, REMOTE},
+    device::{deadline, expect, expect_errno, expect_success, Device, FULL_ACCESS, REMOTE_ACCESS},
     runner::Result,
 };
 use ferro_verbs::{
@@ -17,10 +17,10 @@ use ferro_verbs::{
 use std::{cell::Cell, time::Instant};
 
 pub const QKEY: u32 = 0x1234_5678;
-/// The room for a GRH at the start of every datagram's receive.
+/// The bytes reserved for a GRH at the start of every UD receive buffer.
 pub const GRH: usize = 40;
 
-/// How to make a [`Link`].
+/// The parameters of a [`QpPair`].
 #[derive(Clone)]
 pub struct Setup {
     /// The size of each buffer.
@@ -55,7 +55,7 @@ impl Default for Setup {
     }
 }
 
-pub struct Link {
+pub struct QpPair {
     pub requester: Qp,
     pub responder: Qp,
     pub send_cq: Cq,
@@ -66,33 +66,33 @@ pub struct Link {
     pub local: Mr,
     /// The responder's buffer.
     pub remote: Mr,
-    /// Takes the GRH of each datagram.
-    pub header: Option<Mr>,
+    /// Receives the GRH of each UD message.
+    pub grh_mr: Option<Mr>,
     pub to: Destination,
-    /// What both ends connect with, but for the peer's number.
+    /// The attributes that both ends connect with, except `dest_qp_num`.
     pub attr: QpAttr,
     extended: bool,
     seed: Cell<u64>,
 }
 
-impl Rig {
-    pub fn link(&self) -> Result<Link> {
-        self.link_with(Setup::default())
+impl Device {
+    pub fn pair(&self) -> Result<QpPair> {
+        self.pair_with(Setup::default())
     }
 
-    pub fn link_with(&self, setup: Setup) -> Result<Link> {
-        self.tuned(setup, |_| {})
+    pub fn pair_with(&self, setup: Setup) -> Result<QpPair> {
+        self.pair_with_attr(setup, |_| {})
     }
 
-    pub fn tuned(&self, setup: Setup, tune: impl FnOnce(&mut QpAttr)) -> Result<Link> {
-        let mut link = self.unconnected(setup)?;
-        tune(&mut link.attr);
-        link.connect()?;
-        Ok(link)
+    pub fn pair_with_attr(&self, setup: Setup, tune: impl FnOnce(&mut QpAttr)) -> Result<QpPair> {
+        let mut pair = self.unconnected_pair(setup)?;
+        tune(&mut pair.attr);
+        pair.connect()?;
+        Ok(pair)
     }
 
-    /// A link with both ends in RESET.
-    pub fn unconnected(&self, setup: Setup) -> Result<Link> {
+    /// A QP pair with both ends in RESET.
+    pub fn unconnected_pair(&self, setup: Setup) -> Result<QpPair> {
         let cq =
             |given: Option<Cq>| given.map_or_else(|| self.context.create_cq(4 * setup.depth), Ok);
         let (send_cq, recv_cq) = (cq(setup.send_cq)?, cq(setup.recv_cq)?);
@@ -115,7 +115,7 @@ impl Rig {
             ..init
         });
         let requester = if extended {
-            self.optional(requester)?
+            self.skip_if_unsupported(requester)?
         } else {
             requester?
         };
@@ -153,8 +153,8 @@ impl Rig {
             },
             _ => Destination::Connected,
         };
-        let buffer = |len| self.pd.register(&Memory::new(len)?, FULL);
-        Ok(Link {
+        let buffer = |len| self.pd.register(&Memory::new(len)?, FULL_ACCESS);
+        Ok(QpPair {
             requester,
             responder,
             send_cq,
@@ -163,10 +163,10 @@ impl Rig {
             xrcd,
             local: buffer(setup.bytes)?,
             remote: buffer(setup.bytes)?,
-            header: datagram.then(|| buffer(GRH)).transpose()?,
+            grh_mr: datagram.then(|| buffer(GRH)).transpose()?,
             to,
             attr: QpAttr {
-                access: REMOTE,
+                access: REMOTE_ACCESS,
                 qkey: QKEY,
                 ..QpAttr::towards(path, 0)
             },
@@ -176,7 +176,7 @@ impl Rig {
     }
 }
 
-impl Link {
+impl QpPair {
     pub fn requester_attr(&self) -> QpAttr {
         QpAttr {
             dest_qp_num: self.responder.number(),
@@ -207,7 +207,7 @@ impl Link {
         self.connect()
     }
 
-    /// Waits for both states, since a responder may answer before it fails.
+    /// Waits for both states, since a responder may send its NAK before it enters ERR.
     #[track_caller]
     pub fn expect_states(&self, requester: State, responder: State) {
         let start = Instant::now();
@@ -239,7 +239,12 @@ impl Link {
 
     /// Posts one request, and expects it to end with `status`. A remote error must fail both ends.
     #[track_caller]
-    pub fn perform<'a>(&self, op: Op<'a>, data: impl Into<Data<'a>>, status: Status) -> Completion {
+    pub fn post_and_expect<'a>(
+        &self,
+        op: Op<'a>,
+        data: impl Into<Data<'a>>,
+        status: Status,
+    ) -> Completion {
         const ID: u64 = 0xfedc_ba98_7654_3210;
         self.post(&[self.wr(op, data).id(ID)]).unwrap();
         let wc = expect(&self.send_cq, ID, status);
@@ -258,12 +263,12 @@ impl Link {
         wc
     }
 
-    /// Expects a request to be refused by the provider, or else failed by the device with `status`.
+    /// Expects a WR to be rejected by the post call, or else to complete with `status`.
     #[track_caller]
     pub fn expect_rejected<'a>(&self, op: Op<'a>, data: impl Into<Data<'a>>, status: Status) {
         match self.post(&[self.wr(op, data)]) {
             Ok(()) => _ = expect(&self.send_cq, 0, status),
-            refusal => _ = refused(refusal, errno::EINVAL),
+            refusal => _ = expect_errno(refusal, errno::EINVAL),
         }
         self.reconnect().unwrap();
     }
@@ -277,8 +282,8 @@ impl Link {
 
     /// Posts a receive whose payload goes to `sges`.
     pub fn receive_into(&self, id: u64, sges: &[Sge]) -> ferro_verbs::Result {
-        let header = self.header.as_ref().map(|header| header.sge(0, GRH));
-        let sges = header.into_iter().chain(sges.iter().copied()).collect();
+        let grh_mr = self.grh_mr.as_ref().map(|grh_mr| grh_mr.sge(0, GRH));
+        let sges = grh_mr.into_iter().chain(sges.iter().copied()).collect();
         self.post_receives(&[RecvWr { id, sges }])
     }
 
@@ -290,15 +295,15 @@ impl Link {
     /// Sends `len` bytes to a receive that is already posted, and leaves its completion queued.
     #[track_caller]
     pub fn send(&self, len: usize) {
-        self.perform(Op::Send, self.local.sge(0, len), Status::SUCCESS);
+        self.post_and_expect(Op::Send, self.local.sge(0, len), Status::SUCCESS);
     }
 
-    /// Waits until the responder has dealt with everything that was sent before.
+    /// Waits until the responder has processed everything that was sent before.
     #[track_caller]
-    pub fn settle(&self) {
+    pub fn sync_responder(&self) {
         const ID: u64 = 0x5e77;
         self.receive(ID).unwrap();
         self.send(0);
-        succeed(&self.recv_cq, ID);
+        expect_success(&self.recv_cq, ID);
     }
 }
