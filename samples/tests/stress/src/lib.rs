@@ -2,5 +2,5 @@
 
 //! What the guest programs share.
 
-pub mod census;
 pub mod loopback;
+pub mod resources;

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Checked traffic from a port to itself, which shows that objects work.
+//! Checked loopback traffic, which shows that verbs objects still work.
 
 use anyhow::{bail, ensure, Result};
 use ferro_verbs::{
@@ -13,12 +13,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// Only turns a hang into a message.
-pub const PATIENCE: Duration = Duration::from_secs(20);
+/// Long enough for any healthy run; it turns a hang into an error message.
+pub const TIME_LIMIT: Duration = Duration::from_secs(20);
 pub const QKEY: u32 = 0x1234;
 pub const GROUP: Gid = [0xff, 0x12, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1];
 pub const GROUP_LID: u16 = 0xc001;
-pub const ALL_RIGHTS: Access = Access::LOCAL_WRITE
+pub const ALL_ACCESS: Access = Access::LOCAL_WRITE
     .union(Access::REMOTE_WRITE)
     .union(Access::REMOTE_READ)
     .union(Access::REMOTE_ATOMIC)
@@ -27,12 +27,12 @@ pub const ALL_RIGHTS: Access = Access::LOCAL_WRITE
 const MESSAGE_BYTES: usize = 1500;
 const GRH_BYTES: usize = 40;
 
-/// Asks until there is an answer.
-pub fn wait_for<T>(what: &str, mut ask: impl FnMut() -> Result<Option<T>>) -> Result<T> {
+/// Calls `probe` until it returns a value, for at most [`TIME_LIMIT`].
+pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Result<Option<T>>) -> Result<T> {
     let start = Instant::now();
     loop {
-        let is_late = start.elapsed() > PATIENCE;
-        if let Some(answer) = ask()? {
+        let is_late = start.elapsed() > TIME_LIMIT;
+        if let Some(answer) = probe()? {
             return Ok(answer);
         }
         ensure!(!is_late, "{what} did not come");
@@ -50,11 +50,11 @@ pub fn next_success(cq: &Cq) -> Result<Completion> {
     Ok(completion)
 }
 
-pub fn same_bytes(found: &[u8], expected: &[u8]) -> Result<()> {
+pub fn ensure_same_bytes(found: &[u8], expected: &[u8]) -> Result<()> {
     pattern::difference(found, expected).map_or(Ok(()), |difference| bail!(difference))
 }
 
-/// A context, with what any traffic needs.
+/// A context, with the PD, CQ and buffer that loopback traffic needs.
 pub struct Loopback {
     pub context: Context,
     pub pd: Pd,
@@ -94,14 +94,14 @@ impl Loopback {
         }
     }
 
-    /// Makes a new QP its own peer.
-    pub fn looped(&self, qp: Qp) -> Result<Qp> {
+    /// Connects a new QP to itself, and takes it to RTS.
+    pub fn connect_to_self(&self, qp: Qp) -> Result<Qp> {
         qp.bring_up(self.towards(&qp), State::RTS)?;
         Ok(qp)
     }
 
-    pub fn looped_qp(&self, kind: QpType) -> Result<Qp> {
-        self.looped(self.pd.create_qp(self.init(kind))?)
+    pub fn self_connected_qp(&self, kind: QpType) -> Result<Qp> {
+        self.connect_to_self(self.pd.create_qp(self.init(kind))?)
     }
 
     pub fn receive(&self) -> [RecvWr; 1] {
@@ -117,21 +117,21 @@ impl Loopback {
         Ok(message)
     }
 
-    /// Takes both completions of a message, and compares its bytes.
-    pub fn arrived(&self, cq: &Cq, message: &[u8], to: &Destination) -> Result<()> {
+    /// Polls the send and receive completions of a message, and compares its bytes.
+    pub fn check_arrival(&self, cq: &Cq, message: &[u8], to: &Destination) -> Result<()> {
         next_success(cq)?;
         next_success(cq)?;
         let is_datagram = matches!(to, Destination::Datagram { .. });
         let offset = PAGE + if is_datagram { GRH_BYTES } else { 0 };
-        same_bytes(&self.buffer.read(offset, message.len()), message)
+        ensure_same_bytes(&self.buffer.read(offset, message.len()), message)
     }
 
     /// Sends a message to a receive request that is posted already.
     pub fn deliver(&self, qp: &Qp, to: &Destination) -> Result<()> {
-        self.arrived(&self.cq, &self.send(qp, to)?, to)
+        self.check_arrival(&self.cq, &self.send(qp, to)?, to)
     }
 
-    /// Has a looped QP send a message to itself.
+    /// Sends a message on a QP that is connected to itself.
     pub fn echo(&self, qp: &Qp, srq: Option<&Srq>) -> Result<()> {
         match srq {
             Some(srq) => srq.post_recv(&self.receive())?,
@@ -148,7 +148,7 @@ impl Loopback {
         self.deliver(qp, &to)
     }
 
-    /// Reads a page by RDMA through a looped RC QP.
+    /// Reads a page with RDMA READ, on an RC QP that is connected to itself.
     pub fn read_page(&self, qp: &Qp, from: Remote) -> Result<Vec<u8>> {
         let into = self.buffer.sge(PAGE, PAGE);
         qp.post_send(&[SendWr::new(Op::Read(from), into, &Destination::Connected)])?;

@@ -1,7 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! `ferro-stall-fault COMMAND...`: stalls the driver's copy of a refusal in a page fault, and runs
-//! COMMAND meanwhile, which must not have to wait for it. It needs userfaultfd, and so root.
+//! `ferro-stall-fault COMMAND...`: stalls the driver in a page fault while it copies out the reason
+//! for a failed modify_qp, and runs COMMAND, which must not block on it. It needs root for
+//! userfaultfd.
 
 use anyhow::{ensure, Context as _, Result};
 use ferro_stress::loopback::{wait_for, Loopback};
@@ -20,16 +21,16 @@ const UFFDIO_API: u64 = 0xc018_aa3f;
 const UFFDIO_REGISTER: u64 = 0xc020_aa00;
 const UFFDIO_ZEROPAGE: u64 = 0xc020_aa04;
 const EXTENDED_MODIFY_QP: u32 = (1 << 31) | 26;
-/// The core's part of the reply, and the driver's, in bytes.
+/// The sizes of ib_core's part of the reply and of the driver's.
 const REPLY: [u32; 2] = [8, 512];
 
-/// Two pages whose faults wait for this program. Dropping it lets them go on.
-struct Faults {
+/// Two pages under userfaultfd. Dropping this lets a pending fault complete.
+struct UserFaults {
     file: File,
     start: u64,
 }
 
-impl Faults {
+impl UserFaults {
     fn of(memory: &Memory) -> io::Result<Self> {
         // SAFETY: The call takes no pointer.
         let fd =
@@ -37,16 +38,16 @@ impl Faults {
         if fd < 0 {
             return Err(io::Error::last_os_error());
         }
-        // SAFETY: The descriptor is new, and nothing else owns it.
+        // SAFETY: `userfaultfd` has just returned this descriptor, so nothing else owns it.
         let file = unsafe { File::from_raw_fd(fd as i32) };
         let start = memory.address();
         let this = Self { file, start };
-        this.control(UFFDIO_API, [0xaa, 0, 0, 0])?;
-        this.control(UFFDIO_REGISTER, [start, 2 * PAGE as u64, 1, 0])?;
+        this.ioctl(UFFDIO_API, [0xaa, 0, 0, 0])?;
+        this.ioctl(UFFDIO_REGISTER, [start, 2 * PAGE as u64, 1, 0])?;
         this.discard(0).and(this.discard(1)).map(|()| this)
     }
 
-    fn control(&self, request: u64, mut argument: [u64; 4]) -> io::Result<()> {
+    fn ioctl(&self, request: u64, mut argument: [u64; 4]) -> io::Result<()> {
         // SAFETY: Each of the three requests takes at most four words, and changes only pages of a
         // `Memory`, which lends no references.
         match unsafe { libc::ioctl(self.file.as_raw_fd(), request, argument.as_mut_ptr()) } {
@@ -60,15 +61,15 @@ impl Faults {
     }
 
     fn discard(&self, page: u64) -> io::Result<()> {
-        // SAFETY: The page is a `Memory`'s, which lends no references.
+        // SAFETY: The page is inside a `Memory`, which lends no references, and stays mapped.
         match unsafe { libc::madvise(self.address(page) as _, PAGE, libc::MADV_DONTNEED) } {
             0 => Ok(()),
             _ => Err(io::Error::last_os_error()),
         }
     }
 
-    fn supply(&self, page: u64) -> io::Result<()> {
-        self.control(UFFDIO_ZEROPAGE, [self.address(page), PAGE as u64, 0, 0])
+    fn resolve(&self, page: u64) -> io::Result<()> {
+        self.ioctl(UFFDIO_ZEROPAGE, [self.address(page), PAGE as u64, 0, 0])
     }
 
     fn expect(&self, page: u64) -> Result<()> {
@@ -87,8 +88,8 @@ impl Faults {
     }
 }
 
-/// A request to go from RESET to RTS, whose reply goes to `reply`.
-fn bad_modification(qp: u32, reply: u64) -> Vec<u32> {
+/// A uverbs command for the invalid transition from RESET to RTS, with its reply at `reply`.
+fn invalid_modify_qp(qp: u32, reply: u64) -> Vec<u32> {
     let mut body = [0; 30];
     (body[16], body[17], body[24]) = (qp, Mask::STATE.bits(), State::RTS.0);
     let words = |bytes: u32| bytes / 8;
@@ -106,23 +107,25 @@ fn bad_modification(qp: u32, reply: u64) -> Vec<u32> {
 fn main() -> Result<()> {
     let mut argv = env::args_os().skip(1);
     let mut command = Command::new(argv.next().context("usage: ferro-stall-fault COMMAND...")?);
-    let rig = Loopback::open()?;
+    let loopback = Loopback::open()?;
     let (qp, memory) = (
-        rig.pd.create_qp(rig.init(QpType::RC))?,
+        loopback.pd.create_qp(loopback.init(QpType::RC))?,
         Memory::new(2 * PAGE)?,
     );
     // SAFETY: The context keeps its descriptor open while it is borrowed here.
-    let uverbs = unsafe { BorrowedFd::borrow_raw(rig.context.as_raw_fd()) }.try_clone_to_owned()?;
-    let request = bad_modification(qp.kernel_handle(), memory.address() + PAGE as u64 - 256);
+    let uverbs = unsafe { BorrowedFd::borrow_raw(loopback.context.as_raw_fd()) };
+    let uverbs = uverbs.try_clone_to_owned()?;
+    let request = invalid_modify_qp(qp.kernel_handle(), memory.address() + PAGE as u64 - 256);
     thread::scope(|scope| {
-        let faults = Faults::of(&memory)?;
+        let faults = UserFaults::of(&memory)?;
         let caller = scope.spawn(|| File::from(uverbs).write(request.as_bytes()));
-        // The driver first clears the reply. Page 0 goes behind its back, for the refusal to find.
+        // The driver first zeroes the reply. Discard page 0 meanwhile, so that the later copy of
+        // the reason faults on it.
         faults.expect(0)?;
-        faults.supply(0)?;
+        faults.resolve(0)?;
         faults.expect(1)?;
         faults.discard(0)?;
-        faults.supply(1)?;
+        faults.resolve(1)?;
         faults.expect(0)?;
         let mut child = command.args(argv).spawn()?;
         let status = wait_for("the command's end", || Ok(child.try_wait()?))?;

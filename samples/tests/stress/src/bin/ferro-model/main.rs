@@ -6,43 +6,57 @@
 //! Each thread has objects of its own, and all of them use one PD, CQ, SRQ and two regions too.
 //! A seed fixes what each thread tries, but not how the threads interleave.
 
-mod common;
 mod keys;
-mod links;
 mod memory;
 mod posting;
+mod qps;
 mod queues;
+mod shared;
 mod transport;
 mod worker;
 
 use anyhow::{ensure, Context as _, Result};
-use common::Hosted;
-use ferro_stress::census::Census;
+use clap::Parser;
+use ferro_stress::resources::ResourceCounter;
 use ferro_verbs::Context;
-use lexopt::prelude::*;
+use shared::SharedOwner;
 use std::{fs, process, thread};
 use worker::{Tally, Worker};
 
-const USAGE: &str = "usage: ferro-model SEED THREADS ROUNDS STEPS";
-/// For the allocator's arenas, which settle only after a few rounds.
+/// Runs seeded random verbs from several threads, and compares each result with a model.
+#[derive(Parser)]
+#[command(name = "ferro-model")]
+struct Args {
+    seed: u64,
+    #[arg(value_parser = clap::value_parser!(u64).range(1..=8))]
+    threads: u64,
+    /// How often to start the threads afresh and check for leaks
+    rounds: u64,
+    /// Steps of each thread in a round
+    steps: u64,
+}
+
+/// Allowed growth of the process, for malloc's arenas, which settle only after a few rounds.
 const SLACK_KIB: u64 = 4096;
 
 fn main() -> Result<()> {
-    let mut parser = lexopt::Parser::from_env();
-    let mut number = || -> Result<u64> { Ok(parser.value().context(USAGE)?.parse()?) };
-    let (seed, threads, rounds, steps) = (number()?, number()?, number()?, number()?);
-    ensure!((1..=8).contains(&threads), "THREADS is from 1 to 8");
+    let Args {
+        seed,
+        threads,
+        rounds,
+        steps,
+    } = Args::parse();
     let context = Context::open(None)?;
     let (mut seeds, mut tally) = (fastrand::Rng::with_seed(seed), Tally::new());
-    let census = Census::new()?;
-    let (before, mut first_size) = (census.take()?, None);
+    let resources = ResourceCounter::new()?;
+    let (before, mut first_size) = (resources.snapshot()?, None);
     for number in 0..rounds {
         let name = format!("seed {seed}, round {number}");
         let thread_seeds = Vec::from_iter((0..threads).map(|_| seeds.u64(..)));
         for (what, count) in round(&context, &name, &thread_seeds, steps).context(name)? {
             *tally.entry(what).or_default() += count;
         }
-        census.take()?.must_equal(&before)?;
+        resources.snapshot()?.must_equal(&before)?;
         let size = resident_kibibytes()?;
         let first = *first_size.get_or_insert(size);
         ensure!(size <= first + SLACK_KIB, "grew from {first} to {size} KiB");
@@ -54,12 +68,12 @@ fn main() -> Result<()> {
 }
 
 fn round(context: &Context, name: &str, seeds: &[u64], steps: u64) -> Result<Vec<(String, u64)>> {
-    let hosted = Hosted::new(context, seeds.len())?;
-    let common = &hosted.common;
+    let owner = SharedOwner::new(context, seeds.len())?;
+    let shared = &owner.shared;
     let tallies = thread::scope(|scope| {
         let start = |(index, &seed)| {
             scope.spawn(move || {
-                let work = || Worker::new(common, index, seed)?.run(steps);
+                let work = || Worker::new(shared, index, seed)?.run(steps);
                 // The other threads may be waiting for this one.
                 let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
                 let outcome = outcome.unwrap_or_else(|_| Err(anyhow::anyhow!("it panicked")));
@@ -76,7 +90,7 @@ fn round(context: &Context, name: &str, seeds: &[u64], steps: u64) -> Result<Vec
                 .flat_map(|thread| thread.join().unwrap()),
         )
     });
-    hosted.check()?;
+    owner.check()?;
     Ok(tallies)
 }
 

@@ -3,17 +3,17 @@
 //! Steps on PDs, regions and windows.
 
 use crate::{
-    keys::{lets_peers_write, Grant, Holder},
+    keys::{allows_remote_write, KeyEntry, KeyKind},
     worker::{Worker, ARENA_BYTES},
 };
 use anyhow::{ensure, Result};
 use ferro_verbs::{errno::*, pattern, Access, Memory, Mr, Mw, MwType, Pd};
 
 pub const SHARED_PD: u64 = 0;
-pub const REMOTE_RIGHTS: Access = Access::REMOTE_WRITE
+pub const REMOTE_ACCESS: Access = Access::REMOTE_WRITE
     .union(Access::REMOTE_READ)
     .union(Access::REMOTE_ATOMIC);
-const ALL_RIGHTS: Access = REMOTE_RIGHTS
+const ALL_ACCESS: Access = REMOTE_ACCESS
     .union(Access::LOCAL_WRITE)
     .union(Access::MW_BIND);
 const MAX_REGIONS: usize = 16;
@@ -35,12 +35,12 @@ pub struct Window {
     pub arena: usize,
 }
 
-fn refusal_of(access: Access) -> Option<i32> {
-    (lets_peers_write(access) && !access.contains(Access::LOCAL_WRITE)).then_some(EINVAL)
+fn expected_errno(access: Access) -> Option<i32> {
+    (allows_remote_write(access) && !access.contains(Access::LOCAL_WRITE)).then_some(EINVAL)
 }
 
 fn pins_writable(access: Access) -> bool {
-    lets_peers_write(access) || access.intersects(Access::LOCAL_WRITE | Access::MW_BIND)
+    allows_remote_write(access) || access.intersects(Access::LOCAL_WRITE | Access::MW_BIND)
 }
 
 impl Worker<'_> {
@@ -49,8 +49,8 @@ impl Worker<'_> {
         self.pds[place].clone()
     }
 
-    /// `all`, or now and then a part of it.
-    pub fn most_of(&mut self, all: Access) -> Access {
+    /// `all`, or sometimes a random subset of it.
+    pub fn mostly_all(&mut self, all: Access) -> Access {
         match self.rng.u8(..5) {
             0 => all & Access::from_bits_retain(self.rng.u32(..)),
             _ => all,
@@ -62,7 +62,7 @@ impl Worker<'_> {
         self.arenas[arena].slice(start, self.rng.usize(1..=ARENA_BYTES - start))
     }
 
-    /// A PD that is given up goes once nothing is left in it.
+    /// Replaces a PD. The old one is freed with its last object.
     pub fn change_pds(&mut self) -> Result<()> {
         self.pds.truncate(2);
         let (id, pd) = (self.new_id(), self.context.alloc_pd());
@@ -71,7 +71,7 @@ impl Worker<'_> {
         Ok(())
     }
 
-    pub fn scribble(&mut self) -> Result<()> {
+    pub fn randomize_memory(&mut self) -> Result<()> {
         let (arena, start) = (self.rng.usize(..2), self.rng.usize(..ARENA_BYTES));
         let bytes = &mut self.keys.bytes_mut(arena)[start..];
         pattern::fill(bytes, self.rng.u64(..));
@@ -81,22 +81,22 @@ impl Worker<'_> {
 
     pub fn register(&mut self) -> Result<()> {
         let (domain, arena) = (self.any_pd(), self.rng.usize(..2));
-        let (memory, access) = (self.any_slice(arena), self.most_of(ALL_RIGHTS));
+        let (memory, access) = (self.any_slice(arena), self.mostly_all(ALL_ACCESS));
         match self.regions.len() < MAX_REGIONS {
             true => self.add_region(&domain, arena, &memory, access),
             false => self.deregister(),
         }
     }
 
-    /// Gives a PD a region of each whole arena, unless it has one that will do.
-    pub fn furnish(&mut self, domain: &Domain) -> Result<()> {
+    /// Gives a PD a large MR with full access in each arena, unless it has one.
+    pub fn ensure_full_mrs(&mut self, domain: &Domain) -> Result<()> {
         for arena in 0..2 {
-            let will_do = |grant: &Grant| {
-                (grant.pd, grant.arena, grant.access) == (domain.id, arena, ALL_RIGHTS)
-                    && grant.range.end - grant.range.start >= ARENA_BYTES as u64 / 2
+            let is_usable = |entry: &KeyEntry| {
+                (entry.pd, entry.arena, entry.access) == (domain.id, arena, ALL_ACCESS)
+                    && entry.range.end - entry.range.start >= ARENA_BYTES as u64 / 2
             };
-            if !self.keys.live.iter().any(will_do) {
-                self.add_region(domain, arena, &self.arenas[arena].clone(), ALL_RIGHTS)?;
+            if !self.keys.live.iter().any(is_usable) {
+                self.add_region(domain, arena, &self.arenas[arena].clone(), ALL_ACCESS)?;
             }
         }
         Ok(())
@@ -110,8 +110,8 @@ impl Worker<'_> {
         access: Access,
     ) -> Result<()> {
         let mr = domain.pd.register(memory, access);
-        if let Some(mr) = self.verb("reg_mr", refusal_of(access), mr)? {
-            self.add_grant(mr.lkey(), domain.id, arena, memory, access, Holder::Region)?;
+        if let Some(mr) = self.verb("reg_mr", expected_errno(access), mr)? {
+            self.add_key(mr.lkey(), domain.id, arena, memory, access, KeyKind::Region)?;
             self.regions.push(Region {
                 mr,
                 arena,
@@ -121,23 +121,23 @@ impl Worker<'_> {
         Ok(())
     }
 
-    fn add_grant(
+    fn add_key(
         &mut self,
         key: u32,
         pd: u64,
         arena: usize,
         memory: &Memory,
         access: Access,
-        holder: Holder,
+        key_kind: KeyKind,
     ) -> Result<()> {
         ensure!(self.keys.get(key).is_none(), "key {key:#x} is in use");
-        self.keys.live.push(Grant {
+        self.keys.live.push(KeyEntry {
             key,
             pd,
             arena,
             range: memory.address()..memory.address() + memory.size() as u64,
             access,
-            holder,
+            key_kind,
             bound: None,
         });
         Ok(())
@@ -160,10 +160,10 @@ impl Worker<'_> {
         let (key, changes) = (mr.lkey(), self.rng.u8(1..8));
         let domain = (changes & 1 != 0).then(|| self.any_pd());
         let memory = (changes & 2 != 0).then(|| self.any_slice(arena));
-        let access = (changes & 4 != 0).then(|| self.most_of(ALL_RIGHTS));
+        let access = (changes & 4 != 0).then(|| self.mostly_all(ALL_ACCESS));
         let lacks_pin =
             memory.is_none() && !is_pinned_writable && access.is_some_and(pins_writable);
-        let refusal = (access.and_then(refusal_of))
+        let refusal = (access.and_then(expected_errno))
             .or(lacks_pin.then_some(EACCES))
             .or(self.keys.has_windows(key).then_some(EBUSY));
         let outcome = mr.reregister(domain.as_ref().map(|d| &d.pd), memory.as_ref(), access);
@@ -174,7 +174,7 @@ impl Worker<'_> {
                 domain.map_or(old.pd, |d| d.id),
                 access.unwrap_or(old.access),
             );
-            self.add_grant(mr.lkey(), pd, arena, &mr, access, Holder::Region)?;
+            self.add_key(mr.lkey(), pd, arena, &mr, access, KeyKind::Region)?;
             if memory.is_some() {
                 is_pinned_writable = pins_writable(access);
             }
@@ -218,22 +218,22 @@ impl Worker<'_> {
             return Ok(());
         }
         let (domain, arena) = (self.any_pd(), self.rng.usize(..2));
-        let (kind, holder) = self.weighted(&[
-            (3, (MwType::TYPE_1, Some(Holder::Window1))),
-            (6, (MwType::TYPE_2, Some(Holder::Window2))),
+        let (kind, key_kind) = self.weighted(&[
+            (3, (MwType::TYPE_1, Some(KeyKind::MwType1))),
+            (6, (MwType::TYPE_2, Some(KeyKind::MwType2))),
             (1, (MwType(3), None)),
         ]);
-        let refusal = holder.is_none().then_some(EINVAL);
+        let refusal = key_kind.is_none().then_some(EINVAL);
         let mw = self.verb("alloc_mw", refusal, domain.pd.alloc_mw(kind))?;
-        if let Some((mw, holder)) = mw.zip(holder) {
+        if let Some((mw, key_kind)) = mw.zip(key_kind) {
             let nothing = self.arenas[arena].slice(0, 0);
-            self.add_grant(
+            self.add_key(
                 mw.rkey(),
                 domain.id,
                 arena,
                 &nothing,
                 Access::empty(),
-                holder,
+                key_kind,
             )?;
             self.windows.push(Window { mw, arena });
         }

@@ -3,8 +3,8 @@
 //! Steps on CQs and SRQs, and the comparison of completions with those that were predicted.
 
 use crate::{
-    common::{Claim, Common, STEP_COMPLETIONS},
-    links::Link,
+    qps::QpPair,
+    shared::{Delivery, SharedState, STEP_COMPLETIONS},
     worker::Worker,
 };
 use anyhow::{bail, ensure, Context as _, Result};
@@ -23,33 +23,33 @@ pub const RECEIVE: u64 = 1 << 63;
 pub const SLOT_BYTES: usize = 2048;
 pub const TOO_MANY: u32 = 1 << 30;
 const SLOTS: usize = 16;
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIME_LIMIT: Duration = Duration::from_secs(120);
 
 /// An SRQ of one thread.
-pub struct SharedQueue {
+pub struct SrqModel {
     pub srq: Srq,
     pub pd: u64,
-    /// That of the receive buffers, and so the end of a link that may use the queue.
+    /// The arena of its receive buffers, which decides the end of a pair that may use it.
     pub arena: usize,
     pub posted: VecDeque<RecvWr>,
     pub depth: usize,
     pub limit: usize,
 }
 
-/// A thread's buffers for the SRQ that the threads share. Any of them may send to these.
-pub struct Inbox {
+/// A thread's receive buffers in the shared SRQ. Any thread's message may land in them.
+pub struct SrqSlots {
     pub srq: Srq,
     /// The slots, and then a word for the counter's value.
     pub mr: Mr,
     is_posted: [bool; SLOTS],
 }
 
-impl Inbox {
+impl SrqSlots {
     pub const WORD: usize = SLOTS * SLOT_BYTES;
 
-    pub fn new(common: &Common, pd: &Pd) -> Result<Self> {
+    pub fn new(shared: &SharedState, pd: &Pd) -> Result<Self> {
         Ok(Self {
-            srq: common.srq.local(),
+            srq: shared.srq.local(),
             mr: pd.register(&Memory::new(Self::WORD + 8)?, Access::LOCAL_WRITE)?,
             is_posted: [false; SLOTS],
         })
@@ -60,16 +60,16 @@ impl Inbox {
     }
 }
 
-/// What a successful completion says. A requester's has no length.
+/// The fields of a successful CQE that are compared. A send CQE's length is not.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Details {
+pub struct CqeFields {
     pub opcode: Opcode,
     pub bytes: Option<u32>,
     pub immediate: Option<u32>,
     pub invalidated: Option<u32>,
 }
 
-impl Details {
+impl CqeFields {
     pub fn of(opcode: Opcode) -> Self {
         Self {
             opcode,
@@ -84,13 +84,13 @@ impl Details {
 pub struct Expected {
     pub qpn: u32,
     pub id: u64,
-    pub outcome: Result<Details, Status>,
-    /// For a request of the threads' SRQ, whose id nobody can know: the bytes that it gets.
+    pub outcome: Result<CqeFields, Status>,
+    /// For a WR of the shared SRQ, whose `wr_id` cannot be predicted: the bytes that it receives.
     pub slot_bytes: Option<Vec<u8>>,
 }
 
 impl Worker<'_> {
-    /// A CQ that is given up goes with the last QP that uses it.
+    /// Replaces a CQ. The old one is destroyed with the last QP that uses it.
     pub fn change_cqs(&mut self) -> Result<()> {
         let entries = self.any_cq_size(1);
         let refusal = [0, TOO_MANY].contains(&entries).then_some(EINVAL);
@@ -116,7 +116,7 @@ impl Worker<'_> {
 
     fn resize_cq(&mut self, cq: &Cq) -> Result<()> {
         let is_shared = self.is_shared(cq);
-        let entries = self.any_cq_size(if is_shared { self.common.threads } else { 1 });
+        let entries = self.any_cq_size(if is_shared { self.shared.threads } else { 1 });
         let refusal = [0, TOO_MANY].contains(&entries).then_some(EINVAL);
         let before = cq.capacity();
         let is_right = match self.verb("resize_cq", refusal, cq.resize(entries))? {
@@ -133,7 +133,7 @@ impl Worker<'_> {
             self.weighted(&[(4, (4, 2)), (4, (7, 2)), (1, (TOO_MANY, 2)), (1, (4, 99))]);
         let refusal = (depth == TOO_MANY || sges == 99).then_some(EINVAL);
         if let Some(srq) = self.verb("create_srq", refusal, domain.pd.create_srq(depth, sges))? {
-            let queue = SharedQueue {
+            let queue = SrqModel {
                 depth: srq.query()?.max_wr as usize,
                 srq,
                 pd: domain.id,
@@ -150,8 +150,8 @@ impl Worker<'_> {
 
     pub fn modify_srq(&mut self) -> Result<()> {
         let Some(queue) = self.srqs.get(self.rng.usize(..4)).cloned() else {
-            let depth = (self.common.threads * STEP_COMPLETIONS) << self.rng.u8(..3);
-            let outcome = self.inbox.srq.resize(depth);
+            let depth = (self.shared.threads * STEP_COMPLETIONS) << self.rng.u8(..3);
+            let outcome = self.slots.srq.resize(depth);
             return self.verb("resize the shared SRQ", None, outcome).map(drop);
         };
         let (mut queue, size) = (queue.borrow_mut(), self.pick(&[1, 2, 4, 8, 16]));
@@ -167,30 +167,30 @@ impl Worker<'_> {
         queue.check()
     }
 
-    /// Adds a receive to the threads' SRQ, for a message that is about to take one.
+    /// Posts a receive to the shared SRQ, for a message that is about to consume one.
     pub fn post_slot(&mut self) -> Result<()> {
         let start = Instant::now();
         let slot = loop {
-            self.check_claims()?;
-            if let Some(slot) = self.inbox.is_posted.iter().position(|posted| !posted) {
+            self.check_deliveries()?;
+            if let Some(slot) = self.slots.is_posted.iter().position(|posted| !posted) {
                 break slot;
             }
-            ensure!(start.elapsed() < PATIENCE, "no receive ever comes back");
+            ensure!(start.elapsed() < TIME_LIMIT, "no receive ever comes back");
             thread::yield_now();
         };
-        self.inbox.is_posted[slot] = true;
+        self.slots.is_posted[slot] = true;
         let id = RECEIVE | (self.index * SLOTS + slot) as u64;
-        let request = RecvWr::new(id, self.inbox.mr.sge(slot * SLOT_BYTES, SLOT_BYTES));
-        let outcome = self.inbox.srq.post_recv(&[request]);
+        let request = RecvWr::new(id, self.slots.mr.sge(slot * SLOT_BYTES, SLOT_BYTES));
+        let outcome = self.slots.srq.post_recv(&[request]);
         self.verb("post to the shared SRQ", None, outcome).map(drop)
     }
 
-    pub fn check_claims(&mut self) -> Result<()> {
-        let own = take_from(&self.common.claims, |claim| claim.owner == self.index);
-        for Claim { slot, bytes, .. } in own {
-            let was_posted = std::mem::take(&mut self.inbox.is_posted[slot]);
+    pub fn check_deliveries(&mut self) -> Result<()> {
+        let own = take_from(&self.shared.deliveries, |claim| claim.owner == self.index);
+        for Delivery { slot, bytes, .. } in own {
+            let was_posted = std::mem::take(&mut self.slots.is_posted[slot]);
             ensure!(was_posted, "slot {slot} of the shared SRQ completed twice");
-            let found = self.inbox.mr.read(slot * SLOT_BYTES, bytes.len());
+            let found = self.slots.mr.read(slot * SLOT_BYTES, bytes.len());
             ensure!(
                 found == bytes,
                 "slot {slot} of the shared SRQ has other bytes"
@@ -199,21 +199,21 @@ impl Worker<'_> {
         Ok(())
     }
 
-    /// Polls until all that was predicted has come, and then once more.
-    pub fn collect(&mut self, link: &Link) -> Result<()> {
+    /// Polls until every predicted CQE has arrived, and then once more.
+    pub fn collect(&mut self, pair: &QpPair) -> Result<()> {
         if !self.expected.is_empty() && self.rarely() {
             let side = self.rng.usize(..2);
-            self.resize_cq(&link.ends[side].cq)?;
+            self.resize_cq(&pair.ends[side].cq)?;
         }
-        // How often the queues are polled depends on timing, and the seed's choices must not.
+        // The number of polls depends on timing, so draw random numbers only outside the loop.
         let (start, most) = (Instant::now(), self.rng.u16(1..8));
         loop {
             let is_last = self.expected.is_empty();
-            for end in &link.ends {
+            for end in &pair.ends {
                 let (mut found, is_shared) = (end.cq.poll_many(most)?, self.is_shared(&end.cq));
                 if is_shared {
-                    self.common.completions.lock().unwrap().append(&mut found);
-                    found = take_from(&self.common.completions, |c| c.qp_num == end.qp.number());
+                    self.shared.completions.lock().unwrap().append(&mut found);
+                    found = take_from(&self.shared.completions, |c| c.qp_num == end.qp.number());
                 }
                 for completion in found {
                     (self.compare(&completion, !is_shared))
@@ -224,7 +224,7 @@ impl Worker<'_> {
                 return Ok(());
             }
             ensure!(
-                start.elapsed() < PATIENCE,
+                start.elapsed() < TIME_LIMIT,
                 "never came: {:x?}",
                 self.expected
             );
@@ -232,7 +232,7 @@ impl Worker<'_> {
         }
     }
 
-    /// Threads that poll one CQ may hand on its completions in another order.
+    /// Threads that poll one CQ may pass on its CQEs out of order.
     fn compare(&mut self, found: &Completion, is_in_order: bool) -> Result<()> {
         let is_receive = found.id & RECEIVE != 0;
         let place = self.expected.iter().position(|expected| {
@@ -245,7 +245,7 @@ impl Worker<'_> {
             bail!("it is none of {:x?}", self.expected);
         };
         let outcome = match found.status {
-            Status::SUCCESS => Ok(Details {
+            Status::SUCCESS => Ok(CqeFields {
                 opcode: found.opcode,
                 bytes: is_receive.then_some(found.byte_len),
                 immediate: found.immediate,
@@ -263,7 +263,7 @@ impl Worker<'_> {
         if let Some(bytes) = expected.slot_bytes {
             let number = (found.id & !RECEIVE) as usize;
             let (owner, slot) = (number / SLOTS, number % SLOTS);
-            (self.common.claims.lock().unwrap()).push(Claim { owner, slot, bytes });
+            (self.shared.deliveries.lock().unwrap()).push(Delivery { owner, slot, bytes });
             let whose = if owner == self.index {
                 "its own"
             } else {
@@ -272,14 +272,14 @@ impl Worker<'_> {
             self.note(format!("sent to {whose} thread"));
         }
         self.note(match outcome {
-            Ok(details) => format!("{:?}", details.opcode),
+            Ok(fields) => format!("{:?}", fields.opcode),
             Err(status) => format!("{status:?}"),
         });
         Ok(())
     }
 }
 
-impl SharedQueue {
+impl SrqModel {
     pub fn take(&mut self) -> Option<RecvWr> {
         let request = self.posted.pop_front()?;
         if self.posted.len() < self.limit {

@@ -3,11 +3,11 @@
 //! One thread's objects, and its choice of what to do next.
 
 use crate::{
-    common::Common,
     keys::Keys,
-    links::Link,
     memory::{Domain, Region, Window, SHARED_PD},
-    queues::{Expected, Inbox, SharedQueue},
+    qps::QpPair,
+    queues::{Expected, SrqModel, SrqSlots},
+    shared::SharedState,
 };
 use anyhow::{ensure, Context as _, Result};
 use fastrand::Rng;
@@ -20,50 +20,50 @@ pub type Tally = BTreeMap<String, u64>;
 pub const ARENA_BYTES: usize = 16 << 10;
 
 pub struct Worker<'a> {
-    pub common: &'a Common,
+    pub shared: &'a SharedState,
     pub index: usize,
     pub rng: Rng,
     pub context: Context,
     pub path: Path,
-    /// One for each end of the links, so that no transfer overlaps itself.
+    /// One buffer for each end of the pairs, so that no transfer overlaps itself.
     pub arenas: [Memory; 2],
     pub keys: Keys,
     /// The first PD and the first CQ are the shared ones.
     pub pds: Vec<Domain>,
     pub cqs: Vec<Cq>,
-    pub srqs: Vec<Rc<RefCell<SharedQueue>>>,
-    pub inbox: Inbox,
+    pub srqs: Vec<Rc<RefCell<SrqModel>>>,
+    pub slots: SrqSlots,
     // Windows drop first, since a region cannot go while one is bound to it.
     pub windows: Vec<Window>,
     pub regions: Vec<Region>,
-    pub links: Vec<Link>,
+    pub pairs: Vec<QpPair>,
     pub expected: Vec<Expected>,
     last_id: u64,
     tally: Tally,
 }
 
 type Step<'a> = fn(&mut Worker<'a>) -> Result<()>;
-type LinkStep<'a> = fn(&mut Worker<'a>, &mut Link, usize) -> Result<()>;
+type PairStep<'a> = fn(&mut Worker<'a>, &mut QpPair, usize) -> Result<()>;
 
 impl<'a> Worker<'a> {
-    pub fn new(common: &'a Common, index: usize, seed: u64) -> Result<Self> {
-        let (context, pd) = (common.context.local(), common.pd.local());
+    pub fn new(shared: &'a SharedState, index: usize, seed: u64) -> Result<Self> {
+        let (context, pd) = (shared.context.local(), shared.pd.local());
         let arenas = [Memory::new(ARENA_BYTES)?, Memory::new(ARENA_BYTES)?];
         Ok(Self {
-            common,
+            shared,
             index,
             rng: Rng::with_seed(seed),
             path: context.address(1)?.loopback(),
-            keys: Keys::new(&arenas, common),
-            inbox: Inbox::new(common, &pd)?,
+            keys: Keys::new(&arenas, shared),
+            slots: SrqSlots::new(shared, &pd)?,
             pds: vec![Domain { id: SHARED_PD, pd }],
-            cqs: vec![common.cq.local()],
+            cqs: vec![shared.cq.local()],
             context,
             arenas,
             srqs: Vec::new(),
             windows: Vec::new(),
             regions: Vec::new(),
-            links: Vec::new(),
+            pairs: Vec::new(),
             expected: Vec::new(),
             last_id: SHARED_PD,
             tally: Tally::new(),
@@ -71,19 +71,19 @@ impl<'a> Worker<'a> {
     }
 
     pub fn run(mut self, steps: u64) -> Result<Tally> {
-        // With these in stock, a message seldom takes the receive that was posted for it.
+        // With a spare receive posted, a message seldom consumes the one that was posted for it.
         self.post_slot()?;
         for number in 0..steps {
             self.step().with_context(|| format!("step {number}"))?;
         }
-        self.common.finish.wait();
-        self.check_claims()?;
-        (self.common.unused).fetch_add(self.inbox.posted(), Ordering::Relaxed);
+        self.shared.finish.wait();
+        self.check_deliveries()?;
+        (self.shared.unused).fetch_add(self.slots.posted(), Ordering::Relaxed);
         Ok(self.tally)
     }
 
     fn step(&mut self) -> Result<()> {
-        let of_objects: [(_, Step<'a>); 11] = [
+        let object_steps: [(_, Step<'a>); 11] = [
             (1, Self::change_pds),
             (2, Self::change_cqs),
             (2, Self::resize_any_cq),
@@ -93,40 +93,40 @@ impl<'a> Worker<'a> {
             (2, Self::reregister),
             (2, Self::deregister),
             (3, Self::change_windows),
-            (4, Self::change_links),
-            (4, Self::scribble),
+            (4, Self::change_pairs),
+            (4, Self::randomize_memory),
         ];
-        let of_links: [(_, LinkStep<'a>); 7] = [
+        let pair_steps: [(_, PairStep<'a>); 7] = [
             (8, Self::modify),
             (4, Self::query),
             (18, Self::post_receives),
             (50, Self::post_sends),
-            (2, Self::post_nonsense),
-            (4, Self::count),
+            (2, Self::post_invalid),
+            (4, Self::add_to_counter),
             (2, Self::destroy_in_use),
         ];
-        if self.links.is_empty() || self.rng.u8(..4) == 0 {
-            self.weighted(&of_objects)(self)?;
+        if self.pairs.is_empty() || self.rng.u8(..4) == 0 {
+            self.weighted(&object_steps)(self)?;
         } else {
-            let (place, side) = (self.rng.usize(..self.links.len()), self.rng.usize(..2));
-            let mut link = self.links.swap_remove(place);
+            let (place, side) = (self.rng.usize(..self.pairs.len()), self.rng.usize(..2));
+            let mut pair = self.pairs.swap_remove(place);
             if self.rng.u8(..3) == 0 {
-                self.repair(&mut link)?;
+                self.bring_to_rts(&mut pair)?;
             }
-            let outcome = self.weighted(&of_links)(self, &mut link, side);
-            (outcome.and_then(|()| self.collect(&link)))
-                .with_context(|| format!("at end {side} of {link}"))?;
-            self.links.push(link);
+            let outcome = self.weighted(&pair_steps)(self, &mut pair, side);
+            (outcome.and_then(|()| self.collect(&pair)))
+                .with_context(|| format!("at end {side} of {pair}"))?;
+            self.pairs.push(pair);
         }
-        self.check_claims()?;
+        self.check_deliveries()?;
         self.keys.check_bytes(&self.arenas)
     }
 
     pub fn weighted<T: Copy>(&mut self, choices: &[(usize, T)]) -> T {
-        let tickets =
+        let weighted =
             (choices.iter()).flat_map(|&(weight, choice)| (0..weight).map(move |_| choice));
-        let tickets = Vec::from_iter(tickets);
-        self.pick(&tickets)
+        let weighted = Vec::from_iter(weighted);
+        self.pick(&weighted)
     }
 
     pub fn pick<T: Copy>(&mut self, choices: &[T]) -> T {

@@ -1,10 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! The two ways to fail the nth step of a call.
+//! Two ways to inject a failure into the nth step of a call: a device command, or an allocation or
+//! user copy in the kernel.
 
 use anyhow::{bail, Context, Result};
 use ferro_control::Request;
-use ferro_stress::census::Census;
+use ferro_stress::resources::ResourceCounter;
 use std::{
     cell::Cell,
     fs::{self, File},
@@ -20,7 +21,7 @@ pub trait Injector {
     /// Makes the nth step from now fail, counting from 1. With `None` it only counts them.
     fn arm(&self, nth: Option<u32>) -> Result<()>;
 
-    /// Says how many steps it has failed, or counted.
+    /// Returns how many steps it has failed, or counted.
     fn disarm(&self) -> Result<u32>;
 
     /// Whether steps include copies to and from user space.
@@ -28,36 +29,45 @@ pub trait Injector {
 }
 
 /// The emulator's `fail-command` fault.
-pub struct Commands<'a> {
-    census: &'a Census,
+pub struct CommandInjector<'a> {
+    resources: &'a ResourceCounter,
     selector: String,
 }
 
-impl<'a> Commands<'a> {
-    /// All but `query-device`, which the driver sends by the clock.
-    pub fn any(census: &'a Census) -> Self {
-        let selector = format!("node={}", census.node);
-        Self { census, selector }
+impl<'a> CommandInjector<'a> {
+    /// Every command but `query-device`, which the driver sends periodically.
+    pub fn any(resources: &'a ResourceCounter) -> Self {
+        let selector = format!("node={}", resources.node);
+        Self {
+            resources,
+            selector,
+        }
     }
 
-    pub fn named(census: &'a Census, command: &str) -> Self {
-        let selector = format!("node={} command={command}", census.node);
-        Self { census, selector }
+    pub fn named(resources: &'a ResourceCounter, command: &str) -> Self {
+        let selector = format!("node={} command={command}", resources.node);
+        Self {
+            resources,
+            selector,
+        }
     }
 }
 
-impl Injector for Commands<'_> {
+impl Injector for CommandInjector<'_> {
     fn arm(&self, nth: Option<u32>) -> Result<()> {
         let fault = match nth {
             Some(nth) => format!("fail-command {} nth={nth}", self.selector),
             None => format!("hang-command {} every=1 time=1us", self.selector),
         };
-        self.census.emulator.ask(&Request::inject(fault)).map(drop)
+        self.resources
+            .emulator
+            .ask(&Request::inject(fault))
+            .map(drop)
     }
 
     fn disarm(&self) -> Result<u32> {
-        self.census.emulator.ask(&Request::clear())?;
-        let report = self.census.emulator.ask(&Request::Report)?;
+        self.resources.emulator.ask(&Request::clear())?;
+        let report = self.resources.emulator.ask(&Request::Report)?;
         match Vec::from_iter(report.split_whitespace())[..] {
             [.., "never", "fired"] => Ok(0),
             [.., "fired", "once"] => Ok(1),
@@ -75,19 +85,19 @@ pub enum Scope {
     All,
     /// Only what is within a few stack frames of the driver's code.
     Driver,
-    /// All that happens under the functions whose lines in `/proc/kallsyms` contain this.
+    /// Everything called from the functions whose lines in `/proc/kallsyms` contain this.
     Under(&'static str),
 }
 
 /// The kernel's fault injection: slab and page allocations, and user copies, of this thread.
-pub struct Kernel {
+pub struct KernelInjector {
     fail_nth: File,
     is_counting: Cell<bool>,
-    /// Settings, and what to put back in them.
+    /// The debugfs settings that were changed, with their old values.
     saved: Vec<(PathBuf, String)>,
 }
 
-impl Kernel {
+impl KernelInjector {
     pub fn new(scope: Scope) -> Result<Self> {
         let fail_nth = File::options()
             .read(true)
@@ -102,7 +112,7 @@ impl Kernel {
         let symbols = fs::read_to_string("/proc/kallsyms")?;
         // When an insertion fails the DMA checker turns itself off, and Linux 7.3's
         // `uverbs_alloc_api` leaks the tree's empty nodes.
-        let spared = code_of(&symbols, |line| line.ends_with(" radix_tree_insert"))?;
+        let excluded = code_of(&symbols, |line| line.ends_with(" radix_tree_insert"))?;
         let required = match scope {
             Scope::All => None,
             Scope::Driver => Some("[ferro]"),
@@ -117,8 +127,8 @@ impl Kernel {
         ] {
             // A stack dump for each failure would be slow, and would bury real reports.
             this.set(kind, "verbose", 0)?;
-            this.set(kind, "reject-start", spared.start)?;
-            this.set(kind, "reject-end", spared.end)?;
+            this.set(kind, "reject-start", excluded.start)?;
+            this.set(kind, "reject-end", excluded.end)?;
             if let Scope::Driver = scope {
                 this.set(kind, "stacktrace-depth", depth)?;
             }
@@ -155,7 +165,7 @@ fn code_of(symbols: &str, is_chosen: impl Fn(&str) -> bool) -> Result<Range<u64>
     Ok(first..later.min().unwrap_or(u64::MAX))
 }
 
-impl Injector for Kernel {
+impl Injector for KernelInjector {
     fn arm(&self, nth: Option<u32>) -> Result<()> {
         self.is_counting.set(nth.is_none());
         let text = nth.unwrap_or(NEVER).to_string();
@@ -163,7 +173,8 @@ impl Injector for Kernel {
     }
 
     fn disarm(&self) -> Result<u32> {
-        // Each of these calls makes a copy that may be the nth step, which disarms as well.
+        // Each of these calls makes a user copy that may itself be the nth step, which also
+        // disarms.
         let mut text = [0; 16];
         let length = self.fail_nth.read_at(&mut text, 0);
         let _ = self.fail_nth.write_at(b"0", 0);
@@ -182,7 +193,7 @@ impl Injector for Kernel {
     }
 }
 
-impl Drop for Kernel {
+impl Drop for KernelInjector {
     fn drop(&mut self) {
         for (path, old) in &self.saved {
             // Without `fail-nth` none of them fails anything.

@@ -10,38 +10,58 @@ mod qp;
 mod queues;
 mod trial;
 
-use anyhow::{bail, ensure, Result};
-use ferro_stress::{census::Census, loopback::Loopback};
-use injector::{Commands, Injector, Kernel, Scope};
-use lexopt::prelude::*;
+use anyhow::{ensure, Result};
+use clap::{Parser, ValueEnum};
+use ferro_stress::{loopback::Loopback, resources::ResourceCounter};
+use injector::{CommandInjector, Injector, KernelInjector, Scope};
 use std::rc::Rc;
 use trial::{Sweep, Trial};
 
-const USAGE: &str = "\
-Usage: ferro-sweep PART [--sample N] [--seed N] [--only TEXT]
+/// Injects a failure into each step of the driver's probe, or of each verb, in turn.
+#[derive(Parser)]
+#[command(name = "ferro-sweep", args_override_self = true)]
+struct Args {
+    part: Part,
+    /// Fail only N steps of each call, chosen by the seed, and the last
+    #[arg(long, value_name = "N")]
+    sample: Option<u32>,
+    /// The seed of the sample
+    #[arg(long, default_value_t = 1)]
+    seed: u64,
+    /// Try only the verbs whose names contain the text
+    #[arg(long, value_name = "TEXT")]
+    only: Option<String>,
+}
 
-  verbs           fail each allocation and user copy of each verb (debug kernel)
-  verb-commands   fail each device command of each verb
-  fatal-commands  fail each command whose failure makes the driver give up on the device
-  probe           fail each allocation that the driver makes in probe (debug kernel)
-  probe-core      the same for the PCI core, ib_core and its clients
-  probe-commands  fail each device command in probe
-
-  --sample N      try N points of each, chosen by the seed, and the last
-  --only TEXT     try the verbs whose names contain the text";
+#[derive(Clone, Copy, ValueEnum)]
+enum Part {
+    /// Fail each allocation and user copy of each verb (debug kernel)
+    Verbs,
+    /// Fail each device command of each verb
+    VerbCommands,
+    /// Fail each command whose failure makes the driver give up on the device
+    FatalCommands,
+    /// Fail each allocation that the driver makes in probe (debug kernel)
+    Probe,
+    /// The same for the PCI core, ib_core and its clients
+    ProbeCore,
+    /// Fail each device command in probe
+    ProbeCommands,
+}
 
 /// Only the driver's own allocations are failed in this verb. If one fails in Linux 7.3's
-/// `create_xrc_qp_user`, ib_core keeps its hold on the XRCD, which can then never be closed.
+/// `create_xrc_qp_user`, ib_core leaks a reference to the XRCD, which can then never be closed.
 const XRC_TARGET: &str = "qp/xrc-recv";
 
-/// What allocates for the driver in probe. `request_irq` is not here: Linux 7.3 ignores a failure
-/// to make an interrupt's files in `/proc`, and then warns when it cannot remove them.
+/// The kernel code that allocates for the driver in probe. `request_irq` is left out: Linux 7.3
+/// ignores a failure to create an interrupt's files in `/proc`, and then warns when it cannot
+/// remove them.
 const CORES: [(&str, &str); 2] = [
     ("probe/vectors", " pci_alloc_irq_vectors"),
     ("probe/ib_core", "[ib_core]"),
 ];
 
-/// Makes what a verb needs, passes the call to the trial, and shows that the outcome works.
+/// Sets up what a verb needs, makes the call through the trial, and checks that the result works.
 type Scenario = Box<dyn Fn(&Loopback, &Trial) -> Result<()>>;
 
 struct Verb {
@@ -69,63 +89,55 @@ fn verb(name: &str, scenario: impl Fn(&Loopback, &Trial) -> Result<()> + 'static
 }
 
 fn verbs(sweep: &mut Sweep, injector: &dyn Injector, is_wanted: fn(&Verb) -> bool) -> Result<()> {
-    let census = sweep.census.clone();
-    let at_first = census.take()?;
-    let rig = Loopback::open()?;
-    let with_rig = census.take()?;
-    ensure!(with_rig.of("kernel cq") > at_first.of("kernel cq"));
-    ensure!(with_rig.of("device cqs") > at_first.of("device cqs"));
-    ensure!(with_rig.of("pinned bytes") > 0);
+    let resources = sweep.resources.clone();
+    let at_first = resources.snapshot()?;
+    let loopback = Loopback::open()?;
+    let with_loopback = resources.snapshot()?;
+    ensure!(with_loopback.of("kernel cq") > at_first.of("kernel cq"));
+    ensure!(with_loopback.of("device cqs") > at_first.of("device cqs"));
+    ensure!(with_loopback.of("pinned bytes") > 0);
     let all = [memory::verbs(), queues::verbs(), qp::verbs()];
     for verb in all.iter().flatten().filter(|verb| is_wanted(verb)) {
         sweep.run(&verb.name, injector, |trial| {
-            (verb.scenario)(&rig, trial)?;
-            census.take()?.must_equal(&with_rig)
+            (verb.scenario)(&loopback, trial)?;
+            resources.snapshot()?.must_equal(&with_loopback)
         })?;
     }
-    drop(rig);
-    census.take()?.must_equal(&at_first)
+    drop(loopback);
+    resources.snapshot()?.must_equal(&at_first)
 }
 
 fn main() -> Result<()> {
-    let (mut part, mut sample, mut seed, mut only) = (String::new(), None, 1, String::new());
-    let mut parser = lexopt::Parser::from_env();
-    while let Some(argument) = parser.next()? {
-        match argument {
-            Long("sample") => sample = Some(parser.value()?.parse()?),
-            Long("seed") => seed = parser.value()?.parse()?,
-            Long("only") => only = parser.value()?.string()?,
-            Value(name) if part.is_empty() => part = name.string()?,
-            _ => bail!(USAGE),
-        }
-    }
-    let census = Rc::new(Census::new()?);
-    let commands = Commands::any(&census);
+    let args = Args::parse();
+    let resources = Rc::new(ResourceCounter::new()?);
+    let commands = CommandInjector::any(&resources);
     let mut sweep = Sweep {
-        census: census.clone(),
-        random: fastrand::Rng::with_seed(seed),
-        sample,
-        only,
+        resources: resources.clone(),
+        random: fastrand::Rng::with_seed(args.seed),
+        sample: args.sample,
+        only: args.only.unwrap_or_default(),
     };
-    match part.as_str() {
-        "verbs" => {
-            verbs(&mut sweep, &Kernel::new(Scope::All)?, |verb| {
+    match args.part {
+        Part::Verbs => {
+            verbs(&mut sweep, &KernelInjector::new(Scope::All)?, |verb| {
                 verb.name != XRC_TARGET
             })?;
-            verbs(&mut sweep, &Kernel::new(Scope::Driver)?, |verb| {
+            verbs(&mut sweep, &KernelInjector::new(Scope::Driver)?, |verb| {
                 verb.name == XRC_TARGET
             })
         }
-        "verb-commands" => verbs(&mut sweep, &commands, |verb| verb.reports_commands),
-        "fatal-commands" => fatal::run(&mut sweep),
-        "probe" => probe::run(&mut sweep, &part, &Kernel::new(Scope::Driver)?),
-        "probe-core" => CORES.into_iter().try_for_each(|(name, code)| {
-            probe::run(&mut sweep, name, &Kernel::new(Scope::Under(code))?)
+        Part::VerbCommands => verbs(&mut sweep, &commands, |verb| verb.reports_commands),
+        Part::FatalCommands => fatal::run(&mut sweep),
+        Part::Probe => probe::run(&mut sweep, "probe", &KernelInjector::new(Scope::Driver)?),
+        Part::ProbeCore => CORES.into_iter().try_for_each(|(name, code)| {
+            probe::run(&mut sweep, name, &KernelInjector::new(Scope::Under(code))?)
         }),
-        "probe-commands" => {
-            probe::fail_first(&census, &Commands::named(&census, "query-device"))?;
-            probe::run(&mut sweep, &part, &commands)
+        Part::ProbeCommands => {
+            probe::fail_first(
+                &resources,
+                &CommandInjector::named(&resources, "query-device"),
+            )?;
+            probe::run(&mut sweep, "probe-commands", &commands)
         }
-        _ => bail!(USAGE),
     }
 }

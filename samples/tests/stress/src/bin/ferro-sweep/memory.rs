@@ -5,7 +5,7 @@
 use crate::{trial::Trial, verb, Verb};
 use anyhow::{ensure, Result};
 use ferro_abi::command::MAX_EXTENTS_PER_COMMAND;
-use ferro_stress::loopback::{next_success, same_bytes, Loopback, ALL_RIGHTS, QKEY};
+use ferro_stress::loopback::{ensure_same_bytes, next_success, Loopback, ALL_ACCESS, QKEY};
 use ferro_verbs::{
     pattern, Access, Binding, Context, Destination, Memory, Mr, MwType, Op, QpType, Remote, SendWr,
     PAGE,
@@ -16,41 +16,45 @@ pub fn verbs() -> Vec<Verb> {
     vec![
         verb("context", context),
         verb("pd", pd),
-        verb("xrcd", |rig, trial| {
-            let xrcd = trial.create(|| rig.context.private_xrcd())?;
+        verb("xrcd", |loopback, trial| {
+            let xrcd = trial.create(|| loopback.context.private_xrcd())?;
             Ok(xrcd.create_target().map(drop)?)
         }),
-        verb("xrcd/shared", |rig, trial| {
+        verb("xrcd/shared", |loopback, trial| {
             // An exclusive second call shows that the failed one left no domain on the file.
             let file = File::create("/tmp/ferro-sweep.xrcd")?;
-            let xrcd = trial.create(|| rig.context.shared_xrcd(&file, true, true))?;
+            let xrcd = trial.create(|| loopback.context.shared_xrcd(&file, true, true))?;
             Ok(xrcd.create_target().map(drop)?)
         }),
-        verb("mr", |rig, trial| region(rig, trial, 3)),
-        verb("mr/scattered", |rig, trial| {
-            region(rig, trial, MAX_EXTENTS_PER_COMMAND as usize * 3 / 2)
+        verb("mr", |loopback, trial| region(loopback, trial, 3)),
+        verb("mr/scattered", |loopback, trial| {
+            region(loopback, trial, MAX_EXTENTS_PER_COMMAND as usize * 3 / 2)
         }),
         verb("rereg/memory", new_memory),
         verb("rereg/access", new_access),
         verb("rereg/pd", new_pd),
-        verb("mw/1", |rig, trial| window(rig, trial, MwType::TYPE_1)),
-        verb("mw/2", |rig, trial| window(rig, trial, MwType::TYPE_2)),
+        verb("mw/1", |loopback, trial| {
+            window(loopback, trial, MwType::TYPE_1)
+        }),
+        verb("mw/2", |loopback, trial| {
+            window(loopback, trial, MwType::TYPE_2)
+        }),
         verb("ah", address_handle).without_commands(),
     ]
 }
 
-/// libibverbs lists the devices first, and has its own ideas of which error to give.
+/// libibverbs lists the devices first and chooses its own errno, so any error is accepted.
 fn context(_: &Loopback, trial: &Trial) -> Result<()> {
     let opened = trial.attempt(|| Context::open(None).map_err(|error| error.errno))?;
     let context = opened.or_else(|_| Context::open(None))?;
-    let rig = Loopback::on(context.alloc_pd()?, context)?;
-    rig.echo(&rig.looped_qp(QpType::UC)?, None)
+    let loopback = Loopback::on(context.alloc_pd()?, context)?;
+    loopback.echo(&loopback.self_connected_qp(QpType::UC)?, None)
 }
 
-fn pd(rig: &Loopback, trial: &Trial) -> Result<()> {
-    let pd = trial.create(|| rig.context.alloc_pd())?;
-    let rig = Loopback::on(pd, rig.context.clone())?;
-    rig.echo(&rig.looped_qp(QpType::UC)?, None)
+fn pd(loopback: &Loopback, trial: &Trial) -> Result<()> {
+    let pd = trial.create(|| loopback.context.alloc_pd())?;
+    let loopback = Loopback::on(pd, loopback.context.clone())?;
+    loopback.echo(&loopback.self_connected_qp(QpType::UC)?, None)
 }
 
 fn filled_page(seed: u64) -> Result<Memory> {
@@ -59,22 +63,25 @@ fn filled_page(seed: u64) -> Result<Memory> {
     Ok(memory)
 }
 
-/// Fails unless a peer in the rig's PD reads these bytes there.
-fn serves(rig: &Loopback, at: Remote, bytes: &[u8]) -> Result<()> {
-    same_bytes(&rig.read_page(&rig.looped_qp(QpType::RC)?, at)?, bytes)
+/// Checks that an RDMA READ of `at`, in the loopback PD, returns `bytes`.
+fn check_readable(loopback: &Loopback, at: Remote, bytes: &[u8]) -> Result<()> {
+    ensure_same_bytes(
+        &loopback.read_page(&loopback.self_connected_qp(QpType::RC)?, at)?,
+        bytes,
+    )
 }
 
-fn region(rig: &Loopback, trial: &Trial, pages: usize) -> Result<()> {
-    // SAFETY: The call touches no memory.
+fn region(loopback: &Loopback, trial: &Trial, pages: usize) -> Result<()> {
+    // SAFETY: `PR_SET_THP_DISABLE` takes no pointer, and changes no page's contents.
     ensure!(unsafe { libc::prctl(libc::PR_SET_THP_DISABLE, 1u64, 0u64, 0u64, 0u64) } == 0);
     let memory = Memory::new(pages * PAGE)?;
-    // Without huge pages, neighbours that are touched far apart in time lie apart on the bus.
+    // Without huge pages, neighbouring pages first touched far apart are not physically contiguous.
     for page in (0..pages).step_by(2).chain((1..pages).step_by(2)) {
         memory.write(page * PAGE, &page.to_le_bytes());
     }
-    let mr = trial.create(|| rig.pd.register(&memory, ALL_RIGHTS))?;
+    let mr = trial.create(|| loopback.pd.register(&memory, ALL_ACCESS))?;
     let last = (pages - 1) * PAGE;
-    serves(rig, mr.at(last), &mr.read(last, PAGE))
+    check_readable(loopback, mr.at(last), &mr.read(last, PAGE))
 }
 
 /// Tries a re-registration, after which the region must be wholly old or wholly new.
@@ -91,57 +98,57 @@ fn reregister(
     if trial.verb(|| change(&mut mr))?.is_none() {
         match is_old() {
             Err(_) if trial.failed_a_copy() => return is_new(),
-            verdict => verdict?,
+            result => result?,
         }
         change(&mut mr)?;
     }
     is_new()
 }
 
-fn new_memory(rig: &Loopback, trial: &Trial) -> Result<()> {
+fn new_memory(loopback: &Loopback, trial: &Trial) -> Result<()> {
     let (old, new) = (filled_page(1)?, filled_page(2)?);
-    let mr = rig.pd.register(&old, ALL_RIGHTS)?;
+    let mr = loopback.pd.register(&old, ALL_ACCESS)?;
     let rkey = mr.at(0).rkey;
     let is = |memory: &Memory| {
         let addr = memory.address();
-        serves(rig, Remote { addr, rkey }, &memory.to_vec())
+        check_readable(loopback, Remote { addr, rkey }, &memory.to_vec())
     };
     let change = |mr: &mut Mr| mr.reregister(None, Some(&new), None);
     reregister(trial, mr, change, || is(&old), || is(&new))
 }
 
 /// The driver must pin the pages anew, for writing.
-fn new_access(rig: &Loopback, trial: &Trial) -> Result<()> {
+fn new_access(loopback: &Loopback, trial: &Trial) -> Result<()> {
     let memory = filled_page(3)?;
-    let mr = rig.pd.register(&memory, Access::REMOTE_READ)?;
+    let mr = loopback.pd.register(&memory, Access::REMOTE_READ)?;
     let (at, word) = (mr.at(0), mr.sge(0, 8));
     let is_writable = || -> Result<bool> {
-        serves(rig, at, &memory.to_vec())?;
-        let qp = rig.looped_qp(QpType::RC)?;
+        check_readable(loopback, at, &memory.to_vec())?;
+        let qp = loopback.self_connected_qp(QpType::RC)?;
         qp.post_send(&[SendWr::new(Op::Write(at), word, &Destination::Connected)])?;
-        Ok(next_success(&rig.cq).is_ok())
+        Ok(next_success(&loopback.cq).is_ok())
     };
     let is = |wanted| {
         ensure!(is_writable()? == wanted, "writable should be {wanted}");
         Ok(())
     };
-    let change = |mr: &mut Mr| mr.reregister(None, Some(&memory), Some(ALL_RIGHTS));
+    let change = |mr: &mut Mr| mr.reregister(None, Some(&memory), Some(ALL_ACCESS));
     reregister(trial, mr, change, || is(false), || is(true))
 }
 
-fn new_pd(rig: &Loopback, trial: &Trial) -> Result<()> {
-    let other = Loopback::on(rig.context.alloc_pd()?, rig.context.clone())?;
-    let mr = rig.pd.register(&filled_page(4)?, ALL_RIGHTS)?;
+fn new_pd(loopback: &Loopback, trial: &Trial) -> Result<()> {
+    let other = Loopback::on(loopback.context.alloc_pd()?, loopback.context.clone())?;
+    let mr = loopback.pd.register(&filled_page(4)?, ALL_ACCESS)?;
     let (at, bytes) = (mr.at(0), mr.to_vec());
-    let is_in = |rig| serves(rig, at, &bytes);
+    let is_in = |loopback| check_readable(loopback, at, &bytes);
     let change = |mr: &mut Mr| mr.reregister(Some(&other.pd), None, None);
-    reregister(trial, mr, change, || is_in(rig), || is_in(&other))
+    reregister(trial, mr, change, || is_in(loopback), || is_in(&other))
 }
 
-fn window(rig: &Loopback, trial: &Trial, kind: MwType) -> Result<()> {
-    let mr = rig.pd.register(&filled_page(5)?, ALL_RIGHTS)?;
-    let qp = rig.looped_qp(QpType::RC)?;
-    let mw = trial.create(|| rig.pd.alloc_mw(kind))?;
+fn window(loopback: &Loopback, trial: &Trial, kind: MwType) -> Result<()> {
+    let mr = loopback.pd.register(&filled_page(5)?, ALL_ACCESS)?;
+    let qp = loopback.self_connected_qp(QpType::RC)?;
+    let mw = trial.create(|| loopback.pd.alloc_mw(kind))?;
     let binding = Binding {
         mr: &mr,
         offset: 0,
@@ -155,16 +162,21 @@ fn window(rig: &Loopback, trial: &Trial, kind: MwType) -> Result<()> {
         let bind = Op::Bind { mw, rkey, binding };
         qp.post_send(&[SendWr::new(bind, Vec::new(), &Destination::Connected)])?;
     }
-    next_success(&rig.cq)?;
+    next_success(&loopback.cq)?;
     let (addr, rkey) = (mr.address(), mw.rkey());
-    same_bytes(&rig.read_page(&qp, Remote { addr, rkey })?, &mr.to_vec())
+    ensure_same_bytes(
+        &loopback.read_page(&qp, Remote { addr, rkey })?,
+        &mr.to_vec(),
+    )
 }
 
-fn address_handle(rig: &Loopback, trial: &Trial) -> Result<()> {
-    let qp = rig.looped_qp(QpType::UD)?;
-    let path = rig.address.global_path_to(rig.address.lid, rig.address.gid);
-    let ah = trial.create(|| rig.pd.create_ah(path))?;
-    qp.post_recv(&rig.receive())?;
+fn address_handle(loopback: &Loopback, trial: &Trial) -> Result<()> {
+    let qp = loopback.self_connected_qp(QpType::UD)?;
+    let path = loopback
+        .address
+        .global_path_to(loopback.address.lid, loopback.address.gid);
+    let ah = trial.create(|| loopback.pd.create_ah(path))?;
+    qp.post_recv(&loopback.receive())?;
     let (qp_num, qkey) = (qp.number(), QKEY);
-    rig.deliver(&qp, &Destination::Datagram { ah, qp_num, qkey })
+    loopback.deliver(&qp, &Destination::Datagram { ah, qp_num, qkey })
 }

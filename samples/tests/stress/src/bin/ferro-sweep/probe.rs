@@ -8,8 +8,8 @@ use crate::{
 };
 use anyhow::{ensure, Context, Result};
 use ferro_stress::{
-    census::{Census, Counts},
     loopback::{wait_for, Loopback},
+    resources::{Counts, ResourceCounter},
 };
 use ferro_verbs::{Context as Device, QpType};
 use std::{
@@ -23,20 +23,20 @@ const DRIVER: &str = "/sys/bus/pci/drivers/ferro";
 const EXTENTS: &str = "device extents";
 
 /// The HCA's PCI function, and the counts while it is bound and idle.
-pub struct Function<'a> {
-    census: &'a Census,
+pub struct PciFunction<'a> {
+    resources: &'a ResourceCounter,
     address: String,
     idle: Counts,
 }
 
-impl<'a> Function<'a> {
-    pub fn new(census: &'a Census) -> Result<Self> {
+impl<'a> PciFunction<'a> {
+    pub fn new(resources: &'a ResourceCounter) -> Result<Self> {
         let link = fs::read_link(Device::open(None)?.sysfs().join("device"))?;
         let address = link.file_name().context("no PCI address")?;
         Ok(Self {
-            census,
+            resources,
             address: address.to_string_lossy().into(),
-            idle: census.take()?.without(EXTENTS),
+            idle: resources.snapshot()?.without(EXTENTS),
         })
     }
 
@@ -62,7 +62,7 @@ impl<'a> Function<'a> {
         ] {
             ensure!(!Path::new(&path).exists(), "{path} is left");
         }
-        let contexts = self.census.take()?.of("device contexts");
+        let contexts = self.resources.snapshot()?.of("device contexts");
         ensure!(contexts == 0, "the device is left running");
         Ok(())
     }
@@ -74,10 +74,10 @@ impl<'a> Function<'a> {
             let state = self.read_port("state")?;
             Ok(state.contains("ACTIVE").then_some(()))
         })?;
-        let rig = Loopback::open()?;
-        rig.echo(&rig.looped_qp(QpType::RC)?, None)?;
-        drop(rig);
-        (self.census.take()?.without(EXTENTS)).must_equal(&self.idle)
+        let loopback = Loopback::open()?;
+        loopback.echo(&loopback.self_connected_qp(QpType::RC)?, None)?;
+        drop(loopback);
+        (self.resources.snapshot()?.without(EXTENTS)).must_equal(&self.idle)
     }
 
     /// Starts and ends unbound.
@@ -90,26 +90,26 @@ impl<'a> Function<'a> {
         if outcome.is_err() {
             return self.is_unbound();
         }
-        // ib_core goes on without a client that failed, so only the driver itself must work.
+        // ib_core carries on without a client that failed, so only the driver itself must work.
         self.read_port("lid").context("the port is mute")?;
         self.unbind()
     }
 }
 
 pub fn run(sweep: &mut Sweep, name: &str, injector: &dyn Injector) -> Result<()> {
-    let census = sweep.census.clone();
-    let function = Function::new(&census)?;
+    let resources = sweep.resources.clone();
+    let function = PciFunction::new(&resources)?;
     function.unbind()?;
     sweep.run(name, injector, |trial| function.probe(trial))?;
     function.restore()
 }
 
 /// Fails only the first step, which must fail the probe.
-pub fn fail_first(census: &Census, injector: &dyn Injector) -> Result<()> {
-    let function = Function::new(census)?;
+pub fn fail_first(resources: &ResourceCounter, injector: &dyn Injector) -> Result<()> {
+    let function = PciFunction::new(resources)?;
     function.unbind()?;
-    let trial = Trial::new(census, injector, Some(1));
+    let trial = Trial::new(resources, injector, Some(1));
     function.probe(&trial)?;
-    ensure!(trial.was_refused(), "probe outlived its first command");
+    ensure!(trial.did_fail(), "probe outlived its first command");
     function.restore()
 }

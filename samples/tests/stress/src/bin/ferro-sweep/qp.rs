@@ -20,8 +20,8 @@ const KINDS: [(&str, QpType); 5] = [
 pub fn verbs() -> Vec<Verb> {
     let mut verbs = Vec::new();
     for (name, kind) in KINDS {
-        verbs.push(verb(&format!("qp/{name}"), move |rig, trial| {
-            Connection::new(rig, kind, Some(trial))?.works(rig)
+        verbs.push(verb(&format!("qp/{name}"), move |loopback, trial| {
+            Connection::new(loopback, kind, Some(trial))?.check_traffic(loopback)
         }));
         let mut steps = vec![
             (State::RESET, State::INIT),
@@ -42,7 +42,9 @@ pub fn verbs() -> Vec<Verb> {
             let name = format!("modify/{name}/{from:?}-{to:?}").to_lowercase();
             verbs.push(Verb {
                 reports_commands: !matches!(to, State::ERR | State::RESET),
-                ..verb(&name, move |rig, trial| modify(rig, trial, kind, from, to))
+                ..verb(&name, move |loopback, trial| {
+                    modify(loopback, trial, kind, from, to)
+                })
             });
         }
     }
@@ -54,7 +56,7 @@ pub fn verbs() -> Vec<Verb> {
     verbs
 }
 
-/// A QP that is its own peer, or the two ends of XRC.
+/// A QP connected to itself, or the two ends of an XRC connection.
 pub struct Connection {
     sender: Qp,
     target: Option<(Qp, Srq)>,
@@ -66,34 +68,34 @@ impl Connection {
         Self { sender, target }
     }
 
-    /// The trial, if any, gets the creation of the QP of this kind.
-    fn new(rig: &Loopback, kind: QpType, trial: Option<&Trial>) -> Result<Self> {
+    /// The QP of type `kind` is created through the trial, if there is one.
+    fn new(loopback: &Loopback, kind: QpType, trial: Option<&Trial>) -> Result<Self> {
         let create = |wanted, call: &dyn Fn() -> ferro_verbs::Result<Qp>| match trial {
             Some(trial) if wanted == kind => trial.create(call),
             _ => Ok(call()?),
         };
-        let sender = |kind| create(kind, &|| rig.pd.create_qp(rig.init(kind)));
+        let sender = |kind| create(kind, &|| loopback.pd.create_qp(loopback.init(kind)));
         if !matches!(kind, QpType::XRC_SEND | QpType::XRC_RECV) {
             let (sender, target) = (sender(kind)?, None);
             return Ok(Self { sender, target });
         }
-        let xrcd = rig.context.private_xrcd()?;
-        let srq = rig.pd.create_xrc_srq(&xrcd, &rig.cq, 4, 1)?;
+        let xrcd = loopback.context.private_xrcd()?;
+        let srq = loopback.pd.create_xrc_srq(&xrcd, &loopback.cq, 4, 1)?;
         let target = create(QpType::XRC_RECV, &|| xrcd.create_target())?;
         Ok(Self::xrc(sender(QpType::XRC_SEND)?, target, srq))
     }
 
     /// Each QP, with the attributes that connect it.
-    fn ends(&self, rig: &Loopback) -> Vec<(&Qp, QpAttr)> {
+    fn ends(&self, loopback: &Loopback) -> Vec<(&Qp, QpAttr)> {
         let peer = self.target.as_ref().map(|(target, _)| target);
-        let mut ends = vec![(&self.sender, rig.towards(peer.unwrap_or(&self.sender)))];
-        ends.extend(peer.map(|target| (target, rig.towards(&self.sender))));
+        let mut ends = vec![(&self.sender, loopback.towards(peer.unwrap_or(&self.sender)))];
+        ends.extend(peer.map(|target| (target, loopback.towards(&self.sender))));
         ends
     }
 
     /// Brings the QPs from wherever they are to RTS, and sends a message.
-    pub fn works(&self, rig: &Loopback) -> Result<()> {
-        for (qp, attr) in self.ends(rig) {
+    pub fn check_traffic(&self, loopback: &Loopback) -> Result<()> {
+        for (qp, attr) in self.ends(loopback) {
             let mut now = qp.state()?;
             if now == State::ERR {
                 qp.set_state(State::RESET)?;
@@ -108,23 +110,23 @@ impl Connection {
             }
         }
         let Some((_, srq)) = &self.target else {
-            return rig.echo(&self.sender, None);
+            return loopback.echo(&self.sender, None);
         };
-        srq.post_recv(&rig.receive())?;
-        rig.deliver(&self.sender, &Destination::Srq(srq.number()?))
+        srq.post_recv(&loopback.receive())?;
+        loopback.deliver(&self.sender, &Destination::Srq(srq.number()?))
     }
 }
 
-fn modify(rig: &Loopback, trial: &Trial, kind: QpType, from: State, to: State) -> Result<()> {
-    let connection = Connection::new(rig, kind, None)?;
-    let mut ends = connection.ends(rig);
+fn modify(loopback: &Loopback, trial: &Trial, kind: QpType, from: State, to: State) -> Result<()> {
+    let connection = Connection::new(loopback, kind, None)?;
+    let mut ends = connection.ends(loopback);
     ends.retain(|(qp, _)| qp.kind() == kind);
     let (qp, mut attr) = ends[0];
     qp.bring_up(attr, from)?;
     let mut mask = Mask::required(kind, to);
     if from >= State::RTS {
         // A reset must rewind rings that have been used.
-        connection.works(rig)?;
+        connection.check_traffic(loopback)?;
         qp.set_state(from)?;
         mask = Mask::STATE;
     }
@@ -141,39 +143,42 @@ fn modify(rig: &Loopback, trial: &Trial, kind: QpType, from: State, to: State) -
     trial.change(|| qp.modify(attr.to(to), mask), unchanged)?;
     let now = qp.query()?;
     ensure!(now.state == to && now != before, "the QP is {now:?}");
-    connection.works(rig)
+    connection.check_traffic(loopback)
 }
 
-fn open(rig: &Loopback, trial: &Trial) -> Result<()> {
-    let xrcd = rig.context.private_xrcd()?;
+fn open(loopback: &Loopback, trial: &Trial) -> Result<()> {
+    let xrcd = loopback.context.private_xrcd()?;
     let original = xrcd.create_target()?;
     let opened = trial.create(|| xrcd.open_target(original.number()))?;
     drop(original);
-    let srq = rig.pd.create_xrc_srq(&xrcd, &rig.cq, 4, 1)?;
-    let sender = rig.pd.create_qp(rig.init(QpType::XRC_SEND))?;
-    Connection::xrc(sender, opened, srq).works(rig)
+    let srq = loopback.pd.create_xrc_srq(&xrcd, &loopback.cq, 4, 1)?;
+    let sender = loopback.pd.create_qp(loopback.init(QpType::XRC_SEND))?;
+    Connection::xrc(sender, opened, srq).check_traffic(loopback)
 }
 
-fn hears_group(rig: &Loopback, qp: &Qp) -> Result<()> {
+fn check_receives_multicast(loopback: &Loopback, qp: &Qp) -> Result<()> {
     let to = Destination::Datagram {
-        ah: (rig.pd).create_ah(rig.address.global_path_to(GROUP_LID, GROUP))?,
+        ah: (loopback.pd).create_ah(loopback.address.global_path_to(GROUP_LID, GROUP))?,
         qp_num: MULTICAST_QPN,
         qkey: QKEY,
     };
-    qp.post_recv(&rig.receive())?;
-    rig.deliver(qp, &to)
+    qp.post_recv(&loopback.receive())?;
+    loopback.deliver(qp, &to)
 }
 
-fn attach(rig: &Loopback, trial: &Trial) -> Result<()> {
-    let qp = rig.looped_qp(QpType::UD)?;
+fn attach(loopback: &Loopback, trial: &Trial) -> Result<()> {
+    let qp = loopback.self_connected_qp(QpType::UD)?;
     trial.create(|| qp.attach(GROUP, GROUP_LID))?;
-    let heard = hears_group(rig, &qp);
+    let heard = check_receives_multicast(loopback, &qp);
     qp.detach(GROUP, GROUP_LID)?;
     heard
 }
 
-fn detach(rig: &Loopback, trial: &Trial) -> Result<()> {
-    let qp = rig.looped_qp(QpType::UD)?;
+fn detach(loopback: &Loopback, trial: &Trial) -> Result<()> {
+    let qp = loopback.self_connected_qp(QpType::UD)?;
     qp.attach(GROUP, GROUP_LID)?;
-    trial.change(|| qp.detach(GROUP, GROUP_LID), || hears_group(rig, &qp))
+    trial.change(
+        || qp.detach(GROUP, GROUP_LID),
+        || check_receives_multicast(loopback, &qp),
+    )
 }

@@ -1,42 +1,46 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! One call with one failing step, and the walk over all of a call's steps.
+//! One call with one injected failure, and the sweep over all of a call's steps.
 
 use crate::injector::Injector;
 use anyhow::{ensure, Context, Result};
-use ferro_stress::census::Census;
+use ferro_stress::resources::ResourceCounter;
 use ferro_verbs::errno::{EFAULT, ENOMEM};
 use std::{cell::Cell, collections::BTreeMap, io, rc::Rc, time::Instant};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Outcome {
     /// No step failed. If the trial was to count them, there were this many.
-    Untouched(u32),
-    /// The call succeeded all the same.
-    Absorbed,
-    Refused(i32),
+    NotInjected(u32),
+    /// A step failed, but the call succeeded.
+    Tolerated,
+    Failed(i32),
 }
 
 pub struct Trial<'a> {
-    census: &'a Census,
+    resources: &'a ResourceCounter,
     injector: &'a dyn Injector,
     nth: Option<u32>,
     outcome: Cell<Outcome>,
 }
 
 impl<'a> Trial<'a> {
-    pub fn new(census: &'a Census, injector: &'a dyn Injector, nth: Option<u32>) -> Self {
+    pub fn new(
+        resources: &'a ResourceCounter,
+        injector: &'a dyn Injector,
+        nth: Option<u32>,
+    ) -> Self {
         Self {
-            census,
+            resources,
             injector,
             nth,
-            outcome: Cell::new(Outcome::Untouched(0)),
+            outcome: Cell::new(Outcome::NotInjected(0)),
         }
     }
 
-    /// Makes the call, whose error is a number. If it fails, no count may have changed.
+    /// Makes the call with the injector armed. If it fails, no resource count may have changed.
     pub fn attempt<T>(&self, call: impl FnOnce() -> Result<T, i32>) -> Result<Result<T, i32>> {
-        let before = self.census.take()?;
+        let before = self.resources.snapshot()?;
         self.injector.arm(self.nth)?;
         let result = call();
         let steps = self.injector.disarm()?;
@@ -45,12 +49,13 @@ impl<'a> Trial<'a> {
             let error = io::Error::from_raw_os_error(errno);
             ensure!(fired, "it failed by itself: {error}");
             ensure!(errno > 0, "it failed with the error number {errno}");
-            (self.census.take()?.must_equal(&before)).with_context(|| format!("after {error}"))?;
-            self.outcome.set(Outcome::Refused(errno));
+            (self.resources.snapshot()?.must_equal(&before))
+                .with_context(|| format!("after {error}"))?;
+            self.outcome.set(Outcome::Failed(errno));
         } else if fired {
-            self.outcome.set(Outcome::Absorbed);
+            self.outcome.set(Outcome::Tolerated);
         } else {
-            self.outcome.set(Outcome::Untouched(steps));
+            self.outcome.set(Outcome::NotInjected(steps));
         }
         Ok(result)
     }
@@ -83,25 +88,25 @@ impl<'a> Trial<'a> {
     }
 
     pub fn failed_a_copy(&self) -> bool {
-        self.injector.fails_copies() && self.outcome.get() == Outcome::Refused(EFAULT)
+        self.injector.fails_copies() && self.outcome.get() == Outcome::Failed(EFAULT)
     }
 
-    pub fn was_refused(&self) -> bool {
-        matches!(self.outcome.get(), Outcome::Refused(_))
+    pub fn did_fail(&self) -> bool {
+        matches!(self.outcome.get(), Outcome::Failed(_))
     }
 }
 
 pub struct Sweep {
-    pub census: Rc<Census>,
+    pub resources: Rc<ResourceCounter>,
     pub random: fastrand::Rng,
     /// How many steps of each call to fail, if not all.
     pub sample: Option<u32>,
-    /// What the names of the wanted calls contain.
+    /// Only calls whose names contain this are swept.
     pub only: String,
 }
 
 impl Sweep {
-    /// Runs the scenario once for each step, and prints what came of them.
+    /// Runs the scenario once for each step, and prints a tally of the outcomes.
     pub fn run(
         &mut self,
         name: &str,
@@ -115,32 +120,32 @@ impl Sweep {
         let mut tally = BTreeMap::<_, u32>::new();
         let has_failed = Cell::new(false);
         let mut fires = |nth| -> Result<bool> {
-            let trial = Trial::new(&self.census, injector, Some(nth));
+            let trial = Trial::new(&self.resources, injector, Some(nth));
             scenario(&trial).with_context(|| format!("{name}, failing step {nth}"))?;
             let outcome = match trial.outcome.get() {
-                Outcome::Untouched(_) => return Ok(false),
-                Outcome::Absorbed => "absorbed".into(),
-                Outcome::Refused(errno) => format!("errno-{errno}"),
+                Outcome::NotInjected(_) => return Ok(false),
+                Outcome::Tolerated => "absorbed".into(),
+                Outcome::Failed(errno) => format!("errno-{errno}"),
             };
-            has_failed.set(has_failed.get() || trial.was_refused());
+            has_failed.set(has_failed.get() || trial.did_fail());
             *tally.entry(outcome).or_default() += 1;
             Ok(true)
         };
         let mut steps = 0;
         if let Some(sample) = self.sample {
-            let count = Trial::new(&self.census, injector, None);
+            let count = Trial::new(&self.resources, injector, None);
             scenario(&count).with_context(|| format!("{name}, failing no step"))?;
-            if let Outcome::Untouched(counted) = count.outcome.get() {
+            if let Outcome::NotInjected(counted) = count.outcome.get() {
                 steps = counted;
             }
             for nth in self.random.choose_multiple(1..steps, sample as usize) {
                 fires(nth)?;
             }
-            // Most is undone after the last step. Caches have warmed, so it may come sooner now.
+            // The last step has the most to undo. Caches are warm now, so there may be fewer steps.
             while steps > 1 && !fires(steps)? {
                 steps -= 1;
             }
-            // The kernel absorbs many failures, and a sample of those alone would show nothing.
+            // The kernel tolerates many failures, and a sample of only those would show nothing.
             for nth in (1..=steps).take_while(|_| !has_failed.get()) {
                 fires(nth)?;
             }

@@ -15,10 +15,10 @@ use std::time::{Duration, Instant};
 const WORKERS: u64 = 2;
 /// More than fits in a command, so that the target uses RDMA reads as well as writes.
 const BYTES: usize = 64 << 10;
-/// A worker rests twice as long as its last round took, within these bounds. That leaves a guest
-/// with one slow CPU some time for other things.
-const LEAST_REST: Duration = Duration::from_millis(20);
-const MOST_REST: Duration = Duration::from_secs(1);
+/// A worker pauses twice as long as its last round took, within these bounds, so that a guest with
+/// one slow CPU has time for other things.
+const MIN_PAUSE: Duration = Duration::from_millis(20);
+const MAX_PAUSE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 struct Shared {
@@ -42,14 +42,14 @@ fn open() -> io::Result<File> {
 }
 
 fn work(worker: u64, shared: &Shared) -> Result<()> {
-    let mut room = vec![0; 2 * BYTES + PAGE];
-    let start = room.as_ptr().align_offset(PAGE);
-    let (written, read) = room[start..][..2 * BYTES].split_at_mut(BYTES);
+    let mut buffer = vec![0; 2 * BYTES + PAGE];
+    let start = buffer.as_ptr().align_offset(PAGE);
+    let (written, read) = buffer[start..][..2 * BYTES].split_at_mut(BYTES);
     let offset = worker * BYTES as u64;
     let mut disk = None;
     let mut began = Instant::now();
     while !shared.stop.load(Relaxed) {
-        thread::sleep((2 * began.elapsed()).clamp(LEAST_REST, MOST_REST));
+        thread::sleep((2 * began.elapsed()).clamp(MIN_PAUSE, MAX_PAUSE));
         began = Instant::now();
         pattern::fill(written, fastrand::u64(..));
         let round = disk.take().map_or_else(open, Ok).and_then(|file: File| {
@@ -89,7 +89,7 @@ impl Disk {
             .map(|count| count.load(Relaxed)))
     }
 
-    /// Waits for the I/O that is under way.
+    /// Stops the workers, and waits for their outstanding I/O.
     pub fn stop(self) -> Result<()> {
         self.shared.stop.store(true, Relaxed);
         self.workers.into_iter().try_for_each(join)

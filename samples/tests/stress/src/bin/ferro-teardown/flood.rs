@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! A queue so deep that the device is still working on it while this program does something else.
+//! A stream of WRs so deep that the device is still busy with it while the test acts.
 
-use crate::until;
+use crate::wait_for;
 use anyhow::{bail, ensure, Result};
 use ferro_verbs::{
     pattern, Access, Context, Cq, Destination, Memory, Mr, Op, Pd, Qp, QpAttr, QpInit, QpType,
@@ -13,9 +13,9 @@ use std::fs;
 /// The size of each request.
 pub const BYTES: usize = 512 << 10;
 pub const DEPTH: u32 = 2048;
-/// Requests for each completion.
+/// WRs for each signalled one.
 pub const GROUP: u32 = 64;
-/// How often the queue may run dry too early, as it does when the host stalls the guest.
+/// How often the SQ may drain too early, as it does when the host stalls the guest.
 const ATTEMPTS: usize = 100;
 
 pub const WRITABLE: Access = Access::LOCAL_WRITE.union(Access::REMOTE_WRITE);
@@ -31,7 +31,7 @@ pub struct Flood {
     outstanding: u32,
 }
 
-/// Connects `qp` to another on the same port, and has it give up on that one within 0.2 s.
+/// Connects `qp` to another QP of the same port, with retries that run out within 0.2 s.
 pub fn connect(context: &Context, qp: &Qp, peer: u32) -> Result<()> {
     let attr = QpAttr {
         timeout: 12,
@@ -41,8 +41,8 @@ pub fn connect(context: &Context, qp: &Qp, peer: u32) -> Result<()> {
     Ok(qp.bring_up(attr, State::RTS)?)
 }
 
-/// Repeats `trial` until it says that it struck while requests were still outstanding.
-pub fn in_time(mut trial: impl FnMut() -> Result<bool>) -> Result<()> {
+/// Repeats `trial` until it reports that it acted while WRs were still outstanding.
+pub fn retry_until_interrupted(mut trial: impl FnMut() -> Result<bool>) -> Result<()> {
     for _ in 0..ATTEMPTS {
         if trial()? {
             return Ok(());
@@ -84,15 +84,15 @@ impl Flood {
         Ok(fs::read_to_string(file)?.trim().parse()?)
     }
 
-    /// Forgets the last target.
-    pub fn aim(&mut self, target: u32) -> Result<()> {
+    /// Resets the QP and connects it to a new target.
+    pub fn connect_to(&mut self, target: u32) -> Result<()> {
         self.qp.set_state(State::RESET)?;
         while !self.cq.poll_many(256)?.is_empty() {}
         self.outstanding = 0;
         connect(&self.context, &self.qp, target)
     }
 
-    /// Fills the queue with requests for the source's bytes. `op` gets the place in the group.
+    /// Fills the SQ with WRs that carry the source's bytes. `op` gets a WR's index in its group.
     pub fn start(&mut self, op: impl Fn(u32) -> Op<'static>) -> Result<()> {
         self.start_with(self.source.sge(0, BYTES), op)
     }
@@ -126,28 +126,28 @@ impl Flood {
     }
 
     /// Replaces the requests that have succeeded, unless one has failed.
-    pub fn top_up_or_failure(&mut self) -> Result<Option<Status>> {
+    pub fn refill_or_failure(&mut self) -> Result<Option<Status>> {
         let failure = self.collect()?;
         failure.map_or_else(|| self.fill().map(|()| None), |_| Ok(failure))
     }
 
-    pub fn top_up(&mut self) -> Result<()> {
-        let failure = self.top_up_or_failure()?;
+    pub fn refill(&mut self) -> Result<()> {
+        let failure = self.refill_or_failure()?;
         ensure!(failure.is_none(), "the traffic ended with {failure:?}");
         Ok(())
     }
 
     /// Waits for the first failure, or else for the last request.
     pub fn finish(&mut self) -> Result<Status> {
-        until("the end of the traffic", || {
+        wait_for("the end of the traffic", || {
             let failure = self.collect()?;
             Ok(failure.or((self.outstanding == 0).then_some(Status::SUCCESS)))
         })
     }
 
-    /// Has more requests follow, and waits until all have succeeded.
-    pub fn go_on(&mut self) -> Result<()> {
-        self.top_up()?;
+    /// Refills the SQ, and waits until every WR has succeeded.
+    pub fn refill_and_finish(&mut self) -> Result<()> {
+        self.refill()?;
         let status = self.finish()?;
         ensure!(
             status == Status::SUCCESS,
@@ -159,7 +159,7 @@ impl Flood {
     /// Waits for the source's first byte, which is not zero, to arrive in fresh memory.
     pub fn await_arrival(&self, memory: &Memory) -> Result<()> {
         let first = self.source.watch(0);
-        until("the first byte", || {
+        wait_for("the first byte", || {
             Ok((memory.watch(0) == first).then_some(()))
         })
     }
@@ -184,7 +184,7 @@ impl Target {
 
     pub fn of(flood: &mut Flood, receives: u32) -> Result<Self> {
         let target = Self::new(flood.kind(), flood.number(), receives)?;
-        flood.aim(target.qp.number()).map(|()| target)
+        flood.connect_to(target.qp.number()).map(|()| target)
     }
 
     /// Registers new memory, and returns once the flood's writes arrive in it.

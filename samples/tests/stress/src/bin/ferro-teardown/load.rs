@@ -8,25 +8,25 @@
 //! - `stream`, `disk`: waits until that has checked some more data.
 //! - `lose-peer`: waits for the stream to fail while the device lives, and destroys it.
 //! - `lose-device`: waits for `DEVICE_FATAL` and a failed poll, and goes on using the rings.
-//! - `bury`: uses them once more, checks that nothing was written since, and destroys them.
+//! - `check_and_destroy`: uses them once more, checks that nothing was written since, and destroys them.
 
 use crate::disk::Disk;
-use crate::stream::{Remains, Stream};
-use crate::until;
+use crate::stream::{DeadStream, Stream};
+use crate::wait_for;
 use anyhow::{bail, ensure, Context as _, Result};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 use std::{io, thread};
 
-const PACE: Duration = Duration::from_millis(20);
-/// The first may have begun before the question.
+const STEP_INTERVAL: Duration = Duration::from_millis(20);
+/// The rounds to wait for. The first may have begun before the command arrived.
 const ROUNDS: u64 = 3;
 
 struct Load {
     disk: Disk,
     stream: Option<Stream>,
     is_started: bool,
-    remains: Option<Remains>,
+    dead_stream: Option<DeadStream>,
 }
 
 impl Load {
@@ -41,16 +41,20 @@ impl Load {
         }
     }
 
-    /// Keeps the stream going until `is_so`.
-    fn until(&mut self, what: &str, is_so: impl Fn(&mut Self) -> Result<bool>) -> Result<()> {
-        until(what, || {
-            thread::sleep(PACE);
+    /// Keeps the stream going until `condition` holds.
+    fn wait_for(
+        &mut self,
+        what: &str,
+        condition: impl Fn(&mut Self) -> Result<bool>,
+    ) -> Result<()> {
+        wait_for(what, || {
+            thread::sleep(STEP_INTERVAL);
             self.step()?;
-            Ok(is_so(self)?.then_some(()))
+            Ok(condition(self)?.then_some(()))
         })
     }
 
-    fn obey(&mut self, line: &str) -> Result<String> {
+    fn execute(&mut self, line: &str) -> Result<String> {
         match line.split_once(' ').unwrap_or((line, "")) {
             ("open", "") => {
                 self.is_started = false;
@@ -60,7 +64,7 @@ impl Load {
             ("start", "") => self.is_started = true,
             ("stream", "") => {
                 let before = (self.stream()?.rounds, self.stream()?.received);
-                self.until("the stream", |load| {
+                self.wait_for("the stream", |load| {
                     let now = load.stream()?;
                     ensure!(
                         now.failure.is_none(),
@@ -72,22 +76,29 @@ impl Load {
             }
             ("disk", "") => {
                 let before = self.disk.rounds()?;
-                self.until("the disk", |load| {
+                self.wait_for("the disk", |load| {
                     let mut rounds = load.disk.rounds()?.into_iter().zip(before);
                     Ok(rounds.all(|(now, before)| now >= before + ROUNDS))
                 })?;
             }
             ("lose-peer", "") => {
-                self.until("a failure", |load| Ok(load.stream()?.failure.is_some()))?;
-                ensure!(!self.stream()?.has_died()?, "the device died with its peer");
+                self.wait_for("a failure", |load| Ok(load.stream()?.failure.is_some()))?;
+                ensure!(
+                    !self.stream()?.got_device_fatal()?,
+                    "the device died with its peer"
+                );
                 self.stream = None;
             }
             ("lose-device", "") => {
-                self.until("DEVICE_FATAL", |load| load.stream()?.has_died())?;
-                self.until("polling's end", |load| Ok(load.stream()?.has_dead_cq))?;
-                self.remains = self.stream.take().map(Remains::of).transpose()?;
+                self.wait_for("DEVICE_FATAL", |load| load.stream()?.got_device_fatal())?;
+                self.wait_for("polling's end", |load| Ok(load.stream()?.has_dead_cq))?;
+                self.dead_stream = self.stream.take().map(DeadStream::of).transpose()?;
             }
-            ("bury", "") => self.remains.take().context("nothing has died")?.bury()?,
+            ("bury", "") => self
+                .dead_stream
+                .take()
+                .context("nothing has died")?
+                .check_and_destroy()?,
             _ => bail!("there is no such order"),
         }
         Ok("done".into())
@@ -101,13 +112,16 @@ pub fn serve() -> Result<()> {
         disk: Disk::start(),
         stream: None,
         is_started: false,
-        remains: None,
+        dead_stream: None,
     };
     loop {
-        match orders.recv_timeout(PACE) {
+        match orders.recv_timeout(STEP_INTERVAL) {
             Ok(line) => {
                 let line = line?;
-                println!("{}", load.obey(&line).with_context(|| format!("{line:?}"))?);
+                println!(
+                    "{}",
+                    load.execute(&line).with_context(|| format!("{line:?}"))?
+                );
             }
             Err(RecvTimeoutError::Timeout) => load.step()?,
             Err(RecvTimeoutError::Disconnected) => return load.disk.stop(),

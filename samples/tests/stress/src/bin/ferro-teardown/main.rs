@@ -1,40 +1,53 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Takes things away from under traffic, or carries the traffic while something else does.
+//! Destroys resources under traffic, or supplies the traffic while a test removes the device.
 
+mod destroy_order;
 mod disk;
 mod flood;
 mod load;
 mod memory;
-mod orders;
 mod processes;
 mod stream;
 
 use anyhow::{bail, ensure, Context as _, Result};
+use clap::Parser;
 use ferro_verbs::{pattern, Memory};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
-const USAGE: &str = "usage: ferro-teardown load | within SEED ORDERS";
+/// Destroys resources under traffic, or supplies the traffic while a test removes the device.
+#[derive(Parser)]
+#[command(name = "ferro-teardown")]
+enum Mode {
+    /// Keep an RC stream and an NVMe disk busy, under commands from stdin
+    Load,
+    /// Deregister, unmap, fork, kill and destroy under this program's own traffic
+    Within {
+        seed: u64,
+        /// How many of the 720 orders of destroying the objects to try
+        orders: usize,
+    },
+}
 
-/// Only turns a hang into a message.
-const PATIENCE: Duration = Duration::from_secs(200);
+/// Long enough for any healthy run; it turns a hang into an error message.
+const TIME_LIMIT: Duration = Duration::from_secs(200);
 const PAUSE: Duration = Duration::from_millis(2);
 const POISON: u8 = 0x6b;
 
-/// Repeats `look` until it finds something.
-fn until<T>(what: &str, mut look: impl FnMut() -> Result<Option<T>>) -> Result<T> {
+/// Calls `probe` until it returns a value, for at most [`TIME_LIMIT`].
+fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Result<Option<T>>) -> Result<T> {
     let start = Instant::now();
     loop {
-        if let Some(found) = look()? {
+        if let Some(found) = probe()? {
             return Ok(found);
         }
-        ensure!(start.elapsed() < PATIENCE, "waited in vain for {what}");
+        ensure!(start.elapsed() < TIME_LIMIT, "waited in vain for {what}");
         thread::sleep(PAUSE);
     }
 }
 
-fn holds(memory: &Memory, expected: &[u8]) -> Result<()> {
+fn ensure_contents(memory: &Memory, expected: &[u8]) -> Result<()> {
     let difference = pattern::difference(&memory.to_vec(), expected);
     difference.map_or(Ok(()), |difference| bail!(difference))
 }
@@ -49,34 +62,31 @@ impl Poisoned {
     }
 
     fn check(&self) -> Result<()> {
-        holds(&self.0, &vec![POISON; self.0.size()]).context("the device wrote where it may not")
+        ensure_contents(&self.0, &vec![POISON; self.0.size()])
+            .context("the device wrote where it may not")
     }
 }
 
-/// Everything that a program can do to itself.
+/// The teardowns that a program can cause by itself.
 fn within(seed: u64, orders: usize) -> Result<()> {
     let mut flood = flood::Flood::new(ferro_verbs::QpType::RC)?;
-    let mut blind = flood::Flood::new(ferro_verbs::QpType::UC)?;
+    let mut uc_flood = flood::Flood::new(ferro_verbs::QpType::UC)?;
     let step = |name: &'static str, result: Result<()>| {
         result.context(name).map(|()| println!("{name}: ok"))
     };
-    step("deregister", memory::deregister(&mut flood, &mut blind))?;
+    step("deregister", memory::deregister(&mut flood, &mut uc_flood))?;
     step("unmap", memory::unmap(&mut flood))?;
     step("fork", processes::fork(&mut flood))?;
-    step("kill", processes::kill(&mut blind))?;
+    step("kill", processes::kill(&mut uc_flood))?;
     step("orphan", processes::orphan(&mut flood))?;
-    step("orders", orders::run(&mut flood, seed, orders))
+    step("orders", destroy_order::run(&mut flood, seed, orders))
 }
 
 fn main() -> Result<()> {
-    // Otherwise libibverbs reports EIO for destroying what the kernel has already taken away.
+    // Otherwise destroying an object of a removed device fails with EIO.
     env::set_var("RDMAV_ALLOW_DISASSOC_DESTROY", "1");
-    let arguments = Vec::from_iter(env::args().skip(1));
-    match Vec::from_iter(arguments.iter().map(String::as_str))[..] {
-        ["load"] => load::serve(),
-        ["within", seed, orders] => {
-            within(seed.parse().context(USAGE)?, orders.parse().context(USAGE)?)
-        }
-        _ => bail!(USAGE),
+    match Mode::parse() {
+        Mode::Load => load::serve(),
+        Mode::Within { seed, orders } => within(seed, orders),
     }
 }

@@ -2,8 +2,8 @@
 
 //! Forking and killing a process whose memory the device is writing to.
 
-use crate::flood::{in_time, Flood, Target, BYTES, WRITABLE};
-use crate::{holds, until, Poisoned, PATIENCE};
+use crate::flood::{retry_until_interrupted, Flood, Target, BYTES, WRITABLE};
+use crate::{ensure_contents, wait_for, Poisoned, TIME_LIMIT};
 use anyhow::{ensure, Context as _, Result};
 use ferro_verbs::process::Child;
 use ferro_verbs::{Memory, Op, Remote};
@@ -20,7 +20,7 @@ fn spawn(body: impl FnOnce(UnixStream) -> Result<()>) -> Result<(Child, UnixStre
             .is_err()
             .into()
     })?;
-    ours.set_read_timeout(Some(PATIENCE))?;
+    ours.set_read_timeout(Some(TIME_LIMIT))?;
     Ok((child, ours))
 }
 
@@ -34,7 +34,7 @@ fn send(mut socket: &UnixStream, word: u32) -> Result<()> {
     Ok(socket.write_all(&word.to_ne_bytes())?)
 }
 
-/// The device's writes stay with the parent, even in pages that it has written to since.
+/// After a fork the device keeps writing to the parent's pages, even those that it dirties.
 pub fn fork(flood: &mut Flood) -> Result<()> {
     let target = Target::of(flood, 1)?;
     let region = target.under_writes(flood)?;
@@ -46,20 +46,20 @@ pub fn fork(flood: &mut Flood) -> Result<()> {
         copy.check()
     })?;
     // The parent writes first, since the first writer is the one that gets a copy.
-    flood.go_on()?;
+    flood.refill_and_finish()?;
     region.write(0, &[0; BYTES]);
     send(&socket, 0)?;
     receive(&socket)?;
-    flood.go_on()?;
-    holds(&region, &flood.source.to_vec()).context("the parent lost its pages")?;
+    flood.refill_and_finish()?;
+    ensure_contents(&region, &flood.source.to_vec()).context("the parent lost its pages")?;
     send(&socket, 0)?;
-    let status = child.wait(PATIENCE)?.context("the child hangs")?;
+    let status = child.wait(TIME_LIMIT)?.context("the child hangs")?;
     ensure!(status.success(), "the child: {}", child.output()?);
-    flood.go_on().context("after the child's exit")
+    flood.refill_and_finish().context("after the child's exit")
 }
 
-/// A child that has registered shared memory, in which the flood's writes arrive.
-fn victim(
+/// Starts a child that registers shared memory, and points the flood's writes at it.
+fn spawn_target(
     flood: &mut Flood,
     then: impl FnOnce(&UnixStream) -> Result<()>,
 ) -> Result<(Child, UnixStream, Memory)> {
@@ -75,7 +75,7 @@ fn victim(
         }
     })?;
     let word = || receive(&socket).with_context(|| child.output().unwrap_or_default());
-    flood.aim(word()?)?;
+    flood.connect_to(word()?)?;
     let (addr, rkey) = (memory.address(), word()?);
     flood.start(|_| Op::Write(Remote { addr, rkey }))?;
     flood.await_arrival(&memory)?;
@@ -83,39 +83,39 @@ fn victim(
 }
 
 /// Once a process is gone its pages stay as they are, though UC writes still arrive for them.
-pub fn kill(blind: &mut Flood) -> Result<()> {
-    in_time(|| {
-        let (child, _socket, memory) = victim(blind, |_| Ok(()))?;
-        blind.top_up()?;
+pub fn kill(uc_flood: &mut Flood) -> Result<()> {
+    retry_until_interrupted(|| {
+        let (child, _socket, memory) = spawn_target(uc_flood, |_| Ok(()))?;
+        uc_flood.refill()?;
         drop(child);
         let poisoned = Poisoned::new(&memory);
-        let before = blind.counter("dropped_unknown_qp")?;
-        blind.go_on()?;
+        let before = uc_flood.counter("dropped_unknown_qp")?;
+        uc_flood.refill_and_finish()?;
         poisoned.check()?;
-        Ok(blind.counter("dropped_unknown_qp")? > before)
+        Ok(uc_flood.counter("dropped_unknown_qp")? > before)
     })
 }
 
 /// A context outlives its address space for as long as a child of its process has the descriptor.
 pub fn orphan(flood: &mut Flood) -> Result<()> {
-    let (child, socket, memory) = victim(flood, |socket| {
-        let (heir, ready) = spawn(|ready| {
-            // SAFETY: The call touches no memory.
+    let (child, socket, memory) = spawn_target(flood, |socket| {
+        let (grandchild, ready) = spawn(|ready| {
+            // SAFETY: `PR_SET_PDEATHSIG` takes a signal number and no pointer.
             unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, 0) };
-            socket.set_read_timeout(Some(PATIENCE))?;
+            socket.set_read_timeout(Some(TIME_LIMIT))?;
             send(&ready, 0)?;
             receive(socket).map(drop)
         })?;
-        std::mem::forget(heir);
+        std::mem::forget(grandchild);
         receive(&ready).map(drop)
     })?;
     drop(child);
-    flood.go_on()?;
+    flood.refill_and_finish()?;
     memory.write(0, &[0; BYTES]);
-    flood.go_on()?;
-    holds(&memory, &flood.source.to_vec())?;
+    flood.refill_and_finish()?;
+    ensure_contents(&memory, &flood.source.to_vec())?;
 
-    flood.top_up()?;
+    flood.refill()?;
     send(&socket, 0)?;
-    until("the end of the context", || flood.top_up_or_failure()).map(drop)
+    wait_for("the end of the context", || flood.refill_or_failure()).map(drop)
 }

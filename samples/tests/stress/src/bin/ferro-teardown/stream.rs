@@ -3,7 +3,7 @@
 //! One end of a checked RC stream between two guests, either of which may lose its device.
 
 use crate::flood::WRITABLE;
-use crate::{holds, Poisoned};
+use crate::{ensure_contents, Poisoned};
 use anyhow::{bail, ensure, Context as _, Result};
 use ferro_verbs::{
     errno, pattern, Access, Completion, Context, Cq, Destination, EventType, Memory, Mr, Op,
@@ -22,15 +22,15 @@ pub struct Stream {
     cq: Cq,
     srq: Srq,
     qp: Qp,
-    /// Has never had work, so that its first post must ring the doorbell.
+    /// A QP with no WR ever posted, so that its first post must ring the doorbell.
     idle: Qp,
-    outbox: Mr,
-    inbox: Mr,
+    source: Mr,
+    sink: Mr,
     echo: Mr,
     messages: Mr,
     first_psn: u32,
     peer: Remote,
-    is_under_way: bool,
+    is_round_active: bool,
     pub rounds: u64,
     pub received: u64,
     /// The status of the first request that failed.
@@ -51,17 +51,17 @@ impl Stream {
                 ..QpInit::new(QpType::RC, &cq, DEPTH)
             })?,
             idle: pd.create_qp(QpInit::new(QpType::RC, &cq, RECEIVES))?,
-            outbox: register(BYTES)?,
-            inbox: register(BYTES)?,
+            source: register(BYTES)?,
+            sink: register(BYTES)?,
             echo: register(BYTES)?,
             messages: register(RECEIVES as usize * PAGE)?,
             context,
             cq,
             srq,
-            // A new device gives out the old one's QP numbers.
+            // Random, because a new device reuses the old one's QP numbers.
             first_psn: fastrand::u32(..1 << 24),
             peer: Remote::default(),
-            is_under_way: false,
+            is_round_active: false,
             rounds: 0,
             received: 0,
             failure: None,
@@ -74,7 +74,7 @@ impl Stream {
 
     /// What the peer's [`Self::connect`] takes.
     pub fn address(&self) -> Result<String> {
-        let (lid, Remote { addr, rkey }) = (self.context.port(1)?.lid, self.inbox.at(0));
+        let (lid, Remote { addr, rkey }) = (self.context.port(1)?.lid, self.sink.at(0));
         Ok(format!(
             "{lid} {} {} {addr} {rkey}",
             self.qp.number(),
@@ -119,15 +119,15 @@ impl Stream {
                 Err(error) => return Err(error.into()),
             }
         }
-        if self.is_under_way || self.failure.is_some() {
+        if self.is_round_active || self.failure.is_some() {
             return Ok(());
         }
-        self.is_under_way = true;
-        self.outbox.write(0, &pattern::bytes(BYTES, self.rounds));
-        let write = self.request(Op::Write(self.peer), &self.outbox, BYTES);
+        self.is_round_active = true;
+        self.source.write(0, &pattern::bytes(BYTES, self.rounds));
+        let write = self.request(Op::Write(self.peer), &self.source, BYTES);
         let mut round = vec![write.unsignalled(); WRITES];
         round.push((self.request(Op::Read(self.peer), &self.echo, BYTES)).unsignalled());
-        round.push(self.request(Op::Send, &self.outbox, PAGE));
+        round.push(self.request(Op::Send, &self.source, PAGE));
         Ok(self.qp.post_send(&round)?)
     }
 
@@ -136,19 +136,21 @@ impl Stream {
             self.failure.get_or_insert(done.status);
         } else if done.opcode == Opcode::RECV {
             let message = self.messages.slice(done.id as usize * PAGE, PAGE);
-            holds(&message, &pattern::bytes(PAGE, self.received)).context("a wrong message")?;
+            ensure_contents(&message, &pattern::bytes(PAGE, self.received))
+                .context("a wrong message")?;
             self.received += 1;
             self.post_receive(done.id)?;
         } else {
-            holds(&self.echo, &pattern::bytes(BYTES, self.rounds)).context("a wrong echo")?;
+            ensure_contents(&self.echo, &pattern::bytes(BYTES, self.rounds))
+                .context("a wrong echo")?;
             self.rounds += 1;
-            self.is_under_way = false;
+            self.is_round_active = false;
         }
         Ok(())
     }
 
-    /// Takes the events that are waiting, and says whether one was the device's death.
-    pub fn has_died(&self) -> Result<bool> {
+    /// Consumes the pending events, and returns whether one was DEVICE_FATAL.
+    pub fn got_device_fatal(&self) -> Result<bool> {
         while let Some(event) = self.context.next_event(Duration::ZERO)? {
             if event.kind() == EventType::DEVICE_FATAL {
                 return Ok(true);
@@ -158,11 +160,11 @@ impl Stream {
     }
 
     /// Uses each ring and the doorbell page, and returns the clock that is in that page.
-    fn touch(&self) -> Result<u64> {
-        let request = self.request(Op::Write(self.inbox.at(0)), &self.outbox, BYTES);
+    fn use_rings(&self) -> Result<u64> {
+        let request = self.request(Op::Write(self.sink.at(0)), &self.source, BYTES);
         self.idle.post_send(&[request])?;
         self.idle
-            .post_recv(&[RecvWr::new(0, self.inbox.sge(0, BYTES))])?;
+            .post_recv(&[RecvWr::new(0, self.sink.sge(0, BYTES))])?;
         self.post_receive(0)?;
         self.cq.arm(false)?;
         let polled = self.cq.poll().map_err(|error| error.errno);
@@ -175,15 +177,15 @@ impl Stream {
 }
 
 /// A stream whose device has died.
-pub struct Remains {
+pub struct DeadStream {
     stream: Stream,
     memory: [Poisoned; 3],
 }
 
-impl Remains {
+impl DeadStream {
     pub fn of(stream: Stream) -> Result<Self> {
-        let memory = [&stream.inbox, &stream.echo, &stream.messages].map(|mr| Poisoned::new(mr));
-        stream.touch()?;
+        let memory = [&stream.sink, &stream.echo, &stream.messages].map(|mr| Poisoned::new(mr));
+        stream.use_rings()?;
         let refusal = stream.context.alloc_pd().err().map(|error| error.errno);
         ensure!(
             refusal == Some(errno::EIO),
@@ -192,10 +194,10 @@ impl Remains {
         Ok(Self { stream, memory })
     }
 
-    /// Once the driver has let go of the device, the doorbell page must be plain memory, or it
-    /// would belong to some context of the device that is there now.
-    pub fn bury(self) -> Result<()> {
-        let clock = self.stream.touch()?;
+    /// Once the driver is unbound, the doorbell page must be plain memory. Otherwise it would
+    /// belong to some context of the new device.
+    pub fn check_and_destroy(self) -> Result<()> {
+        let clock = self.stream.use_rings()?;
         ensure!(
             clock == 0,
             "the doorbell page is still the device's: it reads {clock:#x}"

@@ -1,10 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Control words that no sound ring has.
+//! Producer and consumer indices that are out of range.
 
 use crate::{
-    raw::{User, DEPTH},
-    Setting,
+    raw::{RawContext, DEPTH},
+    CaseConfig,
 };
 use anyhow::{ensure, Context, Result};
 use ferro_abi::{completion::Queue, ring::Word};
@@ -13,16 +13,16 @@ use ferro_verbs::{Element, EventType, QpType, State};
 use std::time::Duration;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Victim {
+enum Target {
     Sends,
     Receives,
     Shared,
     Completions,
 }
 
-pub fn wild(_: &Setting) -> Result<String> {
-    use Victim::*;
-    let user = User::new()?;
+pub fn out_of_range(_: &CaseConfig) -> Result<String> {
+    use Target::*;
+    let raw = RawContext::new()?;
     let cases = [
         (Sends, DEPTH + 1),
         (Sends, u32::MAX),
@@ -33,51 +33,54 @@ pub fn wild(_: &Setting) -> Result<String> {
         (Completions, 1),
         (Completions, 1 << 31),
     ];
-    for (victim, index) in cases {
-        fails_alone(&user, victim, index).with_context(|| format!("{victim:?} at {index}"))?;
+    for (target, index) in cases {
+        fails_alone(&raw, target, index).with_context(|| format!("{target:?} at {index}"))?;
     }
-    device_words_are_not_read(&user)?;
-    user.is_sound()?;
+    device_words_are_not_read(&raw)?;
+    raw.check_health()?;
     Ok(format!("{} queues failed", cases.len()))
 }
 
-fn fails_alone(user: &User, victim: Victim, index: u32) -> Result<()> {
-    let (a, b) = user.pair(QpType::RC, victim == Victim::Shared)?;
-    b.receives.post(&user.plain_receive());
-    let (end, ring, event) = match (victim, &b.srq) {
-        (Victim::Sends, _) => (&a, &a.sends, (EventType::QP_FATAL, a.qp.element())),
-        (Victim::Completions, _) => (&a, &a.completions, (EventType::CQ_ERR, a.cq.element())),
+fn fails_alone(raw: &RawContext, target: Target, index: u32) -> Result<()> {
+    let (a, b) = raw.pair(QpType::RC, target == Target::Shared)?;
+    b.receives.post(&raw.plain_receive());
+    let (end, ring, event) = match (target, &b.srq) {
+        (Target::Sends, _) => (&a, &a.sends, (EventType::QP_FATAL, a.qp.element())),
+        (Target::Completions, _) => (&a, &a.completions, (EventType::CQ_ERR, a.cq.element())),
         (_, Some(srq)) => (&b, &b.receives, (EventType::SRQ_ERR, srq.element())),
         (_, None) => (&b, &b.receives, (EventType::QP_FATAL, b.qp.element())),
     };
     ring.store(Word::SoftwareIndex, index);
-    match victim {
-        Victim::Sends => user.doorbell.ring(a.qp.number()),
-        _ => user.send(&a, &user.plain_send()),
+    match target {
+        Target::Sends => raw.doorbell.ring(a.qp.number()),
+        _ => raw.send(&a, &raw.plain_send()),
     }
-    await_event(user, event)?;
+    await_event(raw, event)?;
     let state = end.qp.state()?;
     ensure!(state == State::ERR, "the QP is in {state:?}");
     Ok(())
 }
 
-fn await_event(user: &User, wanted: (EventType, Element)) -> Result<()> {
+fn await_event(raw: &RawContext, wanted: (EventType, Element)) -> Result<()> {
     wait_for(&format!("{:?}", wanted.0), || {
-        let event = user.rig.context.next_event(Duration::from_millis(100))?;
+        let event = raw
+            .loopback
+            .context
+            .next_event(Duration::from_millis(100))?;
         let event = event.map(|event| (event.kind(), event.element()));
         Ok((event == Some(wanted)).then_some(()))
     })
 }
 
-/// The device keeps its own indices to itself.
-fn device_words_are_not_read(user: &User) -> Result<()> {
-    let (a, b) = user.pair(QpType::RC, false)?;
+/// The device must not trust the ring's copy of its own index.
+fn device_words_are_not_read(raw: &RawContext) -> Result<()> {
+    let (a, b) = raw.pair(QpType::RC, false)?;
     for ring in [&a.sends, &b.receives, &b.completions] {
         ring.store(Word::DeviceIndex, 0xdead_beef);
         ring.store(Word::DoorbellOff, u32::MAX);
     }
-    b.receives.post(&user.plain_receive());
-    user.send(&a, &user.plain_send());
+    b.receives.post(&raw.plain_receive());
+    raw.send(&a, &raw.plain_send());
     let completion = a.completion(Queue::Send)?;
     ensure!(completion.status == 0, "{completion:?}");
     let indices = [a.sends, b.receives, b.completions].map(|ring| ring.load(Word::DeviceIndex));

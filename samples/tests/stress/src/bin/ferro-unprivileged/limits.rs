@@ -2,31 +2,31 @@
 
 //! The limit on locked memory, and the device's own limits.
 
-use crate::Setting;
+use crate::CaseConfig;
 use anyhow::{bail, ensure, Context as _, Result};
 use ferro_stress::{
-    census::pinned_bytes,
-    loopback::{Loopback, ALL_RIGHTS, GROUP, GROUP_LID},
+    loopback::{Loopback, ALL_ACCESS, GROUP, GROUP_LID},
+    resources::pinned_bytes,
 };
 use ferro_verbs::{errno::ENOMEM, Context, Memory, MwType, QpInit, QpType, PAGE};
 use std::io;
 
 const LOCKED_BYTES: usize = 32 * PAGE;
 /// More than any of the device's limits.
-const ENDLESS: usize = 1 << 17;
+const MAX_ATTEMPTS: usize = 1 << 17;
 
 fn limit_locked_memory(bytes: usize) -> Result<()> {
     let limit = libc::rlimit {
         rlim_cur: bytes as u64,
         rlim_max: bytes as u64,
     };
-    // SAFETY: The call only reads `limit`.
+    // SAFETY: The only pointer is to the local `limit`, which the call reads.
     let code = unsafe { libc::setrlimit(libc::RLIMIT_MEMLOCK, &limit) };
     ensure!(code == 0, "setrlimit: {}", io::Error::last_os_error());
     Ok(())
 }
 
-fn is_refused<T>(what: &str, errno: i32, outcome: ferro_verbs::Result<T>) -> Result<()> {
+fn expect_errno<T>(what: &str, errno: i32, outcome: ferro_verbs::Result<T>) -> Result<()> {
     match outcome {
         Err(error) if error.errno == errno => Ok(()),
         Err(error) => bail!("{what}: {error}"),
@@ -34,83 +34,86 @@ fn is_refused<T>(what: &str, errno: i32, outcome: ferro_verbs::Result<T>) -> Res
     }
 }
 
-/// Makes things until it is refused. Freeing one must make room for exactly one.
+/// Creates objects until that fails. Freeing one must make room for exactly one.
 fn fill<T>(what: &str, mut make: impl FnMut() -> ferro_verbs::Result<T>) -> Result<Vec<T>> {
-    let mut held = Vec::from_iter((0..ENDLESS).map_while(|_| make().ok()));
-    is_refused(what, ENOMEM, make())?;
+    let mut held = Vec::from_iter((0..MAX_ATTEMPTS).map_while(|_| make().ok()));
+    expect_errno(what, ENOMEM, make())?;
     ensure!(held.pop().is_some(), "{what}: not even one");
     held.push(make().with_context(|| format!("{what}, after one was freed"))?);
-    is_refused(what, ENOMEM, make())?;
+    expect_errno(what, ENOMEM, make())?;
     Ok(held)
 }
 
-pub fn locked_memory(_: &Setting) -> Result<String> {
+pub fn locked_memory(_: &CaseConfig) -> Result<String> {
     limit_locked_memory(LOCKED_BYTES)?;
-    let rig = Loopback::open()?;
-    let (context, pd) = (&rig.context, &rig.pd);
+    let loopback = Loopback::open()?;
+    let (context, pd) = (&loopback.context, &loopback.pd);
     let (page, large) = (Memory::new(PAGE)?, Memory::new(LOCKED_BYTES)?);
-    let (qp, srq) = (rig.looped_qp(QpType::RC)?, pd.create_srq(4, 1)?);
-    let mut mr = pd.register(&page, ALL_RIGHTS)?;
+    let (qp, srq) = (
+        loopback.self_connected_qp(QpType::RC)?,
+        pd.create_srq(4, 1)?,
+    );
+    let mut mr = pd.register(&page, ALL_ACCESS)?;
     let pinned = pinned_bytes()?;
 
     let deep = 4096;
-    is_refused("a region", ENOMEM, pd.register(&large, ALL_RIGHTS))?;
-    is_refused(
+    expect_errno("a region", ENOMEM, pd.register(&large, ALL_ACCESS))?;
+    expect_errno(
         "new memory",
         ENOMEM,
         mr.reregister(None, Some(&large), None),
     )?;
-    is_refused("a CQ", ENOMEM, context.create_cq(deep))?;
-    is_refused("a CQ's growth", ENOMEM, rig.cq.resize(deep))?;
-    is_refused("an SRQ", ENOMEM, pd.create_srq(deep, 1))?;
-    is_refused("an SRQ's growth", ENOMEM, srq.resize(deep))?;
-    let init = QpInit::new(QpType::RC, &rig.cq, deep);
-    is_refused("a QP", ENOMEM, pd.create_qp(init))?;
+    expect_errno("a CQ", ENOMEM, context.create_cq(deep))?;
+    expect_errno("a CQ's growth", ENOMEM, loopback.cq.resize(deep))?;
+    expect_errno("an SRQ", ENOMEM, pd.create_srq(deep, 1))?;
+    expect_errno("an SRQ's growth", ENOMEM, srq.resize(deep))?;
+    let init = QpInit::new(QpType::RC, &loopback.cq, deep);
+    expect_errno("a QP", ENOMEM, pd.create_qp(init))?;
     ensure!(pinned_bytes()? == pinned, "a refusal left memory pinned");
 
     // The limit is the process's, not each context's.
     let second = Context::open(None)?;
     let cqs = fill("small CQs", || second.create_cq(1))?;
     ensure!(pinned_bytes()? == LOCKED_BYTES as u64, "the limit is off");
-    is_refused("one more page", ENOMEM, pd.register(&page, ALL_RIGHTS))?;
-    rig.echo(&qp, None)?;
+    expect_errno("one more page", ENOMEM, pd.register(&page, ALL_ACCESS))?;
+    loopback.echo(&qp, None)?;
     drop(cqs);
     ensure!(pinned_bytes()? == pinned, "the CQs left memory pinned");
 
     limit_locked_memory(0)?;
-    is_refused("any region", libc::EPERM, pd.register(&page, ALL_RIGHTS))?;
-    is_refused("any CQ", libc::EPERM, context.create_cq(1))?;
+    expect_errno("any region", libc::EPERM, pd.register(&page, ALL_ACCESS))?;
+    expect_errno("any CQ", libc::EPERM, context.create_cq(1))?;
     Ok(format!("held at {LOCKED_BYTES} bytes"))
 }
 
-pub fn exhaustion(setting: &Setting) -> Result<String> {
-    let rig = Loopback::open()?;
-    let (context, pd) = (&rig.context, &rig.pd);
-    let qp = rig.looped_qp(QpType::UD)?;
+pub fn exhaustion(config: &CaseConfig) -> Result<String> {
+    let loopback = Loopback::open()?;
+    let (context, pd) = (&loopback.context, &loopback.pd);
+    let qp = loopback.self_connected_qp(QpType::UD)?;
     let mut counts = Vec::new();
     macro_rules! exhaust {
         ($what:literal, $make:expr) => {
             let held = fill($what, || $make)?;
-            rig.echo(&qp, None).context($what)?;
+            loopback.echo(&qp, None).context($what)?;
             counts.push(format!("{} {}", held.len(), $what));
             drop(held);
         };
     }
     exhaust!("contexts", Context::open(None));
-    if setting.is_long {
+    if config.is_long {
         exhaust!("PDs", context.alloc_pd());
         exhaust!("XRCDs", context.private_xrcd());
         exhaust!("windows", pd.alloc_mw(MwType::TYPE_1));
         exhaust!("CQs", context.create_cq(1));
         exhaust!("SRQs", pd.create_srq(1, 1));
-        exhaust!("QPs", pd.create_qp(rig.init(QpType::UC)));
+        exhaust!("QPs", pd.create_qp(loopback.init(QpType::UC)));
     }
-    // The end of the process must detach these.
+    // Process exit must detach these.
     let lids = GROUP_LID..;
     let attached = lids
         .take_while(|&lid| qp.attach(GROUP, lid).is_ok())
         .count() as u16;
-    is_refused(
+    expect_errno(
         "attachments",
         ENOMEM,
         qp.attach(GROUP, GROUP_LID + attached),

@@ -5,42 +5,55 @@
 
 mod bystander;
 mod doorbell;
-mod entries;
-mod garbage;
+mod fuzz;
 mod indices;
 mod limits;
 mod races;
 mod raw;
+mod wqes;
 
-use anyhow::{bail, ensure, Context, Result};
-use bystander::{Bystander, Secrets};
-use ferro_stress::census::Census;
-use lexopt::prelude::*;
+use anyhow::{ensure, Context, Result};
+use bystander::{Bystander, BystanderIds};
+use clap::Parser;
+use ferro_stress::resources::ResourceCounter;
 use std::{env, fs, os::unix::process::CommandExt, process::Command, time::Instant};
 
-const USAGE: &str = "Usage: ferro-unprivileged [--long] [--seed N] [TEXT]
-
-Run as root. It runs the cases whose names contain the text, each as the user nobody.";
+/// Runs each kind of misuse as the user nobody, beside another user's checked traffic. Run as root.
+#[derive(Parser)]
+#[command(name = "ferro-unprivileged", args_override_self = true)]
+struct Args {
+    /// Run many more rounds, and exhaust every kind of object
+    #[arg(long)]
+    long: bool,
+    /// The seed of the random cases
+    #[arg(long, default_value_t = 1)]
+    seed: u64,
+    /// Run one case in this process, beside the bystander with these numbers
+    #[arg(long, hide = true, value_parser = BystanderIds::parse)]
+    beside: Option<BystanderIds>,
+    /// Run only the cases whose names contain this
+    text: Option<String>,
+}
 
 const NOBODY: u32 = 65534;
 
-/// What a case is told.
-struct Setting {
+/// What a case gets from the command line.
+struct CaseConfig {
     is_long: bool,
     seed: u64,
-    bystander: Secrets,
+    bystander: BystanderIds,
 }
 
-/// A case returns a few words on what it has done.
-type Case = fn(&Setting) -> Result<String>;
+/// A case returns a short summary of what it did.
+type Case = fn(&CaseConfig) -> Result<String>;
 
 const CASES: [(&str, Case); 11] = [
-    ("malformed-entries", entries::malformed),
-    ("foreign-keys", entries::foreign_keys),
-    ("changed-entries", entries::changed),
-    ("management", entries::management),
-    ("wild-indices", indices::wild),
-    ("garbage", garbage::rounds),
+    ("malformed-entries", wqes::malformed),
+    ("foreign-keys", wqes::foreign_keys),
+    ("changed-entries", wqes::changed),
+    ("management", wqes::management),
+    ("wild-indices", indices::out_of_range),
+    ("garbage", fuzz::rounds),
     ("doorbell-flood", doorbell::flood),
     ("after-destroy", doorbell::after_destroy),
     (
@@ -52,42 +65,34 @@ const CASES: [(&str, Case); 11] = [
 ];
 
 fn main() -> Result<()> {
-    let (mut is_long, mut seed, mut text, mut secrets) = (false, 1, String::new(), None);
-    let mut parser = lexopt::Parser::from_env();
-    while let Some(argument) = parser.next()? {
-        match argument {
-            Long("long") => is_long = true,
-            Long("seed") => seed = parser.value()?.parse()?,
-            Long("beside") => secrets = Some(Secrets::parse(&parser.value()?.string()?)?),
-            Value(value) => text = value.string()?,
-            _ => bail!(USAGE),
-        }
-    }
-    let mut cases = CASES.iter().filter(|(name, _)| name.contains(&text));
-    let Some(bystander) = secrets else {
-        return supervise(cases.map(|&(name, _)| name));
+    let args = Args::parse();
+    let text = args.text.as_deref().unwrap_or_default();
+    let mut cases = CASES.iter().filter(|(name, _)| name.contains(text));
+    let Some(bystander) = args.beside else {
+        return supervise(&args, cases.map(|&(name, _)| name));
     };
     let status = fs::read_to_string("/proc/self/status")?;
     ensure!(status.contains("CapEff:\t0000000000000000"), "privileged");
     let (name, case) = cases.next().context("no such case")?;
-    let setting = Setting {
-        is_long,
-        seed,
+    let config = CaseConfig {
+        is_long: args.long,
+        seed: args.seed,
         bystander,
     };
-    print!("{name}: {}", case(&setting)?);
+    print!("{name}: {}", case(&config)?);
     Ok(())
 }
 
-fn supervise<'a>(names: impl Iterator<Item = &'a str>) -> Result<()> {
-    let census = Census::new()?;
+fn supervise<'a>(args: &Args, names: impl Iterator<Item = &'a str>) -> Result<()> {
+    let resources = ResourceCounter::new()?;
     let bystander = Bystander::new()?;
     for name in names {
-        let (before, start) = (census.take()?, Instant::now());
-        // A new program inherits none of the bystander's files and mappings.
+        let (before, start) = (resources.snapshot()?, Instant::now());
+        // An exec drops the bystander's descriptors and mappings.
         let mut child = Command::new(env::current_exe()?)
-            .args(env::args_os().skip(1))
-            .args(["--beside", &bystander.secrets().to_text(), name])
+            .args(args.long.then_some("--long"))
+            .args(["--seed", &args.seed.to_string()])
+            .args(["--beside", &bystander.ids().to_text(), name])
             .uid(NOBODY)
             .gid(NOBODY)
             .spawn()?;
@@ -96,8 +101,8 @@ fn supervise<'a>(names: impl Iterator<Item = &'a str>) -> Result<()> {
         child.wait()?;
         let (status, rounds) = outcome.with_context(|| format!("the bystander of {name}"))?;
         ensure!(status.success(), "{name}: {status}");
-        census
-            .take()?
+        resources
+            .snapshot()?
             .must_equal(&before)
             .context(name.to_owned())?;
         let seconds = start.elapsed().as_secs_f32();

@@ -1,10 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Verbs of two threads that meet in the device.
+//! Races between the verbs of two threads.
 
 use crate::{
-    raw::{header, send_entry, User},
-    Setting,
+    raw::{header, send_wqe, RawContext},
+    CaseConfig,
 };
 use anyhow::Result;
 use ferro_abi::{
@@ -12,16 +12,16 @@ use ferro_abi::{
     memory::Access as Rights,
     work::{Bind, SendOpcode},
 };
-use ferro_stress::loopback::{Loopback, ALL_RIGHTS};
+use ferro_stress::loopback::{Loopback, ALL_ACCESS};
 use ferro_verbs::{Memory, MwType, Pd, QpType, Remote, PAGE};
 use std::{sync::mpsc, thread, time::Duration};
 
-/// Each round registers a region, hands out its key, and deregisters it after the delay that it is
-/// sent. One that a window holds goes at the next message. Returns how many did.
+/// Each round registers an MR, sends its key, and deregisters it after the delay that it receives.
+/// An MR that an MW holds is dropped at the next message. Returns how many were held.
 fn deregister(pd: &Pd, keys: &mpsc::Sender<Remote>, go: &mpsc::Receiver<Duration>) -> Result<u32> {
     let mut refusals = 0;
     loop {
-        let region = pd.register(&Memory::new(PAGE)?, ALL_RIGHTS)?;
+        let region = pd.register(&Memory::new(PAGE)?, ALL_ACCESS)?;
         let Some(delay) = keys.send(region.at(0)).ok().and_then(|()| go.recv().ok()) else {
             return Ok(refusals);
         };
@@ -33,19 +33,19 @@ fn deregister(pd: &Pd, keys: &mpsc::Sender<Remote>, go: &mpsc::Receiver<Duration
 }
 
 /// The PD's only window is made and bound while the region's deregistration is in the kernel.
-pub fn bind_during_deregistration(setting: &Setting) -> Result<String> {
+pub fn bind_during_deregistration(config: &CaseConfig) -> Result<String> {
     let context = ferro_verbs::Context::open(None)?;
     let pd = context.lease_pd()?;
-    let user = User::on(Loopback::on(pd.share().local(), context)?)?;
-    let rounds = if setting.is_long { 1000 } else { 4 };
+    let raw = RawContext::on(Loopback::on(pd.share().local(), context)?)?;
+    let rounds = if config.is_long { 1000 } else { 4 };
     let refusals = thread::scope(|scope| {
         let ((give_key, keys), (go, told), shared) = (mpsc::channel(), mpsc::channel(), pd.share());
         let other = scope.spawn(move || deregister(&shared.local(), &give_key, &told));
         for round in 0..rounds {
-            let (end, _peer) = user.pair(QpType::RC, false)?;
+            let (end, _peer) = raw.pair(QpType::RC, false)?;
             let target = keys.recv()?;
             go.send(Duration::from_millis(round % 4 * 5))?;
-            let window = user.rig.pd.alloc_mw(MwType::TYPE_2)?;
+            let window = raw.loopback.pd.alloc_mw(MwType::TYPE_2)?;
             let bind = Bind {
                 address: target.addr,
                 bytes: PAGE as u64,
@@ -54,7 +54,7 @@ pub fn bind_during_deregistration(setting: &Setting) -> Result<String> {
                 access: Rights::REMOTE_READ,
                 ..Default::default()
             };
-            user.send(&end, &send_entry(header(SendOpcode::BindWindow, bind), &[]));
+            raw.send(&end, &send_wqe(header(SendOpcode::BindWindow, bind), &[]));
             end.completion(Queue::Send)?;
             drop(window);
             go.send(Duration::ZERO)?;
@@ -62,7 +62,7 @@ pub fn bind_during_deregistration(setting: &Setting) -> Result<String> {
         drop((keys, go));
         other.join().expect("the thread does not panic")
     })?;
-    user.is_sound()?;
+    raw.check_health()?;
     Ok(format!(
         "the window came first in {refusals} of {rounds} rounds"
     ))

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Queues whose rings and doorbell the program writes itself, past the provider.
+//! Queues whose rings and doorbell the program writes itself, bypassing the provider.
 
 use anyhow::{Context as _, Result};
 use ferro_abi::{
@@ -10,7 +10,7 @@ use ferro_abi::{
     user::DOORBELL_MMAP_OFFSET,
     work::{ReceiveHeader, SendFlags, SendHeader, SendOpcode, Sge},
 };
-use ferro_stress::loopback::{wait_for, Loopback, ALL_RIGHTS};
+use ferro_stress::loopback::{wait_for, Loopback, ALL_ACCESS};
 use ferro_verbs::{
     Allocator, Context, Cq, CqInit, Memory, Mr, Pd, Qp, QpInit, QpType, Srq, State, PAGE,
 };
@@ -49,7 +49,7 @@ impl Doorbell {
     /// Tries to stretch the mapping over the next context's page.
     pub fn grow(&mut self) -> io::Result<()> {
         let bytes = self.bytes + PAGE;
-        // SAFETY: The mapping is ours, and nothing else points into it.
+        // SAFETY: `self` owns the mapping and lends no pointer into it, so it may move.
         match unsafe { libc::mremap(self.start, self.bytes, bytes, libc::MREMAP_MAYMOVE) } {
             libc::MAP_FAILED => return Err(io::Error::last_os_error()),
             start => (self.start, self.bytes) = (start, bytes),
@@ -71,7 +71,8 @@ impl Doorbell {
 
 impl Drop for Doorbell {
     fn drop(&mut self) {
-        // SAFETY: The mapping is ours.
+        // SAFETY: `start` and `bytes` describe the mapping that `self` owns, kept current by
+        // `grow`.
         unsafe { libc::munmap(self.start, self.bytes) };
     }
 }
@@ -144,11 +145,11 @@ pub fn header(opcode: SendOpcode, operands: impl IntoBytes + zerocopy::Immutable
     header
 }
 
-pub fn send_entry(header: SendHeader, sges: &[Sge]) -> Vec<u8> {
+pub fn send_wqe(header: SendHeader, sges: &[Sge]) -> Vec<u8> {
     [header.as_bytes(), sges.as_bytes()].concat()
 }
 
-pub fn receive_entry(count: u16, sge: Sge) -> Vec<u8> {
+pub fn recv_wqe(count: u16, sge: Sge) -> Vec<u8> {
     let header = ReceiveHeader {
         sges: count,
         ..Default::default()
@@ -157,7 +158,7 @@ pub fn receive_entry(count: u16, sge: Sge) -> Vec<u8> {
 }
 
 /// A QP with a CQ of its own.
-pub struct End {
+pub struct RawQp {
     pub qp: Qp,
     pub cq: Cq,
     pub sends: RawRing,
@@ -167,7 +168,7 @@ pub struct End {
     pub srq: Option<Srq>,
 }
 
-impl End {
+impl RawQp {
     /// Waits for the first completion of a queue.
     pub fn completion(&self, queue: Queue) -> Result<Completion> {
         wait_for("a completion", || {
@@ -177,32 +178,32 @@ impl End {
     }
 }
 
-/// A context whose rings are in reach.
-pub struct User {
-    pub rig: Loopback,
+/// A context whose rings the program can write, through a parent domain's allocator.
+pub struct RawContext {
+    pub loopback: Loopback,
     pub doorbell: Doorbell,
     /// The region lies between two pages that no key covers.
     pub own: Mr,
-    surroundings: Memory,
+    guarded: Memory,
     allocator: Allocator,
     parent: Pd,
 }
 
-impl User {
+impl RawContext {
     pub fn new() -> Result<Self> {
         Self::on(Loopback::open()?)
     }
 
-    pub fn on(rig: Loopback) -> Result<Self> {
+    pub fn on(loopback: Loopback) -> Result<Self> {
         let allocator = Allocator::default();
-        let surroundings = Memory::new(OWN_BYTES + 2 * PAGE)?;
+        let guarded = Memory::new(OWN_BYTES + 2 * PAGE)?;
         Ok(Self {
-            doorbell: Doorbell::of(&rig.context)?,
-            own: (rig.pd).register(&surroundings.slice(PAGE, OWN_BYTES), ALL_RIGHTS)?,
-            parent: rig.pd.parent(false, Some(&allocator))?,
-            surroundings,
+            doorbell: Doorbell::of(&loopback.context)?,
+            own: (loopback.pd).register(&guarded.slice(PAGE, OWN_BYTES), ALL_ACCESS)?,
+            parent: loopback.pd.parent(false, Some(&allocator))?,
+            guarded,
             allocator,
-            rig,
+            loopback,
         })
     }
 
@@ -212,11 +213,11 @@ impl User {
     }
 
     pub fn plain_send(&self) -> Vec<u8> {
-        send_entry(header(SendOpcode::Send, ()), &[self.sge(0, 64)])
+        send_wqe(header(SendOpcode::Send, ()), &[self.sge(0, 64)])
     }
 
     pub fn plain_receive(&self) -> Vec<u8> {
-        receive_entry(1, self.sge(PAGE, PAGE as u32))
+        recv_wqe(1, self.sge(PAGE, PAGE as u32))
     }
 
     fn newest_buffer(&self) -> Result<Memory> {
@@ -224,8 +225,8 @@ impl User {
     }
 
     /// A QP in RESET.
-    pub fn end(&self, kind: QpType, with_srq: bool) -> Result<End> {
-        let cq = self.rig.context.create_cq_with(CqInit {
+    pub fn end(&self, kind: QpType, with_srq: bool) -> Result<RawQp> {
+        let cq = self.loopback.context.create_cq_with(CqInit {
             entries: 2 * DEPTH,
             extended: true,
             parent: Some(&self.parent),
@@ -245,7 +246,7 @@ impl User {
             true => RawRing::new(&shared, 0, Ring::for_receives(DEPTH, 1)),
             false => RawRing::new(&own, sends.memory.size(), Ring::for_receives(DEPTH, 1)),
         }?;
-        Ok(End {
+        Ok(RawQp {
             qp,
             cq,
             sends,
@@ -256,25 +257,26 @@ impl User {
     }
 
     /// A sender and a receiver in RTS.
-    pub fn pair(&self, kind: QpType, with_srq: bool) -> Result<(End, End)> {
+    pub fn pair(&self, kind: QpType, with_srq: bool) -> Result<(RawQp, RawQp)> {
         let (a, b) = (self.end(kind, false)?, self.end(kind, with_srq)?);
-        a.qp.bring_up(self.rig.towards(&b.qp), State::RTS)?;
-        b.qp.bring_up(self.rig.towards(&a.qp), State::RTS)?;
+        a.qp.bring_up(self.loopback.towards(&b.qp), State::RTS)?;
+        b.qp.bring_up(self.loopback.towards(&a.qp), State::RTS)?;
         Ok((a, b))
     }
 
-    pub fn send(&self, end: &End, entry: &[u8]) {
+    pub fn send(&self, end: &RawQp, entry: &[u8]) {
         end.sends.post(entry);
         self.doorbell.ring(end.qp.number());
     }
 
-    /// Fails if a write has strayed, a read has reached the bystander, or a new QP does not work.
-    pub fn is_sound(&self) -> Result<()> {
+    /// Fails if a write left the MR, a read reached the bystander, or a new QP does not work.
+    pub fn check_health(&self) -> Result<()> {
         for offset in [0, PAGE + OWN_BYTES] {
-            let page = self.surroundings.read(offset, PAGE);
+            let page = self.guarded.read(offset, PAGE);
             anyhow::ensure!(page == [0; PAGE], "a write went outside the region");
         }
-        crate::bystander::has_no_canary(&self.own)?;
-        self.rig.echo(&self.rig.looped_qp(QpType::RC)?, None)
+        crate::bystander::ensure_no_canary(&self.own)?;
+        self.loopback
+            .echo(&self.loopback.self_connected_qp(QpType::RC)?, None)
     }
 }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Counts of all that a verb could leave behind, in the device, the kernel and this process.
+//! Counts of every resource that a verb could leak, in the device, the kernel and this process.
 
 use anyhow::{ensure, Context, Result};
 use ferro_control::{GuestPort, Request};
@@ -28,9 +28,9 @@ impl Counts {
         self.0.get(name).copied().unwrap_or(0)
     }
 
-    /// Leaves out the counts whose names start so.
-    pub fn without(mut self, start: &str) -> Self {
-        self.0.retain(|name, _| !name.starts_with(start));
+    /// Leaves out the counts whose names have this prefix.
+    pub fn without(mut self, prefix: &str) -> Self {
+        self.0.retain(|name, _| !name.starts_with(prefix));
         self
     }
 
@@ -45,28 +45,28 @@ impl Counts {
     }
 }
 
-/// Takes counts. It needs root, and keeps other processes from the emulator while it lasts.
-pub struct Census {
+/// Reads the counts. It needs root, and holds the guest's only control port to the emulator.
+pub struct ResourceCounter {
     pub emulator: GuestPort,
     pub node: usize,
     netlink: File,
 }
 
-impl Census {
+impl ResourceCounter {
     pub fn new() -> Result<Self> {
         let kind = libc::SOCK_RAW | libc::SOCK_CLOEXEC;
-        // SAFETY: The call touches no memory.
+        // SAFETY: `socket` takes no pointer.
         let socket = unsafe { libc::socket(libc::AF_NETLINK, kind, libc::NETLINK_RDMA) };
         ensure!(socket >= 0, "netlink: {}", io::Error::last_os_error());
         Ok(Self {
-            // SAFETY: The descriptor is new.
+            // SAFETY: `socket` has just returned this descriptor, so nothing else owns it.
             netlink: unsafe { File::from_raw_fd(socket) },
             emulator: GuestPort::open()?,
             node: env::var("FERRO_NODE").context("FERRO_NODE")?.parse()?,
         })
     }
 
-    pub fn take(&self) -> Result<Counts> {
+    pub fn snapshot(&self) -> Result<Counts> {
         let mut counts = Counts::default();
         self.count_in_device(&mut counts)?;
         self.count_in_kernel(&mut counts)?;
@@ -85,7 +85,7 @@ impl Census {
         Ok(())
     }
 
-    /// What `rdma resource` shows, which would take too long to start for each count.
+    /// The counts of `rdma resource`, read over netlink because that program starts too slowly.
     fn count_in_kernel(&self, counts: &mut Counts) -> Result<()> {
         let flags = (libc::NLM_F_REQUEST | libc::NLM_F_DUMP) as u16;
         let request = [

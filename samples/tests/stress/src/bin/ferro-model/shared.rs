@@ -14,57 +14,58 @@ use std::sync::{
 /// No step leaves more completions than this.
 pub const STEP_COMPLETIONS: u32 = 32;
 
-/// A message that has landed in a thread's receive buffer, by the word of the thread that sent it.
-pub struct Claim {
+/// A sender's record that its message went to slot `slot` of thread `owner`, for that thread to
+/// check.
+pub struct Delivery {
     pub owner: usize,
     pub slot: usize,
     pub bytes: Vec<u8>,
 }
 
-pub struct Common {
+pub struct SharedState {
     pub threads: u32,
     pub context: Shared<Context>,
     pub pd: Shared<Pd>,
     pub cq: Shared<Cq>,
     pub srq: Shared<Srq>,
-    /// A region that nobody may write, and its bytes.
+    /// A read-only MR, and its contents.
     pub constant: (Remote, Vec<u8>),
-    /// A word that every thread adds one to, and the values that they found there.
+    /// A word that every thread increments with fetch-and-add. `counts` has the values fetched.
     pub counter: Remote,
     pub counts: Mutex<Vec<u64>>,
-    /// Taken from the CQ by any thread, for the one that has the QP.
+    /// CQEs that one thread has polled from the shared CQ, for the thread that owns their QP.
     pub completions: Mutex<Vec<Completion>>,
-    pub claims: Mutex<Vec<Claim>>,
+    pub deliveries: Mutex<Vec<Delivery>>,
     /// Receives that are left in the SRQ at the end. Each thread posts one more than it uses.
     pub unused: AtomicU32,
     pub finish: Barrier,
 }
 
-/// The main thread's hold on the shared objects. Each field drops before those that it needs.
-pub struct Hosted {
-    pub common: Common,
+/// Owns the shared objects on the main thread. Each field drops before those that it needs.
+pub struct SharedOwner {
+    pub shared: SharedState,
     constant: Mr,
     counter: Mr,
     _leases: (Lease<Srq>, Lease<Cq>, Lease<Pd>, Lease<Context>),
 }
 
-impl Hosted {
+impl SharedOwner {
     pub fn new(context: &Context, threads: usize) -> Result<Self> {
-        let (lent, pd) = (context.lease(), context.lease_pd()?);
+        let (context_lease, pd) = (context.lease(), context.lease_pd()?);
         let cq = context.lease_cq(STEP_COMPLETIONS * threads as u32)?;
         let srq = pd.share().lease_srq(STEP_COMPLETIONS * threads as u32, 1)?;
         let bytes = pattern::bytes(2 * PAGE, 0);
-        let (here, memory) = (pd.share().local(), Memory::new(bytes.len())?);
+        let (local_pd, memory) = (pd.share().local(), Memory::new(bytes.len())?);
         memory.write(0, &bytes);
-        let constant = here.register(&memory, Access::REMOTE_READ)?;
-        let counter = here.register(
+        let constant = local_pd.register(&memory, Access::REMOTE_READ)?;
+        let counter = local_pd.register(
             &Memory::new(8)?,
             Access::LOCAL_WRITE | Access::REMOTE_ATOMIC,
         )?;
         Ok(Self {
-            common: Common {
+            shared: SharedState {
                 threads: threads as u32,
-                context: lent.share(),
+                context: context_lease.share(),
                 pd: pd.share(),
                 cq: cq.share(),
                 srq: srq.share(),
@@ -72,19 +73,19 @@ impl Hosted {
                 counter: counter.at(0),
                 counts: Mutex::default(),
                 completions: Mutex::default(),
-                claims: Mutex::default(),
+                deliveries: Mutex::default(),
                 unused: AtomicU32::new(0),
                 finish: Barrier::new(threads),
             },
             constant,
             counter,
-            _leases: (srq, cq, pd, lent),
+            _leases: (srq, cq, pd, context_lease),
         })
     }
 
-    /// Once the threads have ended.
+    /// Checks the shared objects, once the threads have ended.
     pub fn check(&self) -> Result<()> {
-        let mut counts = self.common.counts.lock().unwrap();
+        let mut counts = self.shared.counts.lock().unwrap();
         counts.sort_unstable();
         let total = self.counter.read_u64(0);
         ensure!(
@@ -92,14 +93,14 @@ impl Hosted {
             "the counter is {total}, and the threads found {counts:?}"
         );
         ensure!(
-            self.constant.to_vec() == self.common.constant.1,
+            self.constant.to_vec() == self.shared.constant.1,
             "the constant region has changed"
         );
-        let unused = self.common.unused.load(Ordering::Relaxed);
-        ensure!(unused == self.common.threads, "{unused} receives are left");
-        let mut strays = self.common.completions.lock().unwrap();
-        strays.extend(self.common.cq.local().poll()?);
-        ensure!(strays.is_empty(), "nobody expected {strays:?}");
+        let unused = self.shared.unused.load(Ordering::Relaxed);
+        ensure!(unused == self.shared.threads, "{unused} receives are left");
+        let mut unexpected = self.shared.completions.lock().unwrap();
+        unexpected.extend(self.shared.cq.local().poll()?);
+        ensure!(unexpected.is_empty(), "nobody expected {unexpected:?}");
         Ok(())
     }
 }

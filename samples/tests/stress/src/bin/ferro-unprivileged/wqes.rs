@@ -1,11 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Work requests that no provider would write, each with the completion that it must get.
+//! WQEs that no provider would write, each with the CQE that it must get.
 
 use crate::{
     bystander::PRIVILEGED_QKEY,
-    raw::{header, receive_entry, send_entry, sge, End, User},
-    Setting,
+    raw::{header, recv_wqe, send_wqe, sge, RawContext, RawQp},
+    CaseConfig,
 };
 use anyhow::{ensure, Context, Result};
 use ferro_abi::{
@@ -15,19 +15,19 @@ use ferro_abi::{
     qp::Path,
     work::{Bind, Datagram, FastRegister, Remote, SendFlags, SendHeader, SendOpcode as Op, Sge},
 };
-use ferro_stress::loopback::{wait_for, ALL_RIGHTS, QKEY};
+use ferro_stress::loopback::{wait_for, ALL_ACCESS, QKEY};
 use ferro_verbs::{Mask, Memory, MwType, QpAttr, QpType, State, PAGE};
 use std::fs;
 
-/// The first key of a device is the one for all of memory, which ib_core makes for its datagrams.
+/// A device's first key is the kernel's DMA key for all of memory, which ib_core makes for MADs.
 pub const KERNEL_KEY: u32 = 0x100;
-/// Some of the guest's RAM.
+/// An address in the guest's RAM.
 pub const BUS_ADDRESS: u64 = 16 << 20;
 const GSI_QKEY: u32 = 0x8001_0000;
 
-type Verdict = (Status, Cause);
+type ExpectedCqe = (Status, Cause);
 
-fn expect(end: &End, queue: Queue, (status, cause): Verdict) -> Result<()> {
+fn expect(end: &RawQp, queue: Queue, (status, cause): ExpectedCqe) -> Result<()> {
     let found = end.completion(queue)?;
     let found = (
         Status::from_raw(found.status),
@@ -40,23 +40,28 @@ fn expect(end: &End, queue: Queue, (status, cause): Verdict) -> Result<()> {
     Ok(())
 }
 
-/// Posts the entry on a new connection, whose other end has a receive request.
-fn refused(user: &User, kind: QpType, entry: &[u8], verdict: Verdict) -> Result<()> {
-    let (a, b) = user.pair(kind, false)?;
-    b.receives.post(&user.plain_receive());
-    user.send(&a, entry);
-    expect(&a, Queue::Send, verdict).with_context(|| format!("{kind:?} entry {entry:02x?}"))
+/// Posts the WQE on a new connection, whose other end has a receive posted.
+fn expect_send_error(
+    raw: &RawContext,
+    kind: QpType,
+    entry: &[u8],
+    expected: ExpectedCqe,
+) -> Result<()> {
+    let (a, b) = raw.pair(kind, false)?;
+    b.receives.post(&raw.plain_receive());
+    raw.send(&a, entry);
+    expect(&a, Queue::Send, expected).with_context(|| format!("{kind:?} entry {entry:02x?}"))
 }
 
-fn refused_receive(user: &User, entry: &[u8], verdict: Verdict) -> Result<()> {
-    let (a, b) = user.pair(QpType::RC, false)?;
+fn expect_recv_error(raw: &RawContext, entry: &[u8], expected: ExpectedCqe) -> Result<()> {
+    let (a, b) = raw.pair(QpType::RC, false)?;
     b.receives.post(entry);
-    user.send(&a, &user.plain_send());
-    expect(&b, Queue::Receive, verdict).with_context(|| format!("receive {entry:02x?}"))
+    raw.send(&a, &raw.plain_send());
+    expect(&b, Queue::Receive, expected).with_context(|| format!("receive {entry:02x?}"))
 }
 
-pub fn malformed(_: &Setting) -> Result<String> {
-    let user = User::new()?;
+pub fn malformed(_: &CaseConfig) -> Result<String> {
+    let raw = RawContext::new()?;
     let changed = |change: fn(&mut SendHeader)| {
         let mut header = header(Op::Send, ());
         change(&mut header);
@@ -70,7 +75,7 @@ pub fn malformed(_: &Setting) -> Result<String> {
     let registration = FastRegister {
         bytes: PAGE as u64,
         page_list: BUS_ADDRESS,
-        key: user.own.lkey(),
+        key: raw.own.lkey(),
         pages: 1,
         page_shift: 12,
         ..Default::default()
@@ -93,53 +98,53 @@ pub fn malformed(_: &Setting) -> Result<String> {
         (rc, inline(Op::Send, u16::MAX), Cause::BadCount),
     ];
     for (kind, header, cause) in headers {
-        let entry = send_entry(header, &[user.sge(0, 64)]);
-        refused(&user, kind, &entry, (Status::LocalQpOperation, cause))?;
+        let entry = send_wqe(header, &[raw.sge(0, 64)]);
+        expect_send_error(&raw, kind, &entry, (Status::LocalQpOperation, cause))?;
     }
     let too_long = (Status::LocalLength, Cause::BadLength);
     let outside = (Status::LocalProtection, Cause::OutOfBounds);
-    let key = user.own.lkey();
+    let key = raw.own.lkey();
     let lists = [
         // In 32 bits these lengths add up to 1.
-        ([user.sge(0, u32::MAX), user.sge(0, 2)], too_long),
-        ([user.sge(0, 8), sge(u64::MAX - 3, 8, key)], outside),
-        ([user.sge(0, 8), user.sge(user.own.size() - 1, 2)], outside),
+        ([raw.sge(0, u32::MAX), raw.sge(0, 2)], too_long),
+        ([raw.sge(0, 8), sge(u64::MAX - 3, 8, key)], outside),
+        ([raw.sge(0, 8), raw.sge(raw.own.size() - 1, 2)], outside),
     ];
-    for (sges, verdict) in lists {
-        refused(
-            &user,
+    for (sges, expected) in lists {
+        expect_send_error(
+            &raw,
             rc,
-            &send_entry(changed(|h| h.count = 2), &sges),
-            verdict,
+            &send_wqe(changed(|h| h.count = 2), &sges),
+            expected,
         )?;
     }
     let counts = [2, u16::MAX];
     for count in counts {
-        let entry = receive_entry(count, user.sge(0, 64));
-        refused_receive(&user, &entry, (Status::LocalQpOperation, Cause::BadCount))?;
+        let entry = recv_wqe(count, raw.sge(0, 64));
+        expect_recv_error(&raw, &entry, (Status::LocalQpOperation, Cause::BadCount))?;
     }
-    user.is_sound()?;
+    raw.check_health()?;
     let total = headers.len() + lists.len() + counts.len();
     Ok(format!("{total} refused"))
 }
 
 /// `WrongPd` shows that a key is a live one, and not merely unknown.
-pub fn foreign_keys(setting: &Setting) -> Result<String> {
-    let user = User::new()?;
-    let other_pd = user.rig.context.alloc_pd()?;
-    let other = other_pd.register(&Memory::new(PAGE)?, ALL_RIGHTS)?;
-    let window = user.rig.pd.alloc_mw(MwType::TYPE_2)?;
+pub fn foreign_keys(config: &CaseConfig) -> Result<String> {
+    let raw = RawContext::new()?;
+    let other_pd = raw.loopback.context.alloc_pd()?;
+    let other = other_pd.register(&Memory::new(PAGE)?, ALL_ACCESS)?;
+    let window = raw.loopback.pd.alloc_mw(MwType::TYPE_2)?;
     let local = (Status::LocalProtection, Cause::WrongPd);
     let remote = (Status::RemoteAccess, Cause::Refused);
     let bind = (Status::WindowBind, Cause::WrongPd);
-    user.own.write(0, &[0x55; 64]);
+    raw.own.write(0, &[0x55; 64]);
     let mut total = 0;
     for (address, key) in [
         (BUS_ADDRESS, KERNEL_KEY),
-        (setting.bystander.address, setting.bystander.key),
+        (config.bystander.address, config.bystander.key),
         (other.address(), other.lkey()),
     ] {
-        let (theirs, ours) = (sge(address, 64, key), user.sge(0, 8));
+        let (theirs, ours) = (sge(address, 64, key), raw.sge(0, 8));
         let at = |sge: Sge| Remote {
             address: sge.address,
             key: sge.key,
@@ -174,48 +179,48 @@ pub fn foreign_keys(setting: &Setting) -> Result<String> {
                 bind,
             ),
         ];
-        for (header, sge, verdict) in requests {
-            refused(&user, QpType::RC, &send_entry(header, &[sge]), verdict)?;
+        for (header, sge, expected) in requests {
+            expect_send_error(&raw, QpType::RC, &send_wqe(header, &[sge]), expected)?;
         }
-        refused_receive(&user, &receive_entry(1, theirs), local)?;
+        expect_recv_error(&raw, &recv_wqe(1, theirs), local)?;
         total += requests.len() + 1;
     }
     ensure!(other.to_vec() == [0; PAGE], "another PD's region changed");
-    user.is_sound()?;
+    raw.check_health()?;
     Ok(format!("{total} refused"))
 }
 
-/// A send that waits for a receive request has been checked, and is read again for each retry.
-pub fn changed(setting: &Setting) -> Result<String> {
-    let user = User::new()?;
-    let theirs = sge(setting.bystander.address, 64, setting.bystander.key);
+/// Changes a WQE during RNR retry, when it has been validated once and is read again.
+pub fn changed(config: &CaseConfig) -> Result<String> {
+    let raw = RawContext::new()?;
+    let theirs = sge(config.bystander.address, 64, config.bystander.key);
     let changes = [
         (theirs, Cause::WrongPd),
         (sge(BUS_ADDRESS, 64, KERNEL_KEY), Cause::WrongPd),
-        (user.sge(user.own.size(), u32::MAX), Cause::OutOfBounds),
-        (user.sge(0, 1), Cause::BadLength),
+        (raw.sge(raw.own.size(), u32::MAX), Cause::OutOfBounds),
+        (raw.sge(0, 1), Cause::BadLength),
     ];
     for (sge, cause) in changes {
-        let (a, b) = user.pair(QpType::RC, false)?;
-        user.send(&a, &user.plain_send());
-        // A command waits for the doorbells before it.
+        let (a, b) = raw.pair(QpType::RC, false)?;
+        raw.send(&a, &raw.plain_send());
+        // The device handles earlier doorbells before it answers a command.
         a.qp.query()?;
         // The device has its own copy of the header, so this count must make no difference.
         let mut header = header(Op::Send, ());
         header.count = u16::MAX;
-        a.sends.overwrite(0, &send_entry(header, &[sge]));
-        b.receives.post(&user.plain_receive());
+        a.sends.overwrite(0, &send_wqe(header, &[sge]));
+        b.receives.post(&raw.plain_receive());
         expect(&a, Queue::Send, (Status::LocalProtection, cause))
             .with_context(|| format!("changed to {sge:?}"))?;
     }
-    user.is_sound()?;
+    raw.check_health()?;
     Ok(format!("{} refused", changes.len()))
 }
 
-pub fn datagram_to(user: &User, qpn: u32, qkey: u32) -> Datagram {
+pub fn datagram_to(raw: &RawContext, qpn: u32, qkey: u32) -> Datagram {
     let path = Path {
-        destination_lid: user.rig.address.lid,
-        port: user.rig.address.port,
+        destination_lid: raw.loopback.address.lid,
+        port: raw.loopback.address.port,
         ..Default::default()
     };
     Datagram {
@@ -226,11 +231,11 @@ pub fn datagram_to(user: &User, qpn: u32, qkey: u32) -> Datagram {
     }
 }
 
-/// Privileged Q_Keys, and the two QPs of management.
-pub fn management(setting: &Setting) -> Result<String> {
-    let user = User::new()?;
-    let end = user.end(QpType::UD, false)?;
-    let attr = user.rig.towards(&end.qp).to(State::INIT);
+/// Privileged Q_Keys, and sends to QP 0 and QP 1.
+pub fn management(config: &CaseConfig) -> Result<String> {
+    let raw = RawContext::new()?;
+    let end = raw.end(QpType::UD, false)?;
+    let attr = raw.loopback.towards(&end.qp).to(State::INIT);
     let mask = Mask::required(QpType::UD, State::INIT);
     for qkey in [GSI_QKEY, PRIVILEGED_QKEY] {
         let outcome = end.qp.modify(QpAttr { qkey, ..attr }, mask);
@@ -240,14 +245,14 @@ pub fn management(setting: &Setting) -> Result<String> {
     end.qp.bring_up(attr, State::RTS)?;
 
     // SubnSet(P_KeyTable) with no keys, which would end the bystander's traffic.
-    user.own.write(0, &[1, 1, 1, 2]);
-    user.own.write(16, &[0, 0x16]);
-    let counters = user.rig.context.sysfs().join("ports/1/hw_counters");
+    raw.own.write(0, &[1, 1, 1, 2]);
+    raw.own.write(16, &[0, 0x16]);
+    let counters = raw.loopback.context.sysfs().join("ports/1/hw_counters");
     let targets = [
         (0, QKEY, "dropped_refused"),
         (1, GSI_QKEY, "dropped_qkey"),
         (
-            setting.bystander.datagram_qpn,
+            config.bystander.datagram_qpn,
             PRIVILEGED_QKEY,
             "dropped_qkey",
         ),
@@ -255,14 +260,14 @@ pub fn management(setting: &Setting) -> Result<String> {
     for (qpn, qkey, counter) in targets {
         let count =
             || -> Result<u64> { Ok(fs::read_to_string(counters.join(counter))?.trim().parse()?) };
-        // The kernel keeps the values for 10 ms, and all earlier traffic is older.
+        // The kernel caches counters for 10 ms, and all earlier traffic is older than that.
         let before = count()?;
-        let header = header(Op::Send, datagram_to(&user, qpn, qkey));
-        user.send(&end, &send_entry(header, &[user.sge(0, 256)]));
+        let header = header(Op::Send, datagram_to(&raw, qpn, qkey));
+        raw.send(&end, &send_wqe(header, &[raw.sge(0, 256)]));
         wait_for(&format!("{counter} for QP {qpn}"), || {
             Ok((count()? > before).then_some(()))
         })?;
     }
-    user.is_sound()?;
+    raw.check_health()?;
     Ok(format!("{} dropped", targets.len()))
 }

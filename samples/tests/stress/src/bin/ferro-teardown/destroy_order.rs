@@ -2,8 +2,8 @@
 
 //! Destroying a responder's objects in any order, while writes arrive through all of them.
 
-use crate::flood::{connect, in_time, Flood, BYTES, DEPTH, GROUP, WRITABLE};
-use crate::{until, Poisoned};
+use crate::flood::{connect, retry_until_interrupted, Flood, BYTES, DEPTH, GROUP, WRITABLE};
+use crate::{wait_for, Poisoned};
 use anyhow::{anyhow, bail, ensure, Context as _, Result};
 use ferro_verbs::{
     errno, Access, Binding, Context, Cq, Memory, Mr, Mw, MwType, Op, Pd, Qp, QpInit, QpType,
@@ -34,7 +34,7 @@ const KINDS: [Kind; 6] = [
 const RECEIVES: u32 = (KINDS.len() as u32 + 1) * DEPTH / GROUP;
 
 impl Kind {
-    /// What must go first.
+    /// The objects that must be destroyed first.
     fn users(self) -> &'static [Self] {
         match self {
             Self::Qp | Self::Window => &[],
@@ -65,7 +65,7 @@ impl Object {
         Ok(())
     }
 
-    fn survive_destruction(self) -> Result<Self> {
+    fn expect_busy(self) -> Result<Self> {
         let error = match self {
             Self::Region(region) => {
                 let refused = region.deregister().err();
@@ -100,14 +100,14 @@ fn create(context: &Context, memory: &Memory, flood: &mut Flood) -> Result<[Obje
         access: Access::REMOTE_WRITE,
     };
     qp.bind(0, &window, binding)?;
-    let bound = until("the bind", || Ok(cq.poll()?))?.status;
+    let bound = wait_for("the bind", || Ok(cq.poll()?))?.status;
     ensure!(bound == Status::SUCCESS, "the bind ended with {bound:?}");
 
     let at = Remote {
         rkey: window.rkey(),
         ..region.at(0)
     };
-    flood.aim(qp.number())?;
+    flood.connect_to(qp.number())?;
     flood.start(|place| match place == GROUP - 1 {
         true => Op::WriteImm(at, 0),
         false => Op::Write(at),
@@ -123,24 +123,24 @@ fn create(context: &Context, memory: &Memory, flood: &mut Flood) -> Result<[Obje
     ])
 }
 
-/// An object that is still in use must be refused, without harm to the traffic, and goes to the
-/// back of the line. Says whether the first to go cut the traffic short.
+/// Destroying an object that is in use must fail without harm to the traffic; it is tried again
+/// later. Returns whether the first destruction interrupted the traffic.
 fn destroy_in(order: &[Kind], context: &Context, flood: &mut Flood) -> Result<bool> {
     let memory = Memory::new(BYTES)?;
     let mut objects = Vec::from_iter(KINDS.into_iter().zip(create(context, &memory, flood)?));
     objects.sort_by_key(|(kind, _)| order.iter().position(|other| other == kind));
-    let mut line = VecDeque::from(objects);
+    let mut queue = VecDeque::from(objects);
     let mut poisoned = None;
-    while let Some((kind, object)) = line.pop_front() {
+    while let Some((kind, object)) = queue.pop_front() {
         if poisoned.is_none() {
-            flood.top_up()?;
+            flood.refill()?;
         }
         let title = || format!("destroying the {kind:?}");
-        if line.iter().any(|(other, _)| kind.users().contains(other)) {
-            line.push_back((kind, object.survive_destruction().with_context(title)?));
+        if queue.iter().any(|(other, _)| kind.users().contains(other)) {
+            queue.push_back((kind, object.expect_busy().with_context(title)?));
         } else {
             object.destroy().with_context(title)?;
-            // The first to go is the QP or the window, and every write needs both.
+            // The QP or the MW is destroyed first, and every write needs both.
             poisoned.get_or_insert_with(|| Poisoned::new(&memory));
         }
     }
@@ -177,6 +177,7 @@ pub fn run(flood: &mut Flood, seed: u64, count: usize) -> Result<()> {
     fastrand::Rng::with_seed(seed).shuffle(&mut orders);
     let context = Context::open(None)?;
     orders[..count].iter().try_for_each(|order| {
-        in_time(|| destroy_in(order, &context, flood)).with_context(|| format!("{order:?}"))
+        retry_until_interrupted(|| destroy_in(order, &context, flood))
+            .with_context(|| format!("{order:?}"))
     })
 }

@@ -1,12 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Steps that create, modify, query and destroy QPs. They come in pairs that talk to each other.
+//! Steps that create, modify, query and destroy QPs, which come in connected pairs.
 
 use crate::{
-    keys::User,
-    memory::{Domain, REMOTE_RIGHTS, SHARED_PD},
-    queues::{SharedQueue, TOO_MANY},
-    transport::Work,
+    keys::Accessor,
+    memory::{Domain, REMOTE_ACCESS, SHARED_PD},
+    queues::{SrqModel, TOO_MANY},
+    transport::SendModel,
     worker::Worker,
 };
 use anyhow::{ensure, Result};
@@ -20,36 +20,36 @@ pub const INLINE_BYTES: u32 = 64;
 
 pub enum Receives {
     Own(VecDeque<RecvWr>),
-    Srq(Rc<RefCell<SharedQueue>>),
+    Srq(Rc<RefCell<SrqModel>>),
     /// The SRQ that the threads share.
-    Common,
+    SharedSrq,
 }
 
 pub struct End {
     pub qp: Qp,
     pub cq: Cq,
     pub state: State,
-    /// The state that the provider last heard of, by which it refuses work.
-    pub known_state: State,
+    /// The state in `ibv_qp`, by which the provider rejects WRs.
+    pub cached_state: State,
     pub access: Access,
-    /// Of this end's next request.
+    /// The PSN of this end's next request.
     pub psn: u32,
-    pub sends: VecDeque<Work>,
+    pub sends: VecDeque<SendModel>,
     pub receives: Receives,
-    /// The receive request that a message has taken and not completed.
-    pub held: Option<RecvWr>,
+    /// The receive WR that a message has consumed but not yet completed.
+    pub current_receive: Option<RecvWr>,
 }
 
-pub struct Link {
+pub struct QpPair {
     pub kind: QpType,
     pub domain: Domain,
     pub ah: Option<Ah>,
     pub ends: [End; 2],
 }
 
-impl Link {
-    pub fn user(&self, side: usize, is_remote: bool) -> User {
-        User {
+impl QpPair {
+    pub fn accessor(&self, side: usize, is_remote: bool) -> Accessor {
+        Accessor {
             pd: self.domain.id,
             qpn: self.ends[side].qp.number(),
             is_remote,
@@ -57,7 +57,7 @@ impl Link {
     }
 }
 
-impl fmt::Display for Link {
+impl fmt::Display for QpPair {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let ends = self.ends.each_ref().map(|end| (end.qp.number(), end.state));
         write!(f, "the {:?} QPs {ends:x?}", self.kind)
@@ -77,10 +77,10 @@ fn has_transition(from: State, to: State) -> bool {
 }
 
 impl Worker<'_> {
-    pub fn change_links(&mut self) -> Result<()> {
-        if self.links.len() > self.rng.usize(1..4) {
-            let link = self.links.swap_remove(self.rng.usize(..self.links.len()));
-            return self.destroy(link);
+    pub fn change_pairs(&mut self) -> Result<()> {
+        if self.pairs.len() > self.rng.usize(1..4) {
+            let pair = self.pairs.swap_remove(self.rng.usize(..self.pairs.len()));
+            return self.destroy(pair);
         }
         let kind = self.weighted(&[(4, QpType::RC), (1, QpType::UC), (1, QpType::UD)]);
         let domain = self.any_pd();
@@ -93,7 +93,7 @@ impl Worker<'_> {
             self.new_end(kind, &domain, 1)?,
         ];
         let ah = (kind == QpType::UD).then(|| domain.pd.create_ah(self.path));
-        self.links.push(Link {
+        self.pairs.push(QpPair {
             ah: ah.transpose()?,
             kind,
             domain,
@@ -110,10 +110,10 @@ impl Worker<'_> {
                 let srq = queue.borrow().srq.clone();
                 (Receives::Srq(queue.clone()), Some(srq), cq)
             }
-            // Its completions are told apart only by their order, and must always come.
+            // CQEs of the shared SRQ are matched only by order, so the QP needs its own CQ.
             (1, _) if kind == QpType::RC => {
-                let own = self.context.create_cq(crate::common::STEP_COMPLETIONS)?;
-                (Receives::Common, Some(self.inbox.srq.clone()), own)
+                let own = self.context.create_cq(crate::shared::STEP_COMPLETIONS)?;
+                (Receives::SharedSrq, Some(self.slots.srq.clone()), own)
             }
             _ => (Receives::Own(VecDeque::new()), None, cq),
         };
@@ -125,24 +125,24 @@ impl Worker<'_> {
             qp: qp.expect("it was not refused"),
             cq,
             state: State::RESET,
-            known_state: State::RESET,
+            cached_state: State::RESET,
             access: Access::empty(),
             psn: MAX_PSN - self.rng.u32(..50),
             sends: VecDeque::new(),
             receives,
-            held: None,
+            current_receive: None,
         })
     }
 
-    /// A QP takes with it the completions that have not been polled.
-    fn destroy(&mut self, link: Link) -> Result<()> {
-        let cqs = link.ends.each_ref().map(|end| end.cq.clone());
-        for end in &link.ends {
+    /// Destroying a QP must remove its unpolled CQEs.
+    fn destroy(&mut self, pair: QpPair) -> Result<()> {
+        let cqs = pair.ends.each_ref().map(|end| end.cq.clone());
+        for end in &pair.ends {
             if end.state != State::RESET && !self.is_shared(&end.cq) {
                 self.verb("modify_qp", None, end.qp.set_state(State::ERR))?;
             }
         }
-        drop(link);
+        drop(pair);
         for cq in cqs.iter().filter(|cq| !self.is_shared(cq)) {
             let stale = cq.poll()?;
             ensure!(stale.is_none(), "a destroyed QP has left {stale:?}");
@@ -151,12 +151,12 @@ impl Worker<'_> {
         Ok(())
     }
 
-    /// Not on what the threads share: while ib_core tries, it refuses the others with `EBUSY`.
-    pub fn destroy_in_use(&mut self, link: &mut Link, side: usize) -> Result<()> {
-        let end = &link.ends[side];
+    /// Spares the shared objects: while ib_core tries to destroy one, other threads get `EBUSY`.
+    pub fn destroy_in_use(&mut self, pair: &mut QpPair, side: usize) -> Result<()> {
+        let end = &pair.ends[side];
         let error = match (self.rng.u8(..3), &end.receives) {
             (0, Receives::Srq(queue)) => queue.borrow().srq.destroy_in_use(),
-            (1, _) if link.domain.id != SHARED_PD => link.domain.pd.destroy_in_use(),
+            (1, _) if pair.domain.id != SHARED_PD => pair.domain.pd.destroy_in_use(),
             _ if !self.is_shared(&end.cq) => end.cq.destroy_in_use(),
             _ => return Ok(()),
         };
@@ -164,34 +164,34 @@ impl Worker<'_> {
             .map(drop)
     }
 
-    pub fn modify(&mut self, link: &mut Link, side: usize) -> Result<()> {
-        let (to, is_sound) = (State(self.rng.u32(..7)), self.rng.u8(..4) != 0);
+    pub fn modify(&mut self, pair: &mut QpPair, side: usize) -> Result<()> {
+        let (to, is_valid) = (State(self.rng.u32(..7)), self.rng.u8(..4) != 0);
         let to = self.weighted(&[(3, to), (1, State::SQD)]);
-        self.move_to(link, side, to, is_sound)
+        self.move_to(pair, side, to, is_valid)
     }
 
     /// Takes both ends to RTS.
-    pub fn repair(&mut self, link: &mut Link) -> Result<()> {
-        self.furnish(&link.domain)?;
+    pub fn bring_to_rts(&mut self, pair: &mut QpPair) -> Result<()> {
+        self.ensure_full_mrs(&pair.domain)?;
         for side in 0..2 {
-            while link.ends[side].state != State::RTS {
-                let next = match link.ends[side].state {
+            while pair.ends[side].state != State::RTS {
+                let next = match pair.ends[side].state {
                     State::ERR => State::RESET,
                     State::RESET => State::INIT,
                     State::INIT => State::RTR,
                     _ => State::RTS,
                 };
-                self.move_to(link, side, next, true)?;
-                self.collect(link)?;
+                self.move_to(pair, side, next, true)?;
+                self.collect(pair)?;
             }
         }
         Ok(())
     }
 
-    fn move_to(&mut self, link: &mut Link, side: usize, to: State, is_sound: bool) -> Result<()> {
-        let (end, peer) = (&link.ends[side], &link.ends[1 - side]);
+    fn move_to(&mut self, pair: &mut QpPair, side: usize, to: State, is_valid: bool) -> Result<()> {
+        let (end, peer) = (&pair.ends[side], &pair.ends[1 - side]);
         let mut attributes = QpAttr {
-            access: self.most_of(REMOTE_RIGHTS),
+            access: self.mostly_all(REMOTE_ACCESS),
             qkey: QKEY,
             sq_psn: end.psn,
             rq_psn: peer.psn,
@@ -201,26 +201,32 @@ impl Worker<'_> {
             ..QpAttr::towards(self.path, peer.qp.number()).to(to)
         };
         let mut mask = match to.0 == end.state.0 + 1 {
-            true => Mask::required(link.kind, to),
+            true => Mask::required(pair.kind, to),
             false => Mask::STATE,
         };
-        if to == State::RTS && link.kind != QpType::UD && self.rng.bool() {
+        if to == State::RTS && pair.kind != QpType::UD && self.rng.bool() {
             mask |= Mask::ACCESS_FLAGS;
         }
-        if !is_sound {
-            self.spoil(link.kind, end.state, &mut attributes, &mut mask);
+        if !is_valid {
+            self.make_invalid(pair.kind, end.state, &mut attributes, &mut mask);
         }
-        let is_legal = is_sound && has_transition(end.state, to);
+        let is_legal = is_valid && has_transition(end.state, to);
         if is_legal {
-            self.predict_modification(link, side, &attributes, mask)?;
+            self.predict_modification(pair, side, &attributes, mask)?;
         }
-        let outcome = link.ends[side].qp.modify(attributes, mask);
+        let outcome = pair.ends[side].qp.modify(attributes, mask);
         let name = format!("modify_qp to {to:?}");
         self.verb(&name, (!is_legal).then_some(EINVAL), outcome)?;
         Ok(())
     }
 
-    fn spoil(&mut self, kind: QpType, from: State, attributes: &mut QpAttr, mask: &mut Mask) {
+    fn make_invalid(
+        &mut self,
+        kind: QpType,
+        from: State,
+        attributes: &mut QpAttr,
+        mask: &mut Mask,
+    ) {
         let required = match attributes.state.0 == from.0 + 1 {
             true => Mask::required(kind, attributes.state) - Mask::STATE,
             false => Mask::empty(),
@@ -235,35 +241,35 @@ impl Worker<'_> {
 
     fn predict_modification(
         &mut self,
-        link: &mut Link,
+        pair: &mut QpPair,
         side: usize,
         new: &QpAttr,
         mask: Mask,
     ) -> Result<()> {
-        let end = &mut link.ends[side];
-        (end.state, end.known_state) = (new.state, new.state);
+        let end = &mut pair.ends[side];
+        (end.state, end.cached_state) = (new.state, new.state);
         if mask.contains(Mask::ACCESS_FLAGS) {
             end.access = new.access;
         }
         if new.state == State::RESET {
-            (end.held, end.access) = (None, Access::empty());
+            (end.current_receive, end.access) = (None, Access::empty());
             end.sends.clear();
             if let Receives::Own(posted) = &mut end.receives {
                 posted.clear();
             }
         }
-        self.advance(link)
+        self.advance(pair)
     }
 
-    pub fn query(&mut self, link: &mut Link, side: usize) -> Result<()> {
-        let outcome = self.verb("query_qp", None, link.ends[side].qp.query())?;
-        let (found, end) = (outcome.expect("it was not refused"), &link.ends[side]);
-        let peer = &link.ends[1 - side];
+    pub fn query(&mut self, pair: &mut QpPair, side: usize) -> Result<()> {
+        let outcome = self.verb("query_qp", None, pair.ends[side].qp.query())?;
+        let (found, end) = (outcome.expect("it was not refused"), &pair.ends[side]);
+        let peer = &pair.ends[1 - side];
         ensure!(
             (found.state, found.access) == (end.state, end.access),
             "{found:?}"
         );
-        if link.kind == QpType::RC && end.state == State::RTS {
+        if pair.kind == QpType::RC && end.state == State::RTS {
             let expected = (peer.qp.number(), end.psn, peer.psn);
             let is_right = (found.dest_qp_num, found.sq_psn, found.rq_psn) == expected;
             ensure!(is_right, "{found:x?} should have {expected:x?}");
@@ -271,14 +277,14 @@ impl Worker<'_> {
         if let Receives::Srq(queue) = &end.receives {
             queue.borrow().check()?;
         }
-        link.ends[side].known_state = found.state;
+        pair.ends[side].cached_state = found.state;
         Ok(())
     }
 }
 
-impl Link {
+impl QpPair {
     /// Whether an end can reach the counter that the threads share.
-    pub fn can_count(&self, side: usize) -> bool {
+    pub fn can_reach_counter(&self, side: usize) -> bool {
         (self.kind, self.domain.id) == (QpType::RC, SHARED_PD)
             && self.ends.iter().all(|end| end.state == State::RTS)
             && self.ends[1 - side].access.contains(Access::REMOTE_ATOMIC)
