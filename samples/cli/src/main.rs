@@ -1,46 +1,56 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
 //! The `ferro` command. `scripts/ferro` starts it inside the Debian root, as process 1 of its own
-//! pid namespace: when it ends, however it ends, so does everything that it started.
+//! pid namespace, so the kernel ends everything that it started when it exits.
 
 #![forbid(unsafe_code)]
 
-mod bench;
-mod build;
-mod cluster;
-mod commands;
-mod masks;
-mod options;
-mod paths;
-mod suites;
-mod traffic;
+mod args;
+mod demo;
+mod package;
+mod run;
 
-use options::Request;
-use std::process::ExitCode;
-
-/// The status for Ferro's own failures, as with `env` and `timeout`.
-const FAILED: u8 = 125;
-
-fn dispatch() -> anyhow::Result<u8> {
-    match Request::parse(lexopt::Parser::from_env())? {
-        Request::Help => {
-            print!("{}", options::usage());
-            Ok(0)
-        }
-        Request::Build(kernel) => build::everything(kernel).map(|()| 0),
-        Request::Run(options, argv) => commands::run::run(&options, argv),
-        Request::Fault(socket, orders) => commands::fault::fault(&socket, &orders).map(|()| 0),
-        Request::Demo => commands::demo::demo().map(|()| 0),
-        Request::Bench(plan) => commands::bench::bench(&plan).map(|()| 0),
-        Request::Package(wanted) => commands::package::package(&wanted).map(|()| 0),
-        Request::Test(selection) => commands::test::test(&selection),
-        Request::Shell(options) => commands::run::shell(&options),
-    }
-}
+use anyhow::{bail, Context, Result};
+use args::{Cli, Command};
+use clap::CommandFactory;
+use ferro_cluster::build::{self, Part};
+use ferro_cluster::{root, Emulator};
+use ferro_control::args::{FaultCommandArgs, Generate};
+use std::{path::Path, process::ExitCode};
 
 fn main() -> ExitCode {
-    ExitCode::from(dispatch().unwrap_or_else(|error| {
-        eprintln!("ferro: {error:#}");
-        FAILED
-    }))
+    ferro_control::program::main(|cli: Cli| {
+        match (cli.generate, cli.command) {
+            (Some(file), _) => generate(file, cli.page)?,
+            (_, Some(Command::Run { args, command })) => return run::run(args, command),
+            (_, Some(Command::Shell(args))) => return run::shell(args),
+            (_, Some(Command::Demo)) => demo::demo()?,
+            (_, Some(Command::Fault { control, args })) => fault(&control, &args)?,
+            (_, Some(Command::Build { kernel })) => {
+                build::parts(&[Part::Programs, Part::Module(kernel)])?
+            }
+            (_, Some(Command::Package(args))) => package::package(&args)?,
+            _ => bail!("scripts/ferro carries out this command"),
+        }
+        Ok(0)
+    })
+}
+
+fn fault(socket: &Path, args: &FaultCommandArgs) -> Result<()> {
+    let requests = args.requests(root::host_path)?;
+    let stream = Emulator::connect(socket)
+        .with_context(|| format!("no run listens on {socket:?}; start one with --control"))?;
+    for request in requests {
+        print!("{}", ferro_control::ask(&stream, &request)?);
+    }
+    Ok(())
+}
+
+fn generate(file: Generate, page: Option<String>) -> Result<()> {
+    let mut command = Cli::command();
+    if let Some(name) = page {
+        command.build();
+        command = (command.find_subcommand(name).cloned()).context("no such command")?;
+    }
+    Ok(file.print(command)?)
 }

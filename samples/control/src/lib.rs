@@ -6,6 +6,7 @@
 //! - [`Request`]: the launcher or a guest talks to the emulator's control socket.
 //! - [`fault`]: fault specs and plans.
 //! - [`args`]: the command-line options that several programs share.
+//! - [`program`]: how the `ferro` commands report errors.
 
 #![forbid(unsafe_code)]
 
@@ -13,6 +14,7 @@ pub mod agent;
 pub mod args;
 pub mod fault;
 mod guest_port;
+pub mod program;
 mod request;
 
 pub use guest_port::GuestPort;

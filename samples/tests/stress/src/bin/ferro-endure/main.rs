@@ -1,73 +1,89 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Checked traffic between two guests, for as long as anyone asks.
+//! One end of checked traffic between two guests, for the `endurance` suite.
 //!
-//! Each line of input is a number of connections to make, use and destroy, and both ends must be
-//! given the same. The answer is a line of totals. Until the next the program holds no queue and
-//! no region, so that its memory can be compared with what it had before.
+//! Each line of input is a number of connections to create, use and destroy, and both ends must be
+//! given the same. The reply is a line of totals. Between lines the program holds no queue and no
+//! region. The line `heap` gets the bytes that malloc has handed out, and the size of its arena.
 
 mod mixed;
-mod partner;
+mod peer;
 mod rounds;
 mod session;
 
 use anyhow::{bail, Context as _, Result};
+use clap::{Parser, ValueEnum};
 use ferro_verbs::{pattern, Memory};
-use std::net::SocketAddr;
-use std::time::Duration;
-use std::{env, io};
+use std::{io, net::SocketAddr, time::Duration};
 
-const USAGE: &str = "usage: ferro-endure mixed|rounds server|client SERVER_ADDRESS:PORT SEED";
+/// Only turns a hang into an error.
+const TIMEOUT: Duration = Duration::from_secs(120);
 
-/// Only turns a hang into a message.
-const PATIENCE: Duration = Duration::from_secs(120);
+/// Make as many connections as each line of input says, and check their data
+#[derive(Parser)]
+struct Args {
+    workload: WorkloadName,
+    side: Side,
+    /// The server's ADDRESS:PORT
+    server: SocketAddr,
+    /// The same on both sides
+    seed: u64,
+}
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, ValueEnum)]
+enum WorkloadName {
+    /// Random requests on every transport, which faults may fail
+    Mixed,
+    /// One message each way on each rdma_cm connection
+    Rounds,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Side {
     Server,
     Client,
 }
 
-trait Work {
-    /// Goes through the life of one connection. Both ends have the same seed for it.
+trait Workload {
+    /// Creates, uses and destroys one connection. Both ends have the same seed for it.
     fn connection(&mut self, seed: u64) -> Result<()>;
 
     /// Pairs of a name and a count, as in `rounds=3`.
     fn totals(&self) -> String;
 }
 
-fn holds(memory: &Memory, expected: &[u8]) -> Result<()> {
+fn check_contents(memory: &Memory, expected: &[u8]) -> Result<()> {
     let difference = pattern::difference(&memory.to_vec(), expected);
     difference.map_or(Ok(()), |difference| bail!("wrong data: {difference}"))
 }
 
-fn serve(mut work: impl Work, seed: u64) -> Result<()> {
+fn print_heap() {
+    // SAFETY: `mallinfo2` takes no arguments, and reads malloc's statistics under its locks.
+    let heap = unsafe { libc::mallinfo2() };
+    println!("{} {}", heap.uordblks, heap.arena);
+}
+
+fn serve(mut workload: impl Workload, seed: u64) -> Result<()> {
     let (mut numbers, mut seeds) = (0u64.., pattern::Random(seed));
     for line in io::stdin().lines() {
-        let count = line?.parse().context("a line is a number of connections")?;
-        for number in numbers.by_ref().take(count) {
-            (work.connection(seeds.word())).with_context(|| format!("connection {number}"))?;
+        let line = line?;
+        if line == "heap" {
+            print_heap();
+            continue;
         }
-        println!("{}", work.totals());
+        let count = line.parse().context("expected a number of connections")?;
+        for number in numbers.by_ref().take(count) {
+            (workload.connection(seeds.word())).with_context(|| format!("connection {number}"))?;
+        }
+        println!("{}", workload.totals());
     }
     Ok(())
 }
 
 fn main() -> Result<()> {
-    let arguments = Vec::from_iter(env::args().skip(1));
-    let [work, side, server, seed] = &arguments[..] else {
-        bail!(USAGE);
-    };
-    let side = match side.as_str() {
-        "server" => Side::Server,
-        "client" => Side::Client,
-        _ => bail!(USAGE),
-    };
-    let server: SocketAddr = server.parse().context(USAGE)?;
-    let seed = seed.parse().context(USAGE)?;
-    match work.as_str() {
-        "mixed" => serve(mixed::Mixed::new(side, server)?, seed),
-        "rounds" => serve(rounds::Rounds::new(side, server)?, seed),
-        _ => bail!(USAGE),
+    let args = Args::parse();
+    match args.workload {
+        WorkloadName::Mixed => serve(mixed::Mixed::new(args.side, args.server)?, args.seed),
+        WorkloadName::Rounds => serve(rounds::Rounds::new(args.side, args.server)?, args.seed),
     }
 }

@@ -2,22 +2,22 @@
 
 //! Batches of random requests both ways. Any may fail, but whatever succeeds must be exact.
 
-use crate::partner::Partner;
+use crate::peer::Peer;
 use crate::session::{Session, Transport, SLOTS, SLOT_BYTES};
-use crate::{holds, Side, Work};
+use crate::{check_contents, Side, Workload};
 use anyhow::{ensure, Context as _, Result};
 use ferro_verbs::{pattern, Completion, Context, Memory, Mr, Op, Remote, SendWr, Status};
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-/// After this many a connection is replaced, even if nothing has failed.
+/// After this many batches a connection is replaced, even if nothing has failed.
 const BATCHES: u32 = 20;
 /// The room for a GRH, before each datagram.
 const GRH_BYTES: usize = 40;
 const DATAGRAM_BYTES: usize = 4096;
 const WORD: usize = 8;
-/// So many bytes after a request's own must stay as they are.
+/// This many bytes after a request's data must stay unchanged.
 const GUARD: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -31,7 +31,7 @@ enum Kind {
 }
 
 impl Kind {
-    /// A late or repeated unreliable write could not be told from a wrong one.
+    /// A late or repeated unreliable write would look like corruption.
     fn all_of(transport: Transport) -> &'static [Self] {
         use Kind::*;
         match transport.is_reliable() {
@@ -46,29 +46,29 @@ struct Request {
     number: u32,
     kind: Kind,
     len: usize,
-    /// For the first contents of its slots, in the requester's outbox and the responder's inbox.
+    /// The seeds of the initial contents of its local slot and its target slot.
     seeds: [u64; 2],
 }
 
 /// The requests of one direction.
 #[derive(Clone, Copy)]
-struct Plan {
+struct Sequence {
     transport: Transport,
     seed: u64,
 }
 
-impl Plan {
+impl Sequence {
     fn request(self, number: u32) -> Request {
         let mut random = pattern::Random(self.seed ^ pattern::Random(number.into()).word());
         let kinds = Kind::all_of(self.transport);
         let kind = kinds[random.below(kinds.len())];
-        let most = match self.transport {
+        let max_len = match self.transport {
             Transport::Ud => DATAGRAM_BYTES,
             _ => SLOT_BYTES - GUARD,
         } >> random.below(8);
         let len = match kind {
             Kind::FetchAdd | Kind::CompareSwap => WORD,
-            _ => random.below(most + 1),
+            _ => random.below(max_len + 1),
         };
         Request {
             number,
@@ -97,13 +97,13 @@ impl Request {
         region.slice(self.offset(), self.len + GUARD)
     }
 
-    /// The slots in the outbox and the inbox.
+    /// The initial contents of its local slot and its target slot.
     fn before(&self) -> [Vec<u8>; 2] {
         self.seeds
             .map(|seed| pattern::bytes(self.len + GUARD, seed))
     }
 
-    /// The same once the request has been carried out, exactly once.
+    /// Their contents after the request has executed exactly once.
     fn after(&self) -> [Vec<u8>; 2] {
         let [mut local, mut remote] = self.before();
         let ([operand, old], len) = (self.seeds.map(first_word), self.len);
@@ -122,8 +122,8 @@ impl Request {
 
     fn work(&self, session: &Session) -> SendWr<'static> {
         let at = Remote {
-            addr: session.other_inbox.addr + self.offset() as u64,
-            ..session.other_inbox
+            addr: session.peer_buffer.addr + self.offset() as u64,
+            ..session.peer_buffer
         };
         let [operand, old] = self.seeds.map(first_word);
         let op = match self.kind {
@@ -138,7 +138,7 @@ impl Request {
                 swap: operand,
             },
         };
-        let data = session.outbox.sge(self.offset(), self.len);
+        let data = session.local_buffer.sge(self.offset(), self.len);
         SendWr::new(op, data, &session.to).id(self.number.into())
     }
 
@@ -152,7 +152,7 @@ impl Request {
 
 pub struct Mixed {
     context: Context,
-    partner: Partner,
+    peer: Peer,
     connections: usize,
     broken: u64,
     bytes: u64,
@@ -160,8 +160,8 @@ pub struct Mixed {
     checked: BTreeMap<(Transport, Kind), u64>,
 }
 
-/// Carries out a batch, and says how many requests succeeded. All after those must fail.
-fn perform(session: &Session, batch: &[Request]) -> Result<u64> {
+/// Returns how many requests of the batch succeeded. All after the first failure must fail.
+fn post_and_wait(session: &Session, batch: &[Request]) -> Result<u64> {
     let work = Vec::from_iter(batch.iter().map(|request| request.work(session)));
     session.qp.post_send(&work)?;
     let mut succeeded = 0;
@@ -175,7 +175,8 @@ fn perform(session: &Session, batch: &[Request]) -> Result<u64> {
         );
         if is_success {
             let [local, _] = request.after();
-            holds(&request.slot(&session.outbox), &local).with_context(|| request.title())?;
+            check_contents(&request.slot(&session.local_buffer), &local)
+                .with_context(|| request.title())?;
             succeeded += 1;
         }
     }
@@ -191,7 +192,7 @@ impl Mixed {
         };
         Ok(Self {
             context: Context::open(None)?,
-            partner: Partner::new(side, server)?,
+            peer: Peer::new(side, server)?,
             connections: 0,
             broken: 0,
             bytes: 0,
@@ -199,89 +200,92 @@ impl Mixed {
         })
     }
 
-    fn count(&mut self, plan: Plan, request: &Request) {
+    fn count(&mut self, sequence: Sequence, request: &Request) {
         *self
             .checked
-            .entry((plan.transport, request.kind))
+            .entry((sequence.transport, request.kind))
             .or_default() += 1;
         self.bytes += request.len as u64;
     }
 
-    /// Checks a message against the request that it says it is, and returns that.
-    fn on_message(session: &Session, plan: Plan, done: Completion) -> Result<Request> {
-        let request = plan.request(done.immediate.context("a message has no immediate")?);
-        let skipped = usize::from(plan.transport == Transport::Ud) * GRH_BYTES;
+    /// Checks a message against the request that its immediate names, and returns that request.
+    fn on_message(session: &Session, sequence: Sequence, done: Completion) -> Result<Request> {
+        let request = sequence.request(done.immediate.context("a message has no immediate")?);
+        let skipped = usize::from(sequence.transport == Transport::Ud) * GRH_BYTES;
         let title = || format!("{done:?} for the other end's {}", request.title());
         ensure!(done.byte_len as usize == skipped + request.len, title());
         if request.kind == Kind::Send {
             let message =
                 (session.messages).slice(done.id as usize * SLOT_BYTES + skipped, request.len);
-            holds(&message, &request.before()[0][..request.len]).with_context(title)?;
+            check_contents(&message, &request.before()[0][..request.len]).with_context(title)?;
         }
         session.post_receive(done.id as usize).map(|()| request)
     }
 
-    /// What the other end saw succeed must be here, once and in order.
+    /// Each request that completed at the peer must have arrived, once and in order.
     fn check_reliable(
         &mut self,
         session: &Session,
-        plan: Plan,
+        sequence: Sequence,
         succeeded: &[Request],
     ) -> Result<()> {
         for request in succeeded {
             let title = || format!("the other end's {}", request.title());
             if matches!(request.kind, Kind::Send | Kind::WriteImm) {
                 let done = session.received.next().with_context(title)?;
-                let is_it =
+                let is_expected =
                     done.status == Status::SUCCESS && done.immediate == Some(request.number);
-                ensure!(is_it, "{done:?} came in place of {}", title());
-                Self::on_message(session, plan, done)?;
+                ensure!(is_expected, "{done:?} came in place of {}", title());
+                Self::on_message(session, sequence, done)?;
             }
             let [_, remote] = request.after();
-            holds(&request.slot(&session.inbox), &remote).with_context(title)?;
-            self.count(plan, request);
+            check_contents(&request.slot(&session.target_buffer), &remote).with_context(title)?;
+            self.count(sequence, request);
         }
         Ok(())
     }
 
-    /// Anything may be missing, but what has come must be whole.
-    fn check_unreliable(&mut self, session: &Session, plan: Plan) -> Result<()> {
+    /// Messages may be lost, but those that arrive must be intact.
+    fn check_unreliable(&mut self, session: &Session, sequence: Sequence) -> Result<()> {
         while let Some(done) = session.received.cq.poll()? {
             if done.status == Status::SUCCESS {
-                self.count(plan, &Self::on_message(session, plan, done)?);
+                self.count(sequence, &Self::on_message(session, sequence, done)?);
             }
         }
         Ok(())
     }
 
-    /// Says whether every request of both ends succeeded.
-    fn batch(&mut self, session: &Session, plans: [Plan; 2], number: u32) -> Result<bool> {
-        let [own, other] = plans.map(|plan| plan.batch(number));
-        for (side, batch, region) in [(0, &own, &session.outbox), (1, &other, &session.inbox)] {
+    /// Returns whether every request of both ends succeeded.
+    fn batch(&mut self, session: &Session, sequences: [Sequence; 2], number: u32) -> Result<bool> {
+        let [own, other] = sequences.map(|sequence| sequence.batch(number));
+        for (side, batch, region) in [
+            (0, &own, &session.local_buffer),
+            (1, &other, &session.target_buffer),
+        ] {
             (batch.iter())
                 .for_each(|request| request.slot(region).write(0, &request.before()[side]));
         }
-        self.partner.trade([0])?;
-        let succeeded = perform(session, &own)?;
-        let [arrived] = self.partner.trade([succeeded])?;
-        match plans[1].transport.is_reliable() {
-            true => self.check_reliable(session, plans[1], &other[..arrived as usize])?,
-            false => self.check_unreliable(session, plans[1])?,
+        self.peer.exchange([0])?;
+        let succeeded = post_and_wait(session, &own)?;
+        let [arrived] = self.peer.exchange([succeeded])?;
+        match sequences[1].transport.is_reliable() {
+            true => self.check_reliable(session, sequences[1], &other[..arrived as usize])?,
+            false => self.check_unreliable(session, sequences[1])?,
         }
         Ok([succeeded, arrived] == [SLOTS as u64; 2])
     }
 }
 
-impl Work for Mixed {
+impl Workload for Mixed {
     fn connection(&mut self, seed: u64) -> Result<()> {
         let transport = Transport::ALL[self.connections % Transport::ALL.len()];
         self.connections += 1;
-        let session = Session::connect(&self.context, &mut self.partner, transport, seed)?;
-        let plans =
-            (self.partner).own_and_other([seed, !seed].map(|seed| Plan { transport, seed }));
+        let session = Session::connect(&self.context, &mut self.peer, transport, seed)?;
+        let sequences =
+            (self.peer).local_and_remote([seed, !seed].map(|seed| Sequence { transport, seed }));
         for number in 0..BATCHES {
-            let is_whole = self.batch(&session, plans, number);
-            if !is_whole.with_context(|| format!("{transport:?}"))? {
+            let all_succeeded = self.batch(&session, sequences, number);
+            if !all_succeeded.with_context(|| format!("{transport:?}"))? {
                 self.broken += 1;
                 break;
             }

@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Connects through rdma_cm, trades a checked message each way, and disconnects.
+//! Connects through rdma_cm, exchanges a checked message each way, and disconnects.
 
 use crate::session::Completions;
-use crate::{holds, Side, Work};
+use crate::{check_contents, Side, Workload};
 use anyhow::{ensure, Context as _, Result};
 use ferro_verbs::cm::{Event, EventChannel, Id};
 use ferro_verbs::{
@@ -21,8 +21,8 @@ const BYTES: usize = 8193;
 struct End {
     qp: Qp,
     completions: Completions,
-    outbox: Mr,
-    inbox: Mr,
+    send_buffer: Mr,
+    recv_buffer: Mr,
 }
 
 impl End {
@@ -33,8 +33,8 @@ impl End {
         Ok(Self {
             qp: pd.create_qp(QpInit::new(QpType::RC, &completions.cq, 1))?,
             completions,
-            outbox: register()?,
-            inbox: register()?,
+            send_buffer: register()?,
+            recv_buffer: register()?,
         })
     }
 
@@ -45,12 +45,16 @@ impl End {
         }
         Ok(self
             .qp
-            .post_recv(&[RecvWr::new(0, self.inbox.sge(0, BYTES))])?)
+            .post_recv(&[RecvWr::new(0, self.recv_buffer.sge(0, BYTES))])?)
     }
 
     fn send(&self, seed: u64) -> Result<()> {
-        self.outbox.write(0, &pattern::bytes(BYTES, seed));
-        let request = SendWr::new(Op::Send, self.outbox.sge(0, BYTES), &Destination::Connected);
+        self.send_buffer.write(0, &pattern::bytes(BYTES, seed));
+        let request = SendWr::new(
+            Op::Send,
+            self.send_buffer.sge(0, BYTES),
+            &Destination::Connected,
+        );
         Ok(self.qp.post_send(&[request])?)
     }
 
@@ -59,7 +63,7 @@ impl End {
             let done = self.completions.next()?;
             ensure!(done.status == Status::SUCCESS, "{done:?}");
             if done.opcode == Opcode::RECV {
-                return holds(&self.inbox, &pattern::bytes(BYTES, seed));
+                return check_contents(&self.recv_buffer, &pattern::bytes(BYTES, seed));
             }
         }
     }
@@ -90,12 +94,12 @@ impl Rounds {
         })
     }
 
-    fn expect(&self, wanted: CmEventType) -> Result<Event> {
+    fn expect(&self, expected: CmEventType) -> Result<Event> {
         let event = self.events.next()?;
         let (kind, status) = (event.kind, event.status);
         ensure!(
-            (kind, status) == (wanted, 0),
-            "{kind:?} with status {status}, not {wanted:?}"
+            (kind, status) == (expected, 0),
+            "{kind:?} with status {status}, not {expected:?}"
         );
         Ok(event)
     }
@@ -113,7 +117,7 @@ impl Rounds {
         Ok(id.disconnect()?)
     }
 
-    fn call(&self, seed: u64) -> Result<()> {
+    fn connect(&self, seed: u64) -> Result<()> {
         let id = self.events.create_id()?;
         id.resolve_address(self.server, RESOLVE_TIMEOUT)?;
         self.expect(CmEventType::ADDR_RESOLVED)?;
@@ -131,11 +135,11 @@ impl Rounds {
     }
 }
 
-impl Work for Rounds {
+impl Workload for Rounds {
     fn connection(&mut self, seed: u64) -> Result<()> {
         match self.listener {
             Some(_) => self.serve(seed)?,
-            None => self.call(seed)?,
+            None => self.connect(seed)?,
         }
         self.rounds += 1;
         Ok(())

@@ -2,19 +2,19 @@
 
 //! The objects of one two-way connection, of any transport.
 
-use crate::partner::Partner;
-use crate::PATIENCE;
+use crate::peer::Peer;
+use crate::TIMEOUT;
 use anyhow::{ensure, Result};
 use ferro_verbs::{
     Access, Channel, Completion, Context, Cq, CqInit, Destination, Memory, Mr, Qp, QpAttr, QpInit,
     QpType, RecvWr, Remote, Srq, State,
 };
 
-/// The most requests that an end has outstanding. Each has a slot in the inbox and the outbox.
+/// The most requests that an end has outstanding. Each has a local slot and a target slot.
 pub const SLOTS: usize = 8;
 /// The largest message.
 pub const SLOT_BYTES: usize = 32 << 10;
-/// Duplicated datagrams take more than their share.
+/// A duplicated datagram consumes an extra receive.
 const RECEIVES: usize = 2 * SLOTS;
 const QKEY: u32 = 0x1234;
 
@@ -67,7 +67,7 @@ impl Completions {
             if let Some(done) = self.cq.poll()? {
                 return Ok(done);
             }
-            let notified = self.channel.wait(PATIENCE)?.is_some();
+            let notified = self.channel.wait(TIMEOUT)?.is_some();
             ensure!(notified, "a request never completed");
         }
     }
@@ -78,12 +78,12 @@ pub struct Session {
     pub to: Destination,
     pub sent: Completions,
     pub received: Completions,
-    /// What this end's requests take their bytes from, or put them in.
-    pub outbox: Mr,
-    /// What the other end's RDMA and atomic requests reach.
-    pub inbox: Mr,
+    /// The local data of this end's requests.
+    pub local_buffer: Mr,
+    /// The target of the peer's RDMA and atomic requests.
+    pub target_buffer: Mr,
     pub messages: Mr,
-    pub other_inbox: Remote,
+    pub peer_buffer: Remote,
     srq: Option<Srq>,
     _target: Option<Qp>,
 }
@@ -92,7 +92,7 @@ impl Session {
     /// `seed`, which both ends have, picks the MTU and the first PSN.
     pub fn connect(
         context: &Context,
-        partner: &mut Partner,
+        peer: &mut Peer,
         transport: Transport,
         seed: u64,
     ) -> Result<Self> {
@@ -104,7 +104,8 @@ impl Session {
                 Access::LOCAL_WRITE | remote,
             )
         };
-        let (outbox, inbox, messages) = (register(SLOTS)?, register(SLOTS)?, register(RECEIVES)?);
+        let (local_buffer, target_buffer, messages) =
+            (register(SLOTS)?, register(SLOTS)?, register(RECEIVES)?);
         let sent = Completions::new(context, SLOTS)?;
         let received = Completions::new(context, RECEIVES)?;
         let (srq, target) = match transport {
@@ -124,13 +125,13 @@ impl Session {
 
         let address = context.address(1)?;
         let xrc_srq = srq.as_ref().filter(|_| target.is_some());
-        let [lid, requester, responder, other_srq, addr, rkey] = partner.trade([
+        let [lid, requester, responder, other_srq, addr, rkey] = peer.exchange([
             address.lid.into(),
             qp.number().into(),
             target.as_ref().unwrap_or(&qp).number().into(),
             xrc_srq.map_or(Ok(0), Srq::number)?.into(),
-            inbox.at(0).addr,
-            inbox.at(0).rkey.into(),
+            target_buffer.at(0).addr,
+            target_buffer.at(0).rkey.into(),
         ])?;
         let path = address.path_to(lid as u16, [0; 16]);
         let mut random = fastrand::Rng::with_seed(seed);
@@ -172,10 +173,10 @@ impl Session {
             to,
             sent,
             received,
-            outbox,
-            inbox,
+            local_buffer,
+            target_buffer,
             messages,
-            other_inbox: Remote { addr, rkey },
+            peer_buffer: Remote { addr, rkey },
             srq,
             _target: target,
         };

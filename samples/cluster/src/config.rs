@@ -1,0 +1,173 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! What a cluster consists of. The doc comments are also the help of `ferro run`.
+
+use crate::Share;
+use clap::builder::{BoolValueParser, PathBufValueParser, TypedValueParser};
+use clap::{ArgAction, Parser, ValueEnum};
+use ferro_control::{MAX_NODES, MAX_PORTS};
+use std::{ops::Range, path::PathBuf};
+
+/// The debug kernel's `NR_CPUS`.
+const MAX_CPUS: usize = 8;
+const MIN_MEMORY_MIB: u64 = 512;
+
+/// The configuration of a cluster. Its defaults are those of `ferro run`.
+#[derive(Clone, Debug, Parser, PartialEq)]
+#[command(about = None, long_about = None)]
+pub struct Config {
+    /// Number of guests, 1 to 16
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = up_to(MAX_NODES))]
+    pub nodes: usize,
+    /// Ports of each HCA, 1 or 2
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    #[arg(value_parser = up_to(MAX_PORTS.into()).map(|ports| ports as u8))]
+    pub ports: u8,
+    /// CPUs of each guest, 1 to 8 [default: 2 for one node, else 1]
+    #[arg(long, value_name = "N", value_parser = up_to(MAX_CPUS))]
+    pub cpus: Option<usize>,
+    /// Memory of each guest, at least 512M [default: 1G, or 2G with the debug kernel]
+    #[arg(long = "memory", value_name = "SIZE", value_parser = size(MIN_MEMORY_MIB))]
+    pub memory_mib: Option<u64>,
+    /// The kernel that the guests boot
+    #[arg(long, default_value = "stock")]
+    pub kernel: Kernel,
+    /// Add to the kernel command line, replacing a default of the same name; repeatable
+    #[arg(long = "kernel-arg", value_name = "PARAM", allow_hyphen_values = true)]
+    pub kernel_args: Vec<String>,
+    /// What assigns LIDs and activates the ports
+    #[arg(long = "sm", value_name = "MODE", default_value = "opensm")]
+    pub subnet_manager: SubnetManager,
+    /// Share a directory with the guests, read-write at the same path; repeatable
+    #[arg(long = "share", value_name = "DIR")]
+    #[arg(value_parser = PathBufValueParser::new().try_map(Share::new))]
+    pub shares: Vec<Share>,
+    /// QEMU's accelerator
+    #[arg(long = "accel", value_name = "NAME", default_value = "tcg")]
+    pub accelerator: Accelerator,
+    /// Put the nodes' HCAs behind a virtual IOMMU, so that DMA after an unmap faults
+    #[arg(long = "iommu", action = ArgAction::SetTrue)]
+    #[arg(value_parser = BoolValueParser::new().map(|all| if all { 0..MAX_NODES } else { 0..0 }))]
+    pub iommu_nodes: Range<usize>,
+    /// Leave the driver unloaded; `modprobe ferro` loads it
+    #[arg(long)]
+    pub no_driver: bool,
+    /// Boot without the HCA, for instance to compare with rxe
+    #[arg(long)]
+    pub no_hca: bool,
+    /// Show the kernel consoles, QEMU's messages and the emulator's log
+    #[arg(long)]
+    pub verbose: bool,
+    /// Listen on this socket for `ferro fault`; guests always have `ferro-fault`
+    #[arg(long, value_name = "SOCKET")]
+    pub control: Option<PathBuf>,
+    /// Say why each verb was refused, and why each completion failed
+    #[arg(long)]
+    pub explain: bool,
+    /// Write every packet to a pcap file, for Wireshark
+    #[arg(long, value_name = "FILE")]
+    pub capture: Option<PathBuf>,
+    /// End the capture at this size [default: 1G]
+    #[arg(long = "capture-limit", value_name = "SIZE", value_parser = size(1))]
+    pub capture_limit_mib: Option<u64>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self::parse_from(["ferro"])
+    }
+}
+
+impl Config {
+    pub(crate) fn loads_driver(&self) -> bool {
+        !self.no_hca && !self.no_driver
+    }
+}
+
+/// The kernel that the guests boot.
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub enum Kernel {
+    /// Debian's kernel, unmodified
+    Stock,
+    /// The same source with KUnit, KASAN, lockdep and kmemleak
+    Debug,
+}
+
+impl std::fmt::Display for Kernel {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.write_str(&name_of(self))
+    }
+}
+
+/// What assigns LIDs and activates the ports.
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub enum SubnetManager {
+    /// OpenSM on node0, and IPoIB as node0-ib, node1-ib, ...
+    #[value(name = "opensm")]
+    OpenSm,
+    /// Active ports with preassigned LIDs and no manager, which starts sooner
+    Static,
+    /// Unconfigured ports, for your own manager
+    None,
+}
+
+/// How QEMU runs the guests' code.
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub enum Accelerator {
+    /// Software emulation
+    Tcg,
+    /// Hardware virtualization (untested)
+    Kvm,
+}
+
+/// How the command line spells `value`.
+pub(crate) fn name_of(value: &impl ValueEnum) -> String {
+    let value = value.to_possible_value().expect("no variant is skipped");
+    value.get_name().into()
+}
+
+fn up_to(max: usize) -> impl TypedValueParser<Value = usize> {
+    move |text: &str| {
+        let count = text.parse().ok().filter(|count| (1..=max).contains(count));
+        count.ok_or(format!("expected a number from 1 to {max}"))
+    }
+}
+
+fn size(min_mib: u64) -> impl TypedValueParser<Value = u64> {
+    move |text: &str| {
+        let size = mebibytes(text).filter(|&size| size >= min_mib);
+        size.ok_or(format!(
+            "expected a size of at least {min_mib}M, such as 4G"
+        ))
+    }
+}
+
+/// A bare number is in MiB, as for QEMU.
+fn mebibytes(text: &str) -> Option<u64> {
+    let number = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
+    let unit = match text[number.len()..].to_ascii_lowercase().as_str() {
+        "" | "m" | "mb" | "mib" => 1.0,
+        "g" | "gb" | "gib" => 1024.0,
+        _ => return None,
+    };
+    Some((number.trim().parse::<f64>().ok()? * unit).ceil() as u64)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_read_as_people_type_them() {
+        for (text, size) in [("512", 512), ("512M", 512), ("2g", 2048), ("1.5GiB", 1536)] {
+            assert_eq!(mebibytes(text).unwrap(), size);
+        }
+    }
+
+    #[test]
+    fn the_iommu_option_covers_every_node() {
+        assert!(Config::default().iommu_nodes.is_empty());
+        let config = Config::parse_from(["ferro", "--iommu"]);
+        assert_eq!(config.iommu_nodes, 0..MAX_NODES);
+    }
+}

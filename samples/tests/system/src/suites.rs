@@ -1,0 +1,69 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! The test suites, one a file.
+
+mod abi;
+mod bypass;
+mod capture;
+mod clients;
+mod clock;
+mod cm;
+mod conformance;
+mod endurance;
+mod explain;
+mod faults;
+mod fuzz;
+mod host;
+mod hpc;
+mod injection;
+mod kbuild;
+mod kunit;
+mod lint;
+mod mask;
+mod model;
+mod packages;
+mod pyverbs;
+mod reboot;
+mod reload;
+mod run;
+mod setup;
+mod storage;
+mod subnet;
+mod teardown;
+mod transports;
+mod unprivileged;
+
+use crate::harness::Suite;
+
+macro_rules! groups {
+    ($cases:ident: $($($name:ident)+;)+) => {
+        &[$(&[$(Suite { name: stringify!($name), cases: $name::$cases }),+]),+]
+    };
+}
+
+/// A group's suites run in order, and neighbours that want the same cluster share one boot. The
+/// long groups come first, so that the workers finish together.
+pub const GROUPS: &[&[Suite]] = groups! {
+    cases:
+    lint host kbuild;
+    reload model unprivileged injection storage reboot teardown;
+    subnet hpc cm endurance;
+    pyverbs;
+    conformance kunit;
+    transports bypass clients clock mask abi;
+    explain faults capture;
+    run;
+    packages setup;
+};
+
+/// The long forms.
+pub const SOAK_GROUPS: &[&[Suite]] = groups! {
+    soak:
+    fuzz;
+    endurance;
+    teardown reboot;
+    reload unprivileged injection model;
+    conformance;
+    packages;
+    setup;
+};

@@ -1,0 +1,32 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! Building the module by hand, against a tree that cannot take it.
+
+use crate::harness::Harness;
+use crate::support::output_of;
+use anyhow::{bail, ensure, Result};
+use ferro_cluster::root::{script, SOURCE};
+use std::process::Command;
+
+pub fn cases(harness: &mut Harness) -> Result<()> {
+    harness.case("tree-without-rust", |_| {
+        let tree = output_of(script("setup/kernel").arg("no-rust"))?;
+        let mut make = Command::new("make");
+        make.args([
+            "-C",
+            tree.trim_end(),
+            &format!("M={SOURCE}"),
+            "MO=/tmp/no-rust",
+            "modules",
+        ]);
+        let Err(refusal) = output_of(&mut make) else {
+            bail!("the build succeeded")
+        };
+        ensure!(
+            refusal.to_string().contains("CONFIG_RUST"),
+            "the cause is not named:\n{refusal}"
+        );
+        Ok(())
+    });
+    Ok(())
+}

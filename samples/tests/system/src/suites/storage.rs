@@ -1,0 +1,163 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! The kernel's own consumers: NVMe over Fabrics and NFS, on the stock and the debug kernel.
+
+use super::cm;
+use crate::harness::Harness;
+use crate::support::service::{by_rdma, SERVER};
+use crate::support::traffic::Flow;
+use crate::support::{checked, contains_in_order, managed};
+use anyhow::{ensure, Context, Result};
+use ferro_cluster::{Cluster, Node};
+use std::time::Duration;
+
+const MIB: u64 = 1 << 20;
+const DATA_MIB: u64 = 8;
+const TIMEOUT: Duration = Duration::from_secs(300);
+const SUBSYSTEM: &str = "nqn.2026-01.test:ferro";
+
+/// Exports a RAM disk at an IPv4 address.
+pub fn export_disk(node: &Node, address: &str) -> Result<()> {
+    node.shell(&format!(
+        "cd /sys/kernel/config/nvmet 2>/dev/null && exit
+         modprobe brd rd_nr=1 rd_size={kib}; modprobe nvmet-rdma
+         mount -t configfs configfs /sys/kernel/config; cd /sys/kernel/config/nvmet
+         disk=subsystems/{SUBSYSTEM}; mkdir $disk $disk/namespaces/1 ports/1
+         echo 1 >$disk/attr_allow_any_host
+         printf /dev/ram0 >$disk/namespaces/1/device_path; echo 1 >$disk/namespaces/1/enable
+         cd ports/1; echo rdma >addr_trtype; echo ipv4 >addr_adrfam
+         echo {address} >addr_traddr; echo 4420 >addr_trsvcid
+         ln -s /sys/kernel/config/nvmet/$disk subsystems/",
+        kib = DATA_MIB << 10
+    ))?;
+    Ok(())
+}
+
+/// Connects to the disk of the node with that index, with further options of `nvme connect`.
+pub fn connect(host: &Node, target: usize, options: &str) -> Result<()> {
+    // Guests that share a busy host could miss the default keep-alive time of 5 s.
+    host.shell(&format!(
+        "modprobe nvme-rdma
+         nvme connect -t rdma -a 198.51.100.{} -n {SUBSYSTEM} --keep-alive-tmo 60 {options}
+         until [ -b /dev/nvme?n1 ]; do sleep 0.05; done",
+        target + 1
+    ))?;
+    Ok(())
+}
+
+pub fn disconnect(host: &Node) -> Result<()> {
+    let output = host.run(["nvme", "disconnect", "-n", SUBSYSTEM])?;
+    contains_in_order(&output, &["disconnected 1 controller"])
+}
+
+/// Gives node1 a disk of node0's, as `/dev/nvme0n1`.
+pub fn attach_disk(cluster: &Cluster) -> Result<()> {
+    export_disk(&cluster.nodes[0], SERVER)?;
+    connect(&cluster.nodes[1], 0, "")
+}
+
+pub fn detach_disk(cluster: &Cluster) -> Result<()> {
+    disconnect(&cluster.nodes[1])
+}
+
+/// fio reads back what it wrote. Comparing the two ends shows that it went to the right place.
+fn nvme(cluster: &Cluster) -> Result<()> {
+    let [target, host] = [&cluster.nodes[0], &cluster.nodes[1]];
+    attach_disk(cluster)?;
+    by_rdma(cluster, [Flow::new(DATA_MIB, MIB); 2], || {
+        host.shell(
+            "fio --name=check --filename=/dev/nvme0n1 --direct=1 --ioengine=libaio --iodepth=16 \
+             --rw=randwrite --bsrange=4k-256k --verify=crc32c --verify_fatal=1 \
+             --verify_state_save=0",
+        )
+    })?;
+    let there = target.shell("md5sum </dev/ram0")?;
+    let here = host.shell("dd if=/dev/nvme0n1 bs=1M iflag=direct status=none | md5sum")?;
+    ensure!(
+        here == there,
+        "the host reads {here} and the target has {there}"
+    );
+    // A reconnection would hide a failure.
+    let log = host.shell("dmesg | grep -E 'nvme.*(error recovery|timeout|failed)' || true")?;
+    ensure!(log.is_empty(), "the host had trouble:\n{log}");
+    detach_disk(cluster)
+}
+
+/// The file is read back through a new mount, which has no cache.
+fn nfs(cluster: &Cluster) -> Result<()> {
+    let [server, client] = [&cluster.nodes[0], &cluster.nodes[1]];
+    server.shell(
+        "modprobe --all nfsd rpcrdma; mount -t nfsd nfsd /proc/fs/nfsd
+         mount --mkdir -t tmpfs export /srv/export
+         exportfs -i -o rw,fsid=0,insecure,no_root_squash,no_subtree_check '*:/srv/export'
+         rpc.mountd -N 3; rpc.nfsd -N 3 -G 10 --rdma=20049 2",
+    )?;
+    let sums = by_rdma(cluster, [Flow::new(DATA_MIB, MIB); 2], || {
+        client.shell(&format!(
+            "modprobe --all rpcrdma nfsv4
+             attach() {{ mount -t nfs -o vers=4.2,proto=rdma,port=20049 {SERVER}:/ /mnt; }}
+             head -c {bytes} /dev/urandom >file; md5sum <file
+             attach; cp file /mnt; umount /mnt; rm file
+             attach; md5sum </mnt/file; umount /mnt",
+            bytes = DATA_MIB * MIB + 1
+        ))
+    })?;
+    let stored = server.shell("md5sum </srv/export/file; rpc.nfsd 0")?;
+    ensure!(
+        sums == stored.repeat(2),
+        "the checksums of what was written and read are\n{sums}but the server has\n{stored}"
+    );
+    Ok(())
+}
+
+/// Once the driver has given up on its device, its consumers must still shut down.
+fn reset_under_load(cluster: &Cluster) -> Result<()> {
+    let host = &cluster.nodes[1];
+    attach_disk(cluster)?;
+    let load = host.start([
+        "sh",
+        "-c",
+        "again() { while dd \"$@\" bs=256k count=16 status=none; do :; done; }
+         again if=/dev/zero of=/dev/nvme0n1 oflag=direct conv=nocreat &
+         again if=/dev/nvme0n1 of=/dev/null iflag=direct; wait",
+    ])?;
+    host.shell(
+        "cd /sys/class/infiniband/ferro0/ports/1/hw_counters; echo 0 >lifespan; read start <rx_bytes
+         until read now <rx_bytes; [ $((now - start)) -gt 2000000 ]; do sleep 0.05; done
+         cd /sys/kernel/debug/ferro-*; echo 1 >reset",
+    )?;
+
+    detach_disk(cluster)?;
+    load.wait(TIMEOUT).context("the I/O did not fail")?;
+    host.run(["rmmod", "ferro"]).map(drop)
+}
+
+/// Gives a static subnet OpenSM and IPoIB, unless it has them. That saves booting new guests.
+fn add_manager(cluster: &Cluster) -> Result<()> {
+    let script = "grep -q SM=static /etc/ferro-cluster || exit 0
+        sed -i s/SM=static/SM=opensm/ /etc/ferro-cluster
+        ferro-up subnet; ferro-await --timeout=0 ipoib";
+    let join = |node: &Node| {
+        node.start(["sh", "-ec", script])?
+            .wait(3 * TIMEOUT)?
+            .success()
+    };
+    cluster.on_each(join).map(drop)
+}
+
+pub fn cases(harness: &mut Harness) -> Result<()> {
+    // These take over the debug guests of the suites before, and leave node1 without a driver.
+    let last: [(_, cm::Case); 2] = [("nvme", nvme), ("reset-under-load", reset_under_load)];
+    for (name, case) in cm::CORE.into_iter().chain(last) {
+        harness.guest_case(
+            &format!("debug/{name}"),
+            &checked::static_pair(),
+            |cluster| add_manager(cluster).and_then(|()| case(cluster)),
+        );
+    }
+    harness.shut_down();
+
+    harness.guest_case("stock/nvme", &managed(2), nvme);
+    harness.guest_case("stock/nfs", &managed(2), nfs);
+    Ok(())
+}
