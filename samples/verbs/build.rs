@@ -1,10 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Generates bindings for the installed libibverbs and librdmacm, with C stubs for the inline verbs.
+//! Generates bindings for libibverbs and librdmacm, with C wrappers for the inline verbs.
 
 use std::{env, path::PathBuf, process::Command};
 
-/// It includes libibverbs' header.
+/// librdmacm's header, which includes libibverbs'.
 const HEADER: &str = "/usr/include/rdma/rdma_cma.h";
 
 fn main() {

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
 //! Calls into libibverbs and librdmacm whose errors carry the function's name. The first three
-//! macros need an `unsafe` block, which answers for the arguments.
+//! macros need an `unsafe` block, which must justify the arguments.
 
 /// Calls a function that returns zero or an error number.
 macro_rules! call {

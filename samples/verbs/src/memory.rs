@@ -71,7 +71,7 @@ impl Memory {
         Self::map_pieces(&memory_file(0)?, piece_len, order)
     }
 
-    /// As [`Self::from_pieces`], with each piece a huge page from the system's reserve.
+    /// As [`Self::from_pieces`], with each piece a huge page from the system's pool.
     pub fn from_huge_pieces(order: &[usize]) -> Result<Self> {
         Self::map_pieces(&memory_file(libc::MFD_HUGETLB)?, HUGE_PAGE, order)
     }

@@ -47,7 +47,7 @@ impl<Header, State> Object<Header, State> {
     #[inline(always)]
     pub unsafe fn from_handle<'a, Handle>(handle: *mut Handle) -> &'a Self {
         // SAFETY: `into_handle` returned a pointer to a whole initialized `Self`, which the caller
-        // keeps alive. Only the header changes, and it is in an `UnsafeCell`.
+        // keeps alive. C code writes only the header, and that is in an `UnsafeCell`.
         unsafe { &*handle.cast() }
     }
 

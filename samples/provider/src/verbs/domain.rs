@@ -39,14 +39,11 @@ impl Pd {
 
     /// Whether the queues made in this domain need locks.
     pub fn threading(&self) -> Threading {
-        match self
-            .parent
-            .as_ref()
-            .and_then(|parent| parent.thread.as_ref())
-        {
-            // SAFETY: By ibv_alloc_td(3), the program serializes all use of a thread domain's objects.
-            Some(_) => unsafe { Threading::single() },
-            None => Threading::MULTI,
+        let has_td = self.parent.as_ref().is_some_and(|p| p.thread.is_some());
+        match has_td {
+            // SAFETY: By ibv_alloc_td(3), the program serializes all use of a TD's objects.
+            true => unsafe { Threading::single() },
+            false => Threading::MULTI,
         }
     }
 

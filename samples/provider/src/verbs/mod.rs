@@ -6,12 +6,12 @@
 //!
 //! In the contracts here, a *live* context, PD, CQ and so on is a handle that this provider made
 //! and that nobody destroys during the call. libibverbs finds each entry point through the object
-//! that the verb is called on, so that one is always ours; the program answers for any other, and
-//! for destroying objects before their context. Pointers to attributes are valid, and the
-//! program's other threads leave them alone, for the length of the call.
+//! that the verb is called on, so that one is always ours. The program must pass only our objects
+//! in other arguments, and must not use an object after closing its context. Pointers to attributes
+//! stay valid, and untouched by other threads, during the call.
 
 /// Calls an `ibv_cmd_*` function whose last arguments are one or two [`Message`]s, each passed as
-/// a pointer and its own size. The caller's `unsafe` block answers for the other arguments.
+/// a pointer and its own size. The caller's `unsafe` block must justify the other arguments.
 macro_rules! command {
     ($name:ident($($argument:expr),*), $only:expr) => {{
         let only = &mut $only;

@@ -117,7 +117,8 @@ impl Qp {
 
 /// # Safety
 ///
-/// `handle` is a live QP, and the fields of `attr` that `mask` names are set.
+/// `handle` is a live QP, and the fields of `attr` that `mask` names are set. For RESET, this
+/// thread has no batch open on the QP and no extended poll on its CQs.
 pub unsafe extern "C" fn modify(
     handle: *mut sys::ibv_qp,
     attr: *mut sys::ibv_qp_attr,
@@ -182,14 +183,11 @@ pub unsafe extern "C" fn modify(
 unsafe fn out_of_range(
     attr: *const sys::ibv_qp_attr,
     mask: QpMask,
-    table_sizes: Tables,
+    tables: Tables,
 ) -> Option<OutOfRange> {
     let check = OutOfRange::check;
-    let (states, ports) = (
-        || 0..QpState::ALL.len() as u32,
-        || table_sizes.port_numbers(),
-    );
-    let path = |attr, prefix| Some(ah::path(attr).out_of_range(table_sizes)?.within(prefix));
+    let (states, ports) = (|| 0..QpState::ALL.len() as u32, || tables.port_numbers());
+    let path = |attr, prefix| Some(ah::path(attr).out_of_range(tables)?.within(prefix));
     // SAFETY: Each arm reads only fields of its own attribute, and runs only if the mask has that.
     let check_attribute = |attribute| unsafe {
         match mask & attribute {
@@ -266,7 +264,8 @@ pub unsafe extern "C" fn detach(qp: *mut sys::ibv_qp, gid: *const sys::ibv_gid, 
 
 /// # Safety
 ///
-/// The QP and its CQs are live, and the QP is not used again if this succeeds.
+/// The QP and its CQs are live, this thread has no extended poll open on them, and the QP is not
+/// used again if this succeeds.
 pub unsafe extern "C" fn destroy(handle: *mut sys::ibv_qp) -> c_int {
     // SAFETY: The program gives up this live `Qp`. It may not destroy the QP's CQs until this call
     // has returned.

@@ -161,7 +161,8 @@ pub unsafe extern "C" fn number(srq: *mut sys::ibv_srq, number: *mut u32) -> c_i
 
 /// # Safety
 ///
-/// The SRQ and its CQ, if any, are live, and the SRQ is not used again if this succeeds.
+/// The SRQ and its CQ, if any, are live, this thread has no extended poll open on that, and the SRQ
+/// is not used again if this succeeds.
 pub unsafe extern "C" fn destroy(srq: *mut sys::ibv_srq) -> c_int {
     // SAFETY: The program gives up this live `Srq`, so nothing else writes its header. It may not
     // destroy an XRC SRQ's CQ until this call has returned.

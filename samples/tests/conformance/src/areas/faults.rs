@@ -61,8 +61,8 @@ fn corrupt(buffers: &[Memory]) {
 /// The bytes after a WQE's `wr_id` are corrupted while it waits in SQD.
 fn corrupt_request(dev: &Device) -> Result {
     const ID: u64 = 0x1bad_c0de_1bad_c0de;
-    let (with_exposed_rings, allocator) = with_exposed_rings(dev)?;
-    let pair = with_exposed_rings.pair()?;
+    let (exposed, allocator) = with_exposed_rings(dev)?;
+    let pair = exposed.pair()?;
     pair.requester.set_state(State::SQD)?;
     pair.post(&[pair.send_wr(ID, 8)])?;
     for buffer in allocator.buffers() {
@@ -91,9 +91,9 @@ fn expect_failed_send(pair: &QpPair) -> Result {
 }
 
 fn corrupt_receive_queue(dev: &Device) -> Result {
-    let (with_exposed_rings, allocator) = with_exposed_rings(dev)?;
+    let (exposed, allocator) = with_exposed_rings(dev)?;
     let mut pair = dev.unconnected_pair(Setup::default())?;
-    pair.responder = with_exposed_rings
+    pair.responder = exposed
         .pd
         .create_qp(QpInit::new(dev.kind, &pair.recv_cq, 4))?;
     pair.connect()?;
@@ -106,13 +106,11 @@ fn corrupt_receive_queue(dev: &Device) -> Result {
 }
 
 fn corrupt_srq(dev: &Device) -> Result {
-    let (with_exposed_rings, allocator) = with_exposed_rings(dev)?;
+    let (exposed, allocator) = with_exposed_rings(dev)?;
     let mut pair = dev.pair()?;
     let srq = match &pair.xrcd {
-        Some(xrcd) => with_exposed_rings
-            .pd
-            .create_xrc_srq(xrcd, &pair.recv_cq, 4, 1)?,
-        None => with_exposed_rings.pd.create_srq(4, 1)?,
+        Some(xrcd) => exposed.pd.create_xrc_srq(xrcd, &pair.recv_cq, 4, 1)?,
+        None => exposed.pd.create_srq(4, 1)?,
     };
     match pair.xrcd {
         Some(_) => pair.to = Destination::Srq(srq.number()?),

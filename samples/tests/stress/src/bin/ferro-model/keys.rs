@@ -15,7 +15,7 @@ const FREED_KEYS: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum KeyKind {
-    Region,
+    Mr,
     MwType1,
     MwType2,
 }
@@ -74,7 +74,7 @@ impl Keys {
             arena: CONSTANT,
             range: at.addr..at.addr + bytes.len() as u64,
             access: Access::REMOTE_READ,
-            key_kind: KeyKind::Region,
+            key_kind: KeyKind::Mr,
             bound: None,
         };
         let [first, second] = [first, second].map(|arena| (arena.address(), arena.to_vec()));
@@ -137,7 +137,7 @@ impl Keys {
     fn allows(&self, accessor: Accessor, place: Sge, right: Access) -> bool {
         self.find(place.lkey, accessor.pd).is_some_and(|entry| {
             let may_use = match (entry.key_kind, entry.bound) {
-                (KeyKind::Region, _) => true,
+                (KeyKind::Mr, _) => true,
                 (_, None) => false,
                 (KeyKind::MwType1, _) => accessor.is_remote,
                 (KeyKind::MwType2, Some((_, qpn))) => accessor.is_remote && qpn == accessor.qpn,

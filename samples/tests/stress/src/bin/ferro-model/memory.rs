@@ -111,7 +111,7 @@ impl Worker<'_> {
     ) -> Result<()> {
         let mr = domain.pd.register(memory, access);
         if let Some(mr) = self.verb("reg_mr", expected_errno(access), mr)? {
-            self.add_key(mr.lkey(), domain.id, arena, memory, access, KeyKind::Region)?;
+            self.add_key(mr.lkey(), domain.id, arena, memory, access, KeyKind::Mr)?;
             self.regions.push(Region {
                 mr,
                 arena,
@@ -174,7 +174,7 @@ impl Worker<'_> {
                 domain.map_or(old.pd, |d| d.id),
                 access.unwrap_or(old.access),
             );
-            self.add_key(mr.lkey(), pd, arena, &mr, access, KeyKind::Region)?;
+            self.add_key(mr.lkey(), pd, arena, &mr, access, KeyKind::Mr)?;
             if memory.is_some() {
                 is_pinned_writable = pins_writable(access);
             }

@@ -120,7 +120,7 @@ impl Worker<'_> {
             (self.windows.iter().filter(|window| window.arena == side)).filter(|window| {
                 let entry = self.keys.get(window.mw.rkey()).expect("it has a grant");
                 let is_free = key_kind == KeyKind::MwType1 || entry.bound.is_none();
-                // libibverbs itself refuses a region of another PD than the window's.
+                // libibverbs itself rejects an MR of another PD than the MW's.
                 (entry.key_kind, entry.pd) == (key_kind, region_pd) && (is_free || allow_invalid)
             });
         let old = self.rng.choice(Vec::from_iter(windows))?.mw.rkey();

@@ -33,7 +33,7 @@ pub struct Worker<'a> {
     pub cqs: Vec<Cq>,
     pub srqs: Vec<Rc<RefCell<SrqModel>>>,
     pub slots: SrqSlots,
-    // Windows drop first, since a region cannot go while one is bound to it.
+    // MWs drop first, since an MR cannot be deregistered while one is bound to it.
     pub windows: Vec<Window>,
     pub regions: Vec<Region>,
     pub pairs: Vec<QpPair>,

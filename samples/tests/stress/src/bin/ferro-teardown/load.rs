@@ -8,7 +8,7 @@
 //! - `stream`, `disk`: waits until that has checked some more data.
 //! - `lose-peer`: waits for the stream to fail while the device lives, and destroys it.
 //! - `lose-device`: waits for `DEVICE_FATAL` and a failed poll, and goes on using the rings.
-//! - `check_and_destroy`: uses them once more, checks that nothing was written since, and destroys them.
+//! - `bury`: uses the rings once more, checks that the dead device wrote nothing, and frees them.
 
 use crate::disk::Disk;
 use crate::stream::{DeadStream, Stream};
