@@ -47,7 +47,7 @@ pub unsafe extern "C" fn create_ah(
     attr: *mut sys::ibv_ah_attr,
 ) -> *mut sys::ibv_ah {
     pointer_verb("ibv_create_ah", || {
-        // SAFETY: Unless it is null, `ah` is an `Ah` that stays live while its path is copied.
+        // SAFETY: The caller's `attr` is readable, and is only copied here.
         let ah = Ah::create(path(unsafe { &*attr }))?;
         // SAFETY: The command reads the live PD and `attr`, and fills in the new AH's header.
         unsafe { command!(ibv_cmd_create_ah(pd, ah.header(), attr), plain()) }.map_err(
