@@ -71,3 +71,10 @@ numbered! {
         Injected = 0x50,
     }
 }
+
+impl From<Cause> for u32 {
+    #[inline]
+    fn from(cause: Cause) -> Self {
+        cause as Self
+    }
+}

@@ -13,6 +13,8 @@ mod driver;
 mod fuzz;
 #[path = "../tests/device/heap.rs"]
 mod heap;
+#[path = "../tests/device/medium.rs"]
+mod medium;
 #[path = "../tests/device/pair.rs"]
 mod pair;
 

@@ -9,7 +9,8 @@ use ferro_control::{
     Shape, MAX_NODES, MAX_PORTS, READY_LINE,
 };
 use ferro_emulator::{
-    fabric::{Capture, Fabric},
+    fabric::{Fabric, Lids},
+    inspect::{Capture, Inspector},
     server::{self, Control},
 };
 use signal_hook::consts::{SIGINT, SIGTERM};
@@ -77,7 +78,7 @@ struct Options {
     sockets: Vec<PathBuf>,
 }
 
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
+#[derive(Clone, Copy, ValueEnum)]
 enum SubnetManager {
     /// No manager: ports start active, and port 1 of the Nth socket has LID N
     Static,
@@ -151,24 +152,25 @@ fn run(options: Options) -> Result<()> {
         return Ok(());
     }
     plan.seed.get_or_insert_with(|| fastrand::u32(..).into());
-    let mut fabric = match options.sm == Some(SubnetManager::Static) {
-        true => Fabric::with_static_lids(nodes, ports),
-        false => Fabric::with_cold_ports(nodes, ports),
+    let lids = match options.sm {
+        Some(SubnetManager::Static) => Lids::Static,
+        _ => Lids::Unassigned,
     };
-    fabric.inject(plan, false)?;
+    let (mut fabric, mut inspector) = (Fabric::new(nodes, ports, lids), Inspector::default());
+    inspector.inject(&mut fabric.subnet, plan, false)?;
     if options.explain {
-        fabric.explain();
+        inspector.explain();
     }
     if let Some(path) = &options.capture {
         let capture = open_capture(path, options.capture_limit);
-        fabric.capture(capture.with_context(|| format!("cannot capture to {path:?}"))?);
+        inspector.capture(capture.with_context(|| format!("cannot capture to {path:?}"))?);
     }
     let stop = stop_signals()?;
     let paths = [options.sockets, options.control].concat();
     let mut listeners = listen(&paths)?;
     let control = Control::new(listeners.split_off(nodes))?;
     println!("{READY_LINE}");
-    let served = server::serve(fabric, listeners, &control, &stop);
+    let served = server::serve(fabric, inspector, listeners, &control, &stop);
     remove(&paths);
     served.context("cannot wait for guests")
 }

@@ -2,7 +2,7 @@
 
 //! The order of the QPs' turns, and how long a control command waits for them.
 
-use crate::{hca::Hca, Nanos};
+use ferro_ib::Nanos;
 use std::collections::VecDeque;
 
 /// The most work that is done before a command, so that it sees the effect of earlier doorbells.
@@ -39,13 +39,10 @@ impl RunQueue {
         self.waiting.is_empty()
     }
 
-    /// Adds those of a node's QPs that have come to want a turn.
     #[inline]
-    pub fn add_woken(&mut self, node: usize, hca: &mut Hca) {
-        hca.take_woken(|qpn| {
-            self.waiting.push_back((node, qpn));
-            self.extend_horizon(node);
-        });
+    pub fn push(&mut self, node: usize, qpn: u32) {
+        self.waiting.push_back((node, qpn));
+        self.extend_horizon(node);
     }
 
     #[inline]
@@ -60,12 +57,18 @@ impl RunQueue {
     }
 
     /// Whether a node has a command that has waited enough, after `work` more has been done.
-    pub fn command_is_due(&mut self, node: usize, has_one: bool, work: u32, now: Nanos) -> bool {
+    pub fn command_is_due(
+        &mut self,
+        node: usize,
+        has_command: bool,
+        work: u32,
+        now: Nanos,
+    ) -> bool {
         let node = &mut self.nodes[node];
         let (since, done) = node.command.take().unwrap_or((now, 0));
         let done = done.saturating_add(work);
         let is_due = self.given >= node.horizon || done >= MAX_WORK || now - since >= MAX_WAIT;
-        node.command = (has_one && !is_due).then_some((since, done));
-        has_one && is_due
+        node.command = (has_command && !is_due).then_some((since, done));
+        has_command && is_due
     }
 }

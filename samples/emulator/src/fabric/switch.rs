@@ -4,26 +4,26 @@
 
 mod tables;
 
-use crate::{
+use super::PortId;
+use crate::hca::Payload;
+use ferro_abi::{
+    port::{description, is_for_agents},
+    registers::{DEVICE_ABI_VERSION, DEVICE_ID},
+};
+use ferro_ib::{
     management::{
-        self, directed, ManagedPort, Node, NodeInfo, NodeKind, Outgoing, Query, Refusal, Tally,
-        Trap,
+        self, directed, MadStatus, ManagedPort, Node, NodeInfo, NodeKind, OutgoingMad, PortCounter,
+        Query, Trap,
     },
     wire::{
+        is_multicast_lid,
         mad::{class, Mad, GSI_QPN, PERMISSIVE_LID},
         Packet,
     },
     Nanos,
 };
-use ferro_abi::port::{description, is_for_agents};
+use std::collections::VecDeque;
 use tables::{Ports, Tables};
-
-/// A port of an adapter, and so the port of the switch at the other end of its cable.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Link {
-    pub node: usize,
-    pub port: u8,
-}
 
 /// Its external ports take the adapters' in order: each port of node 0, then of node 1, and so on.
 #[derive(Debug)]
@@ -32,6 +32,8 @@ pub(super) struct Switch {
     ports_per_node: u8,
     /// Port 0 is the switch's own.
     pub ports: Vec<ManagedPort>,
+    /// MADs that the switch has yet to send on or back.
+    pub outbox: VecDeque<OutgoingMad>,
     tables: Tables,
 }
 
@@ -45,6 +47,7 @@ impl Switch {
             guid,
             ports_per_node,
             ports,
+            outbox: VecDeque::new(),
             tables: Tables::new(external as u8),
         }
     }
@@ -59,14 +62,14 @@ impl Switch {
     }
 
     #[inline]
-    pub fn port_of(&self, link: Link) -> u8 {
-        link.node as u8 * self.ports_per_node + link.port
+    pub fn port_to(&self, id: PortId) -> u8 {
+        id.node as u8 * self.ports_per_node + id.port
     }
 
     /// What an external port is cabled to.
     #[inline]
-    pub fn link_at(&self, port: u8) -> Link {
-        Link {
+    pub fn peer_of(&self, port: u8) -> PortId {
+        PortId {
             node: ((port - 1) / self.ports_per_node).into(),
             port: (port - 1) % self.ports_per_node + 1,
         }
@@ -82,7 +85,7 @@ impl Switch {
 
     /// The ports that a packet which came in by `ingress` goes on to. Port 0 is the switch itself.
     #[inline]
-    pub fn forward(&mut self, ingress: u8, packet: &Packet) -> Ports {
+    pub fn egress_ports(&self, ingress: u8, packet: &Packet) -> Ports {
         let lid = packet.route.destination_lid;
         let is_own =
             self.ports[0].has_lid(lid) || (lid == PERMISSIVE_LID && packet.is_subnet_management());
@@ -90,23 +93,52 @@ impl Switch {
             1
         } else {
             self.tables.ports_for(lid) & !1
-        } & !(1 << ingress);
-        if ports == 0 && !crate::wire::is_multicast_lid(lid) {
+        };
+        ports & !(1 << ingress)
+    }
+
+    /// As [`Self::egress_ports`], and counts a unicast packet that has nowhere to go.
+    #[inline]
+    pub fn route(&mut self, ingress: u8, packet: &Packet) -> Ports {
+        let ports = self.egress_ports(ingress, packet);
+        if ports == 0 && !is_multicast_lid(packet.route.destination_lid) {
             self.ports[usize::from(ingress)]
-                .traffic
-                .add(Tally::RelayErrors, packet.header.packets.into());
+                .counters
+                .add(PortCounter::RelayErrors, packet.header.packets.into());
         }
         ports
     }
 
-    /// Takes a datagram for the switch itself, and returns what it sends on or back.
+    /// Takes a packet for the switch itself. False if it is no MAD.
     pub fn receive(
+        &mut self,
+        ingress: u8,
+        packet: &Packet,
+        payload: Payload<'_>,
+        now: Nanos,
+    ) -> bool {
+        if matches!(payload, Payload::Corrupt) {
+            self.ports[usize::from(ingress)]
+                .counters
+                .add(PortCounter::ReceiveErrors, 1);
+            return true;
+        }
+        let Some(mad) = payload.to_mad(packet) else {
+            return false;
+        };
+        let outgoing = self.process_mad(ingress, packet, mad, now);
+        self.outbox.extend(outgoing);
+        true
+    }
+
+    /// Returns the MAD to send on, or the response.
+    fn process_mad(
         &mut self,
         ingress: u8,
         packet: &Packet,
         mad: Mad,
         now: Nanos,
-    ) -> Option<Outgoing> {
+    ) -> Option<OutgoingMad> {
         if packet.is_subnet_management() && mad.class() == class::DIRECTED {
             match directed::step(mad, ingress, self.ports[0].lid()) {
                 directed::Step::Forward(next) => return Some(*next),
@@ -127,16 +159,18 @@ impl Node for Switch {
         NodeInfo {
             kind: NodeKind::Switch,
             guid: self.guid,
+            device_id: DEVICE_ID + 1,
+            revision: DEVICE_ABI_VERSION,
             ports: self.ports.len() as u8 - 1,
             description: description("Ferro switch"),
         }
     }
 
-    fn port(&mut self, number: u8) -> Option<&mut ManagedPort> {
+    fn managed_port(&mut self, number: u8) -> Option<&mut ManagedPort> {
         self.ports.get_mut(usize::from(number))
     }
 
-    fn own_attribute(&mut self, query: Query, data: &mut [u8]) -> Result<(), Refusal> {
+    fn own_attribute(&mut self, query: Query, data: &mut [u8]) -> Result<(), MadStatus> {
         self.tables.answer(query, data)
     }
 }

@@ -6,13 +6,13 @@ use super::{
     events::Events,
     ring::{BadRing, DeviceRing},
 };
-use crate::Nanos;
 use ferro_abi::{
     command::{CqFlags, CreateCq, Status},
     completion::{Completion, CompletionStatus},
     event::EventKind,
     ring::Word,
 };
+use ferro_ib::Nanos;
 use std::sync::atomic::{fence, Ordering};
 
 #[derive(Debug)]
@@ -24,7 +24,6 @@ pub(super) struct Cq {
     /// The two arming words as they were at the last event.
     disarmed: (u32, u32),
     failed: bool,
-    failed_on_demand: bool,
 }
 
 impl Cq {
@@ -36,7 +35,6 @@ impl Cq {
             timestamps: request.flags.contains(CqFlags::TIMESTAMPS),
             disarmed: (0, 0),
             failed: false,
-            failed_on_demand: false,
         }
     }
 
@@ -50,23 +48,19 @@ impl Cq {
     }
 
     /// Whether software has taken every entry before `end`.
-    pub fn is_polled_to(&self, end: u32) -> bool {
-        (self.ring.untaken()).is_ok_and(|untaken| untaken <= self.index().wrapping_sub(end))
+    pub fn is_consumed_to(&self, end: u32) -> bool {
+        (self.ring.unconsumed())
+            .is_ok_and(|unconsumed| unconsumed <= self.index().wrapping_sub(end))
     }
 
-    /// Fails the queue because a fault says so.
     pub fn fail(&mut self, events: &mut Events) {
         if !std::mem::replace(&mut self.failed, true) {
-            self.failed_on_demand = true;
             events.raise(self.cookie, EventKind::CqError);
         }
     }
 
-    pub fn describe_failure(&self) -> String {
-        match (self.failed_on_demand, self.ring.geometry().depth()) {
-            (true, _) => "was failed by a fault".into(),
-            (false, depth) => format!("overran: all {depth} entries were waiting to be polled"),
-        }
+    pub fn depth(&self) -> u32 {
+        self.ring.geometry().depth()
     }
 
     pub fn resize(&mut self, ring: DeviceRing) -> Result<(), Status> {
@@ -89,8 +83,7 @@ impl Cq {
         }
         let urgent = solicited || entry.status != CompletionStatus::Success as u8;
         if self.publish(&entry, urgent, events).is_err() {
-            self.failed = true;
-            events.raise(self.cookie, EventKind::CqError);
+            self.fail(events);
         }
     }
 

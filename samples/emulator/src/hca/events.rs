@@ -13,35 +13,35 @@ use ferro_abi::{
 use std::collections::BTreeMap;
 
 /// What makes two events equal: the cookie, the kind and the port.
-type Identity = (u64, u8, u8);
+type EventKey = (u64, u8, u8);
 
 /// Events that a full queue holds back. It has each at most once, and none of a dead object, so it
 /// cannot outgrow the object tables.
 #[derive(Debug, Default)]
 struct Backlog {
-    in_order: BTreeMap<u64, Identity>,
-    places: BTreeMap<Identity, u64>,
-    next_place: u64,
+    in_order: BTreeMap<u64, EventKey>,
+    positions: BTreeMap<EventKey, u64>,
+    next_position: u64,
 }
 
 impl Backlog {
     /// An equal event moves to the end, so that the last news of a port is the true one.
-    fn push(&mut self, event: Identity) {
+    fn push(&mut self, event: EventKey) {
         self.remove(event);
-        self.places.insert(event, self.next_place);
-        self.in_order.insert(self.next_place, event);
-        self.next_place += 1;
+        self.positions.insert(event, self.next_position);
+        self.in_order.insert(self.next_position, event);
+        self.next_position += 1;
     }
 
-    fn remove(&mut self, event: Identity) {
-        if let Some(place) = self.places.remove(&event) {
-            self.in_order.remove(&place);
+    fn remove(&mut self, event: EventKey) {
+        if let Some(position) = self.positions.remove(&event) {
+            self.in_order.remove(&position);
         }
     }
 
     fn forget(&mut self, cookie: u64) {
         let of_object = (cookie, 0, 0)..=(cookie, u8::MAX, 0);
-        while let Some((&event, _)) = self.places.range(of_object.clone()).next() {
+        while let Some((&event, _)) = self.positions.range(of_object.clone()).next() {
             self.remove(event);
         }
     }
@@ -55,7 +55,7 @@ struct EventQueue {
 
 impl EventQueue {
     /// False if the queue is full, in which case it has asked for a doorbell.
-    fn write(&mut self, (cookie, kind, port): Identity) -> Result<bool, BadRing> {
+    fn write(&mut self, (cookie, kind, port): EventKey) -> Result<bool, BadRing> {
         let event = Event {
             cookie,
             kind,
@@ -80,8 +80,8 @@ impl EventQueue {
         Ok(wrote)
     }
 
-    fn push(&mut self, event: Identity) -> Result<bool, BadRing> {
-        if self.backlog.places.is_empty() && self.write(event)? {
+    fn push(&mut self, event: EventKey) -> Result<bool, BadRing> {
+        if self.backlog.positions.is_empty() && self.write(event)? {
             self.ring.turn_doorbell_off()?;
             return Ok(true);
         }
@@ -106,7 +106,7 @@ impl Events {
         if queue.is_some() {
             return Err(Status::Busy);
         }
-        ring.rewind(true)?;
+        ring.reset(true)?;
         let backlog = Backlog::default();
         *queue = Some(EventQueue { ring, backlog });
         Ok(())

@@ -2,7 +2,6 @@
 
 //! Memory keys: regions and windows, and the checks on every access through them.
 
-mod describe;
 mod rebind;
 
 use super::{
@@ -10,8 +9,8 @@ use super::{
     limits::{REGIONS, REGION_BYTES},
     table::Table,
 };
-use crate::wire::Target;
-use describe::Denial;
+use ferro_ib::wire::MemoryRange;
+
 use ferro_abi::{
     cause::Cause,
     command::{CreateRegion, ModifyRegion, RegionChanges, Status},
@@ -37,14 +36,15 @@ enum Backing {
     },
 }
 
+/// An MR or an MW.
 #[derive(Debug)]
-struct Region {
-    kind: RegionKind,
-    key: u32,
-    pd: u32,
-    access: Access,
-    iova: u64,
-    bytes: u64,
+pub struct Region {
+    pub kind: RegionKind,
+    pub key: u32,
+    pub pd: u32,
+    pub access: Access,
+    pub iova: u64,
+    pub bytes: u64,
     backing: Backing,
     /// A fast region's extents, so that its registrations never find the quota used up.
     reserved: Option<Reservation>,
@@ -53,6 +53,16 @@ struct Region {
 }
 
 impl Region {
+    pub fn is_window(&self) -> bool {
+        is_window(self.kind)
+    }
+
+    /// Whether the key is registered or bound to memory that includes all of `range`.
+    pub fn covers(&self, range: MemoryRange) -> bool {
+        matches!(self.backing, Backing::Pages(_) | Backing::Window { .. })
+            && self.offset_of(range.address, range.bytes.into()).is_ok()
+    }
+
     /// Where `bytes` at `address` start in the region, if they are all inside it.
     fn offset_of(&self, address: u64, bytes: u64) -> Result<u64, Cause> {
         (address.checked_sub(self.iova))
@@ -63,14 +73,23 @@ impl Region {
 
 /// Who presents a key.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct User {
+pub struct Accessor {
     pub pd: u32,
     pub qpn: u32,
     pub is_remote: bool,
 }
 
-/// Memory that a key has granted.
-pub(super) struct Grant<'a> {
+/// An access that a key did not allow.
+#[derive(Clone, Copy, Debug)]
+pub struct Denial {
+    pub accessor: Accessor,
+    pub target: MemoryRange,
+    pub right: Access,
+    pub cause: Cause,
+}
+
+/// The memory behind an access that a key allows.
+pub(super) struct Translation<'a> {
     /// `None` if offsets are bus addresses.
     pages: Option<&'a Buffer>,
     offset: u64,
@@ -78,9 +97,9 @@ pub(super) struct Grant<'a> {
     pub order: Order,
 }
 
-impl Grant<'_> {
+impl Translation<'_> {
     #[inline]
-    pub fn for_extents(
+    pub(super) fn for_extents(
         &self,
         mut visit: impl FnMut(Extent) -> Result<(), Cause>,
     ) -> Result<(), Cause> {
@@ -94,16 +113,16 @@ impl Grant<'_> {
 
 /// Every region and window of an adapter.
 #[derive(Debug)]
-pub(super) struct Keys {
+pub struct Keys {
     table: Table<Region>,
     /// How many regions there are, and how many windows.
     counts: [u32; 2],
-    /// The last access that was refused, for its explanation.
+    /// The last denied access, as a real HCA keeps it in an error register.
     denial: Cell<Option<Denial>>,
 }
 
 impl Keys {
-    pub fn new() -> Self {
+    pub(super) fn new() -> Self {
         Self {
             table: Table::new(2 * REGIONS, 1..u32::MAX >> TAG_BITS),
             counts: [0; 2],
@@ -112,16 +131,37 @@ impl Keys {
     }
 
     /// How many regions there are, and how many windows.
-    pub fn counts(&self) -> [u32; 2] {
+    pub(super) fn counts(&self) -> [u32; 2] {
         self.counts
+    }
+
+    /// In the order of their keys.
+    pub fn iter(&self) -> impl Iterator<Item = &Region> {
+        self.table.iter().map(|(_, region)| region)
+    }
+
+    pub fn get(&self, key: u32) -> Option<&Region> {
+        self.table
+            .get(key >> TAG_BITS)
+            .filter(|region| region.key == key)
+    }
+
+    /// Reads and clears the last denied access.
+    pub fn take_denial(&self) -> Option<Denial> {
+        self.denial.take()
     }
 
     /// Checks an access. One of no bytes needs no key.
     #[inline]
-    pub fn grant(&self, user: User, target: Target, right: Access) -> Result<Grant<'_>, Cause> {
-        self.look_up(user, target, right).inspect_err(|&cause| {
+    pub(super) fn translate(
+        &self,
+        accessor: Accessor,
+        target: MemoryRange,
+        right: Access,
+    ) -> Result<Translation<'_>, Cause> {
+        self.look_up(accessor, target, right).inspect_err(|&cause| {
             self.denial.set(Some(Denial {
-                user,
+                accessor,
                 target,
                 right,
                 cause,
@@ -130,22 +170,27 @@ impl Keys {
     }
 
     #[inline]
-    fn look_up(&self, user: User, target: Target, right: Access) -> Result<Grant<'_>, Cause> {
-        let mut grant = Grant {
+    fn look_up(
+        &self,
+        accessor: Accessor,
+        target: MemoryRange,
+        right: Access,
+    ) -> Result<Translation<'_>, Cause> {
+        let mut translation = Translation {
             pages: None,
             offset: 0,
             bytes: target.bytes.into(),
             order: Order::Ascending,
         };
         if target.bytes == 0 {
-            return Ok(grant);
+            return Ok(translation);
         }
-        let region = self.find(target.key, user.pd)?;
+        let region = self.find(target.key, accessor.pd)?;
         let (base, owner) = match region.backing {
             Backing::Free => return Err(Cause::FreeKey),
-            Backing::Window { .. } if !user.is_remote => return Err(Cause::WrongKeyKind),
+            Backing::Window { .. } if !accessor.is_remote => return Err(Cause::WrongKeyKind),
             Backing::Window { qpn, .. }
-                if region.kind == RegionKind::Window2 && qpn != user.qpn =>
+                if region.kind == RegionKind::Window2 && qpn != accessor.qpn =>
             {
                 return Err(Cause::WrongQp);
             }
@@ -157,14 +202,14 @@ impl Keys {
         if !region.access.contains(right) {
             return Err(Cause::MissingRight);
         }
-        grant.offset = base + region.offset_of(target.address, grant.bytes)?;
+        translation.offset = base + region.offset_of(target.address, translation.bytes)?;
         if let Backing::Pages(pages) = &owner.backing {
-            grant.pages = Some(pages);
+            translation.pages = Some(pages);
         }
         if owner.access.contains(Access::RELAXED_ORDERING) {
-            grant.order = Order::Any;
+            translation.order = Order::Any;
         }
-        Ok(grant)
+        Ok(translation)
     }
 
     #[inline]
@@ -176,7 +221,7 @@ impl Keys {
         }
     }
 
-    pub fn create(
+    pub(super) fn create(
         &mut self,
         request: &CreateRegion,
         pages: Buffer,
@@ -184,11 +229,11 @@ impl Keys {
     ) -> Result<u32, Status> {
         let kind = RegionKind::from_raw(request.kind).ok_or(Status::Invalid)?;
         let fits = match kind {
-            RegionKind::Mapped => translation_fits(request.iova, request.bytes, &pages),
+            RegionKind::Mapped => is_valid_translation(request.iova, request.bytes, &pages),
             RegionKind::Fast if request.max_pages > MAX_FAST_REGISTER_PAGES => false,
             _ => pages.bytes() == 0,
         };
-        if !fits || !rights_fit(request.access) {
+        if !fits || !is_valid_access(request.access) {
             return Err(Status::Invalid);
         }
         let (iova, bytes, backing) = match kind {
@@ -212,7 +257,7 @@ impl Keys {
             key: number << TAG_BITS,
             pd: request.pd,
             access: request.access,
-            iova: origin(iova, request.access),
+            iova: start_address(iova, request.access),
             bytes,
             backing,
             reserved,
@@ -223,7 +268,7 @@ impl Keys {
         Ok(number << TAG_BITS)
     }
 
-    pub fn modify(&mut self, request: &ModifyRegion, pages: Buffer) -> Result<(), Status> {
+    pub(super) fn modify(&mut self, request: &ModifyRegion, pages: Buffer) -> Result<(), Status> {
         let region = self.unbound(request.key)?;
         let changes = |change| request.changes.contains(change);
         let access = match changes(RegionChanges::ACCESS) {
@@ -231,11 +276,11 @@ impl Keys {
             false => region.access,
         };
         let fits = match changes(RegionChanges::TRANSLATION) {
-            true => translation_fits(request.iova, request.bytes, &pages),
+            true => is_valid_translation(request.iova, request.bytes, &pages),
             false => pages.bytes() == 0,
         };
         let known = RegionChanges::KNOWN.contains(request.changes);
-        if region.kind != RegionKind::Mapped || !known || !fits || !rights_fit(access) {
+        if region.kind != RegionKind::Mapped || !known || !fits || !is_valid_access(access) {
             return Err(Status::Invalid);
         }
         if changes(RegionChanges::TRANSLATION) {
@@ -245,11 +290,11 @@ impl Keys {
         if changes(RegionChanges::PD) {
             region.pd = request.pd;
         }
-        (region.access, region.iova) = (access, origin(region.iova, access));
+        (region.access, region.iova) = (access, start_address(region.iova, access));
         Ok(())
     }
 
-    pub fn destroy(&mut self, key: u32) -> Result<(), Status> {
+    pub(super) fn destroy(&mut self, key: u32) -> Result<(), Status> {
         let kind = self.unbound(key)?.kind;
         self.set_backing(key, Backing::Free);
         self.table.remove(key >> TAG_BITS);
@@ -289,24 +334,24 @@ fn is_window(kind: RegionKind) -> bool {
 }
 
 /// The address of a region's first byte.
-fn origin(iova: u64, access: Access) -> u64 {
+fn start_address(iova: u64, access: Access) -> u64 {
     match access.contains(Access::ZERO_BASED) {
         true => 0,
         false => iova,
     }
 }
 
-fn translation_fits(iova: u64, bytes: u64, pages: &Buffer) -> bool {
+fn is_valid_translation(iova: u64, bytes: u64, pages: &Buffer) -> bool {
     bytes == pages.bytes()
         && bytes <= REGION_BYTES
         && iova.checked_add(bytes.saturating_sub(1)).is_some()
 }
 
-fn lets_peers_write(access: Access) -> bool {
+fn allows_remote_write(access: Access) -> bool {
     access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC)
 }
 
-fn rights_fit(access: Access) -> bool {
+fn is_valid_access(access: Access) -> bool {
     Access::KNOWN.contains(access)
-        && (access.contains(Access::LOCAL_WRITE) || !lets_peers_write(access))
+        && (access.contains(Access::LOCAL_WRITE) || !allows_remote_write(access))
 }

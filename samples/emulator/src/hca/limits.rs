@@ -15,4 +15,4 @@ pub const REGION_BYTES: u64 = 16 << 30;
 pub const EXTENTS: usize = 8 << 20;
 pub const MULTICAST_GROUPS: u32 = 1024;
 pub const QPS_PER_GROUP: u32 = 64;
-pub use crate::management::{GUIDS as GIDS, PKEYS};
+pub use ferro_ib::management::{GUIDS as GIDS, PKEYS};

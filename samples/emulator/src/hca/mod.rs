@@ -1,62 +1,62 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! The adapter, as `Documentation/device.rst` specifies it.
+//! The HCA, as `Documentation/device.rst` specifies it.
 //!
-//! An [`Hca`] does nothing by itself. The server gives it register accesses, and the fabric gives
+//! An [`Hca`] does nothing by itself. The server passes it register accesses, and the fabric passes
 //! it packets and gives its QPs their turns to send.
+//!
+//! - Control path: `registers`, then `commands`, which has a handler for each command.
+//! - Data path: `transmit` and `receive` run a QP's transport, which reaches WQEs, memory keys and
+//!   CQs through `qp::host`.
 
 pub mod dma;
+pub mod keys;
 pub mod limits;
 
-mod census;
 mod commands;
+mod convert;
 mod cq;
+mod deferred;
 mod events;
-mod explain;
-mod inject;
-mod keys;
 mod management;
 mod multicast;
 mod payload;
-mod polling;
 mod port;
 mod qp;
-mod qp_host;
-mod read_depth;
+mod receive;
 mod registers;
-mod relaxed;
+mod resources;
 mod ring;
 mod srq;
-mod stall;
 mod table;
-mod traffic;
-mod work;
+mod transmit;
+mod wqe;
 
-pub use explain::{Incident, QpView, Question};
-pub use inject::Sender;
+pub use convert::{service_of, CompletionError};
 pub use payload::Payload;
-pub use traffic::{Role, Transmission};
+pub use port::Port;
+pub use qp::{Endpoint, Qp, QpContext, Qps, TurnEnd};
+pub use resources::Resources;
+pub use transmit::{Role, Transmission};
+pub use wqe::{SendRequest, SendWqe};
 
-use crate::{
-    management::{Description, ManagedPort, Outgoing},
+use crate::hooks::{Hooks, QpEvent, QpView};
+use dma::Memory;
+use ferro_abi::{limits::MAX_24_BITS, registers::DeviceState};
+use ferro_ib::{
+    management::{Description, ManagedPort, OutgoingMad},
     Nanos,
 };
-use dma::{Memory, Quota};
-use ferro_abi::{
-    cause::Cause, completion::Completion, counters::Counter, limits::MAX_24_BITS, qp::Tables,
-    registers::DeviceState,
-};
 use limits::{DOORBELL_PAGES, OBJECTS};
-use port::Port;
-use std::{
-    collections::{BTreeSet, VecDeque},
-    rc::Rc,
-};
+use qp::QpHost;
+use resources::PendingFailure;
+use std::{collections::VecDeque, rc::Rc};
 use table::Table;
 
-/// What tells one adapter from another.
+/// What distinguishes one HCA from another.
 #[derive(Clone, Copy, Debug)]
 pub struct Identity {
+    pub node: usize,
     pub node_guid: u64,
     pub first_qpn: u32,
 }
@@ -65,174 +65,229 @@ pub struct Identity {
 pub struct Hca {
     identity: Identity,
     description: Description,
-    /// The agents' responses that have yet to be sent.
-    outbox: VecDeque<Outgoing>,
+    /// Responses of the management agents that have yet to be sent.
+    agent_responses: VecDeque<OutgoingMad>,
     state: DeviceState,
+    resets: u64,
     commands: commands::CommandQueue,
     contexts: Table<()>,
     pds: Table<()>,
     xrcds: Table<()>,
-    qps: Table<qp::Qp>,
     groups: multicast::Groups,
-    /// QPs that want a turn, and that the fabric has yet to hear of.
-    woken: Vec<u32>,
-    /// When to wake which QP. One that waits for nothing is not here.
-    alarms: BTreeSet<(Nanos, u32)>,
-    shared: Shared,
-}
-
-/// Everything that a QP may use while it runs.
-#[derive(Debug)]
-struct Shared {
-    now: Nanos,
-    memory: Rc<Memory>,
-    quota: Quota,
-    ports: Vec<Port>,
-    keys: keys::Keys,
-    cqs: Table<cq::Cq>,
-    srqs: Table<srq::Srq>,
-    events: events::Events,
-    /// What the running QP has brought down, to be dealt with when it returns.
-    casualties: Vec<Casualty>,
-    polled: polling::Polled,
-    late: relaxed::LateWrites,
-    watch: inject::Watch,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Casualty {
-    Qp(u32),
-    /// Every QP that completes to this CQ.
-    UsersOf(u32),
+    pub qps: Qps,
+    pub resources: Resources,
 }
 
 impl Hca {
-    /// An adapter without a guest.
+    /// An HCA without a guest.
     pub fn new(identity: Identity, ports: impl Iterator<Item = ManagedPort>) -> Self {
-        Self::with(identity, Rc::default(), ports.map(Port::new).collect())
+        Self::with(
+            identity,
+            Resources::new(Rc::default(), ports.map(Port::new).collect(), 0),
+        )
     }
 
-    fn with(identity: Identity, memory: Rc<Memory>, ports: Vec<Port>) -> Self {
+    fn with(identity: Identity, resources: Resources) -> Self {
         Self {
             identity,
             description: ferro_abi::port::DEFAULT_DESCRIPTION,
-            outbox: VecDeque::new(),
+            agent_responses: VecDeque::new(),
             state: DeviceState::Reset,
+            resets: 0,
             commands: commands::CommandQueue::default(),
             contexts: Table::new(DOORBELL_PAGES, 0..DOORBELL_PAGES),
             pds: numbered_from(1),
             xrcds: numbered_from(1),
-            qps: numbered_from(identity.first_qpn),
             groups: multicast::Groups::default(),
-            woken: Vec::new(),
-            alarms: BTreeSet::new(),
-            shared: Shared {
-                now: 0,
-                memory,
-                quota: Quota::new(limits::EXTENTS),
-                ports,
-                keys: keys::Keys::new(),
-                cqs: numbered_from(1),
-                srqs: numbered_from(1),
-                events: events::Events::default(),
-                casualties: Vec::new(),
-                polled: polling::Polled::default(),
-                late: relaxed::LateWrites::default(),
-                watch: inject::Watch::default(),
-            },
+            qps: Qps::new(numbered_from(identity.first_qpn)),
+            resources,
         }
     }
 
     pub fn memory(&self) -> &Rc<Memory> {
-        &self.shared.memory
+        &self.resources.memory
     }
 
-    pub fn set_time(&mut self, now: Nanos) {
-        self.shared.now = now;
+    /// Whether a driver has enabled the HCA. Its links are up only then.
+    pub fn is_running(&self) -> bool {
+        self.state == DeviceState::Running
     }
 
-    /// Drops every object, as a function-level reset does.
+    /// How often the HCA has been reset.
+    pub fn resets(&self) -> u64 {
+        self.resets
+    }
+
+    /// How many objects there are of each kind that a driver creates and must destroy.
+    pub fn object_counts(&self) -> [(&'static str, usize); 10] {
+        let [regions, windows] = self.resources.keys.counts();
+        [
+            ("contexts", self.contexts.count()),
+            ("pds", self.pds.count()),
+            ("xrcds", self.xrcds.count()),
+            ("regions", regions as usize),
+            ("windows", windows as usize),
+            ("cqs", self.resources.cqs.count()),
+            ("srqs", self.resources.srqs.count()),
+            ("qps", self.qps.table.count()),
+            ("attachments", self.groups.attachments()),
+            ("extents", limits::EXTENTS - self.resources.quota.left()),
+        ]
+    }
+
+    /// Destroys every object, as a function-level reset does.
     pub fn reset(&mut self) {
-        let (now, mut ports) = (self.shared.now, std::mem::take(&mut self.shared.ports));
+        let mut ports = std::mem::take(&mut self.resources.ports);
         ports.iter_mut().for_each(Port::reset);
-        let watch = std::mem::take(&mut self.shared.watch);
-        self.qps.iter().for_each(|(qpn, _)| watch.forget(qpn));
-        *self = Self::with(self.identity, self.memory().clone(), ports);
-        self.shared.watch = watch;
-        self.set_time(now);
+        let resources = Resources::new(self.memory().clone(), ports, self.resources.now);
+        *self = Self {
+            resets: self.resets + 1,
+            ..Self::with(self.identity, resources)
+        };
     }
 
-    /// Forgets everything, as when a guest comes or goes.
+    /// Also forgets the guest's memory and the subnet manager's settings.
     pub fn power_cycle(&mut self) {
         self.reset();
         self.memory().set_bus_master(false);
         self.memory().unmap(0, u64::MAX);
-        self.shared.ports.iter_mut().for_each(Port::lose_power);
+        self.resources.ports.iter_mut().for_each(Port::lose_power);
     }
 
-    /// Stops for good, until the next reset.
+    /// Enters the fatal state, which only a reset ends.
     pub fn fail(&mut self) {
         self.reset();
         self.state = DeviceState::Fatal;
-        self.shared.events.interrupts = 1;
+        self.resources.events.interrupts = 1;
+    }
+
+    /// Moves a QP to the error state, with a fatal event.
+    pub fn fail_qp(&mut self, qpn: u32, hooks: &mut dyn Hooks) {
+        self.resources
+            .pending_failures
+            .push(PendingFailure::Qp(qpn));
+        self.apply_pending_failures(hooks);
+    }
+
+    /// Fails a CQ, and with it every QP that uses it.
+    pub fn fail_cq(&mut self, cq: u32, hooks: &mut dyn Hooks) {
+        if let Some(queue) = self.resources.cqs.get_mut(cq) {
+            queue.fail(&mut self.resources.events);
+            self.resources
+                .pending_failures
+                .push(PendingFailure::Cq { cq, overrun: None });
+            self.apply_pending_failures(hooks);
+        }
+    }
+
+    /// Fails an SRQ, and with it every QP that uses it.
+    pub fn fail_srq(&mut self, srq: u32, hooks: &mut dyn Hooks) {
+        if let Some(queue) = self.resources.srqs.get_mut(srq) {
+            queue.fail(&mut self.resources.events);
+            let users = self.qps.numbers_where(|qp| qp.created.srq == srq);
+            self.resources
+                .pending_failures
+                .extend(users.into_iter().map(PendingFailure::Qp));
+            self.apply_pending_failures(hooks);
+        }
     }
 
     /// The MSI-X vectors to raise, a bit each.
     pub fn take_interrupts(&mut self) -> u32 {
-        if self.shared.events.broken {
+        if self.resources.events.broken {
             self.fail();
         }
-        let vectors = std::mem::take(&mut self.shared.events.interrupts);
-        // An interrupt is a write to memory too.
+        let vectors = std::mem::take(&mut self.resources.events.interrupts);
+        // An MSI-X interrupt is a memory write, so it needs bus mastering too.
         if self.memory().is_bus_master() {
             vectors
         } else {
             0
         }
     }
+
+    /// When [`Self::expire_timers`] or a delayed command next has work.
+    pub fn next_timer(&self) -> Option<Nanos> {
+        let timers = [
+            self.qps.next_timer(),
+            self.resources.deferred.due(),
+            self.commands.resumes_at(),
+        ];
+        timers.into_iter().flatten().min()
+    }
+
+    /// Wakes the QPs whose timers have expired.
+    pub fn expire_timers(&mut self) {
+        let Resources {
+            deferred,
+            memory,
+            now,
+            ..
+        } = &mut self.resources;
+        deferred
+            .expire(*now, memory)
+            .into_iter()
+            .for_each(|qpn| self.qps.wake(qpn));
+        self.qps.expire_timers(*now);
+    }
+
+    /// A QP's transport, and the host to run it against.
+    fn open<'a>(
+        &'a mut self,
+        qpn: u32,
+        hooks: &'a mut dyn Hooks,
+    ) -> Option<(&'a mut Endpoint, QpHost<'a>)> {
+        let Qp {
+            endpoint, context, ..
+        } = self.qps.table.get_mut(qpn)?;
+        Some((
+            endpoint,
+            QpHost::new(self.identity.node, qpn, context, &mut self.resources, hooks),
+        ))
+    }
+
+    /// Reports an event of a QP that is not running.
+    fn report(&self, qpn: u32, event: QpEvent<'_>, hooks: &mut dyn Hooks) {
+        if let Some(Qp { context, .. }) = self.qps.get(qpn) {
+            let (node, port, resources) =
+                (self.identity.node, context.attributes.port, &self.resources);
+            hooks.observe(
+                QpView {
+                    node,
+                    qpn,
+                    port,
+                    context,
+                    resources,
+                    incoming: None,
+                },
+                event,
+            );
+        }
+    }
+
+    #[inline]
+    fn apply_pending_failures(&mut self, hooks: &mut dyn Hooks) {
+        while let Some(failure) = self.resources.pending_failures.pop() {
+            match failure {
+                PendingFailure::Qp(qpn) => {
+                    if let Some((endpoint, mut host)) = self.open(qpn, hooks) {
+                        endpoint.abort(&mut host);
+                    }
+                    self.qps.wake(qpn);
+                }
+                PendingFailure::Cq { cq, overrun } => {
+                    for qpn in self.qps.numbers_where(|qp| qp.uses_cq(cq)) {
+                        self.report(qpn, QpEvent::CqFailed { overrun }, hooks);
+                        self.resources
+                            .pending_failures
+                            .push(PendingFailure::Qp(qpn));
+                    }
+                }
+            }
+        }
+    }
 }
 
 fn numbered_from<T>(first: u32) -> Table<T> {
     Table::new(OBJECTS, first..MAX_24_BITS)
-}
-
-impl Shared {
-    fn tables(&self) -> Tables {
-        Tables {
-            ports: self.ports.len() as u8,
-            pkeys: limits::PKEYS,
-            gids: limits::GIDS,
-        }
-    }
-
-    #[inline]
-    fn port(&self, number: u8) -> Option<&Port> {
-        self.ports.get(usize::from(number).wrapping_sub(1))
-    }
-
-    #[inline]
-    fn port_mut(&mut self, number: u8) -> Option<&mut Port> {
-        self.ports.get_mut(usize::from(number).wrapping_sub(1))
-    }
-
-    fn add(&mut self, port: u8, counter: Counter, amount: u32) {
-        if let Some(port) = self.port_mut(port) {
-            port.add(counter, amount);
-        }
-    }
-
-    fn complete(&mut self, number: u32, entry: Completion, solicited: bool) -> Result<(), Cause> {
-        self.late.land(&self.memory);
-        let cq = (self.cqs.get_mut(number).filter(|cq| !cq.has_failed())).ok_or(Cause::CqFailed)?;
-        cq.push(entry, solicited, self.now, &mut self.events);
-        if cq.has_failed() {
-            self.casualties.push(Casualty::UsersOf(number));
-            return Err(Cause::CqFailed);
-        }
-        Ok(())
-    }
-
-    fn doom(&mut self, qpn: u32) {
-        self.casualties.push(Casualty::Qp(qpn));
-    }
 }

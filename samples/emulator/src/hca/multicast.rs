@@ -3,8 +3,8 @@
 //! Which QPs are attached to which multicast groups.
 
 use super::limits::{MULTICAST_GROUPS, QPS_PER_GROUP};
-use crate::wire::Gid;
 use ferro_abi::command::Status;
+use ferro_ib::wire::Gid;
 use std::collections::BTreeMap;
 
 /// Groups by GID. A QP may be attached under several LIDs, and still gets one copy of a packet.

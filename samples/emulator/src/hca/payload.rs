@@ -3,11 +3,11 @@
 //! The bytes of a packet, wherever they are.
 
 use super::dma::{extent, BusError, Memory, Order};
-use crate::wire::{
+use ferro_abi::memory::Extent;
+use ferro_ib::wire::{
     mad::{Mad, MAD_BYTES},
     Packet, Service,
 };
-use ferro_abi::memory::Extent;
 
 /// A packet's payload, read from front to back.
 #[derive(Clone, Copy, Debug)]

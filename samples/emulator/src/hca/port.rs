@@ -2,30 +2,31 @@
 
 //! Ports: what a manager sets, what the driver counts, and the management QPs.
 
-use crate::{
-    management::ManagedPort,
-    wire::{is_multicast_lid, mad::PERMISSIVE_LID, Grh, Packet, Route},
-};
 use ferro_abi::{
     counters::{Counter, Counters},
+    port::PortInfo,
     qp::Path,
+};
+use ferro_ib::{
+    management::{port_info, ManagedPort, PortCounter},
+    wire::{is_multicast_lid, mad::PERMISSIVE_LID, Grh, Packet, Route},
 };
 
 /// Automatic path migration, and client re-registration.
 const CAPABILITIES: u32 = (1 << 5) | (1 << 25);
 
 #[derive(Debug)]
-pub(super) struct Port {
+pub struct Port {
     pub managed: ManagedPort,
     /// The port as it is when the adapter gets power.
     initial: ManagedPort,
     /// The adapter's own numbers of the port's QP 0 and QP 1.
-    pub management_qps: [Option<u32>; 2],
+    pub(super) management_qps: [Option<u32>; 2],
     pub counters: Counters,
 }
 
 impl Port {
-    pub fn new(mut managed: ManagedPort) -> Self {
+    pub(super) fn new(mut managed: ManagedPort) -> Self {
         managed.set_capabilities(CAPABILITIES);
         Self {
             initial: managed.clone(),
@@ -36,27 +37,93 @@ impl Port {
     }
 
     /// Undoes whatever the driver did. The link goes down, but what the manager set stays.
-    pub fn reset(&mut self) {
+    pub(super) fn reset(&mut self) {
         self.managed.set_capabilities(CAPABILITIES);
         self.managed.set_enabled(true);
         self.managed.retrain();
-        self.managed.traffic = Default::default();
+        self.managed.counters = Default::default();
         (self.management_qps, self.counters) = Default::default();
     }
 
     /// Forgets what the manager set too.
-    pub fn lose_power(&mut self) {
+    pub(super) fn lose_power(&mut self) {
         self.managed = self.initial.clone();
     }
 
     #[inline]
-    pub fn add(&mut self, counter: Counter, amount: u32) {
+    pub(super) fn add(&mut self, counter: Counter, amount: u32) {
         let value = &mut self.counters.values[counter as usize];
         *value = value.wrapping_add(amount.into());
     }
 
-    /// Whether a packet is meant for this port, or for a group.
-    pub fn is_destination(&self, packet: &Packet) -> bool {
+    /// Counts a packet as sent, or as dropped if the port's state or MTU holds it back.
+    #[inline]
+    pub(super) fn admit_outgoing(&mut self, packet: &Packet) -> bool {
+        let header = &packet.header;
+        let dropped = if !self.managed.can_send(packet) {
+            Counter::DroppedLinkDown
+        } else if !self.managed.fits_mtu(packet) {
+            Counter::DroppedTooLong
+        } else {
+            self.add(Counter::TxPackets, header.packets);
+            self.add(Counter::TxBytes, header.bytes);
+            return true;
+        };
+        self.add(dropped, header.packets);
+        self.managed
+            .counters
+            .add(PortCounter::Discards, header.packets.into());
+        false
+    }
+
+    /// Counts a packet as received, and says whether it is intact and meant for this port.
+    #[inline]
+    pub(super) fn admit_incoming(&mut self, packet: &Packet, has_bad_crc: bool) -> bool {
+        let header = &packet.header;
+        if !self.managed.can_receive(packet) {
+            return false;
+        }
+        if has_bad_crc {
+            self.add(Counter::DroppedBadCrc, header.packets);
+            self.managed
+                .counters
+                .add(PortCounter::ReceiveErrors, header.packets.into());
+            return false;
+        }
+        self.add(Counter::RxPackets, header.packets);
+        self.add(Counter::RxBytes, header.bytes);
+        let is_destination = self.is_destination(packet);
+        if !is_destination {
+            self.add(Counter::DroppedWrongAddress, header.packets);
+        }
+        is_destination
+    }
+
+    /// The port as the driver sees it.
+    pub(super) fn query(&self) -> PortInfo {
+        let get = |field| self.managed.get(field);
+        PortInfo {
+            capabilities: self.managed.capabilities(),
+            bad_pkeys: get(port_info::P_KEY_VIOLATIONS) as u32,
+            qkey_violations: get(port_info::Q_KEY_VIOLATIONS) as u32,
+            lid: self.managed.lid(),
+            sm_lid: get(port_info::SM_LID) as u16,
+            state: get(port_info::STATE) as u8,
+            physical_state: get(port_info::PHYSICAL_STATE) as u8,
+            lmc: get(port_info::LMC) as u8,
+            sm_service_level: get(port_info::SM_SL) as u8,
+            max_mtu: get(port_info::MTU_CAPACITY) as u8,
+            active_mtu: get(port_info::NEIGHBOUR_MTU) as u8,
+            active_width: get(port_info::WIDTH_ACTIVE) as u8,
+            active_speed: get(port_info::SPEED_ACTIVE) as u8,
+            virtual_lanes: get(port_info::VL_CAPACITY) as u8,
+            subnet_timeout: get(port_info::SUBNET_TIMEOUT) as u8,
+            ..PortInfo::default()
+        }
+    }
+
+    /// Whether a packet is meant for this port, or for a multicast group.
+    fn is_destination(&self, packet: &Packet) -> bool {
         let Route {
             destination_lid: lid,
             grh,
@@ -88,7 +155,7 @@ impl Port {
     }
 
     /// The addresses of an SMP, which belongs to no partition.
-    pub fn smp_route(&self, path: &Path) -> Route {
+    pub(super) fn smp_route(&self, path: &Path) -> Route {
         let source_lid = match path.destination_lid {
             PERMISSIVE_LID => PERMISSIVE_LID,
             _ => self.route(path, 0).source_lid,

@@ -1,66 +1,215 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Queue pairs: a transport endpoint, and the queues that it works on.
+//! Queue pairs: a transport endpoint, and the context that it works on.
 
-use super::{read_depth::UnseenAnswers, ring::DeviceRing, work::Receive};
-use crate::{transport::Endpoint, Nanos};
-use ferro_abi::{command::CreateQp, completion::CompletionStatus};
+mod host;
+mod polling;
+mod read_depth;
+mod scheduling;
+
+pub(super) use host::QpHost;
+pub(super) use polling::PolledQueues;
+pub use scheduling::{Qps, TurnEnd};
+
+use super::{
+    convert,
+    dma::BusError,
+    ring::DeviceRing,
+    wqe::{Receive, SendWqe, SgeList},
+};
+use ferro_abi::{
+    command::{CreateQp, NO_OBJECT},
+    completion::CompletionStatus,
+    memory::Access,
+    qp::{QpAttributes, QpMask, QpState, QpType},
+};
+use ferro_ib::{
+    transport::{self, Settings},
+    wire::mad::{GSI_QPN, SMI_QPN},
+};
+
+pub type Endpoint = transport::Endpoint<SendWqe>;
 
 #[derive(Debug)]
-pub(super) struct Qp {
+pub struct Qp {
     pub endpoint: Endpoint,
-    pub queues: Queues,
-    pub turn: Turn,
-    /// When the adapter's timers will wake the QP. It may be earlier than the QP needs.
-    pub alarm: Option<Nanos>,
+    pub context: QpContext,
+    schedule: scheduling::Schedule,
 }
 
-#[derive(Debug)]
-pub(super) struct Queues {
-    /// The objects that the QP is tied to, and its options.
-    pub created: CreateQp,
-    pub send: Option<DeviceRing>,
-    pub receive: Option<DeviceRing>,
-    pub held: Option<Held>,
-    pub unseen: UnseenAnswers,
-    /// The status that a fault has chosen for the request that is held.
-    pub forced_status: Option<CompletionStatus>,
-    /// For explanations: why the QP has stopped, or last refused a packet.
-    pub reason: Option<Box<str>>,
-    /// Whether a flush has been explained since the QP was last modified, or needs no explanation.
-    pub told_flush: bool,
-    /// Whether an endless wait has been explained since then.
-    pub told_stall: bool,
-}
+impl Qp {
+    pub(super) fn new(qpn: u32, context: QpContext) -> Self {
+        Self {
+            endpoint: Endpoint::new(context.settings(qpn)),
+            context,
+            schedule: Default::default(),
+        }
+    }
 
-impl Queues {
-    pub fn completes_to(&self, cq: u32) -> bool {
-        self.created.send_cq == cq || self.created.receive_cq == cq
+    pub fn state(&self) -> QpState {
+        convert::qp_state(self.endpoint.state())
+    }
+
+    /// The attributes, with the present state and PSNs.
+    pub fn query(&self) -> QpAttributes {
+        let (send_psn, receive_psn) = self.endpoint.psns();
+        QpAttributes {
+            state: self.state() as u8,
+            send_psn: send_psn.get(),
+            receive_psn: receive_psn.get(),
+            draining: self.endpoint.is_draining().into(),
+            migration_state: convert::migration_state(self.endpoint.migration_state()) as u8,
+            ..self.context.attributes
+        }
     }
 }
 
-/// The receive request that a message is filling.
+/// The device's side of a QP: its attributes and its work queues.
 #[derive(Debug)]
-pub(super) struct Held {
-    pub request: Receive,
-    pub origin: Origin,
+pub struct QpContext {
+    pub qp_type: QpType,
+    /// The objects that the QP depends on, and its options.
+    pub created: CreateQp,
+    /// As software last set them, so the PSNs are the starting ones.
+    pub attributes: QpAttributes,
+    send: Option<DeviceRing>,
+    receive: Option<DeviceRing>,
+    current_receive: Option<CurrentReceive>,
+    unreaped: read_depth::UnreapedReads,
 }
 
-/// Where receive requests come from, and what goes with that.
+impl QpContext {
+    pub(super) fn new(
+        qp_type: QpType,
+        created: CreateQp,
+        send: Option<DeviceRing>,
+        receive: Option<DeviceRing>,
+    ) -> Result<Self, BusError> {
+        let mut context = Self {
+            qp_type,
+            created,
+            attributes: QpAttributes::default(),
+            send,
+            receive,
+            current_receive: None,
+            unreaped: Default::default(),
+        };
+        context.reset().map(|()| context)
+    }
+
+    pub(super) fn uses_cq(&self, cq: u32) -> bool {
+        self.created.send_cq == cq || self.created.receive_cq == cq
+    }
+
+    /// The size of the buffers of the receive WQE that a message is filling.
+    pub fn receive_capacity(&self) -> Option<u64> {
+        self.current_receive
+            .as_ref()?
+            .request
+            .sges
+            .as_ref()?
+            .bytes()
+            .ok()
+    }
+
+    /// Empties both queues and clears the attributes.
+    pub(super) fn reset(&mut self) -> Result<(), BusError> {
+        self.current_receive = None;
+        self.unreaped.clear();
+        self.send
+            .iter_mut()
+            .try_for_each(|ring| ring.reset(false))?;
+        // Receive WQEs need no doorbell until they have to be flushed.
+        self.receive
+            .iter_mut()
+            .try_for_each(|ring| ring.reset(true))?;
+        self.attributes = QpAttributes::default();
+        Ok(())
+    }
+
+    /// Stores the attributes that `mask` names.
+    pub(super) fn store(&mut self, new: &QpAttributes, mask: QpMask) {
+        let own = &mut self.attributes;
+        macro_rules! copy {
+            ($($bit:ident => $($field:ident)+,)*) => {$(
+                if mask.contains(QpMask::$bit) {
+                    $(own.$field = new.$field;)+
+                }
+            )*};
+        }
+        copy! {
+            ACCESS_FLAGS => access,
+            PKEY_INDEX => pkey_index,
+            PORT => port,
+            QKEY => qkey,
+            AV => path,
+            PATH_MTU => path_mtu,
+            TIMEOUT => timeout,
+            RETRY_CNT => retry_count,
+            RNR_RETRY => rnr_retry,
+            MAX_QP_RD_ATOMIC => max_reads_out,
+            ALT_PATH => alternate_path alternate_pkey_index alternate_timeout,
+            MIN_RNR_TIMER => min_rnr_timer,
+            MAX_DEST_RD_ATOMIC => max_reads_in,
+            SQ_PSN => send_psn,
+            RQ_PSN => receive_psn,
+            DEST_QPN => destination_qpn,
+        }
+        if mask.contains(QpMask::AV) {
+            own.port = own.path.port;
+        }
+        own.path.port = own.port;
+    }
+
+    /// What the transport needs to know of the QP with this number.
+    pub(super) fn settings(&self, qpn: u32) -> Settings {
+        let own = &self.attributes;
+        Settings {
+            service: convert::service_of(self.qp_type),
+            is_xrc_target: self.qp_type == QpType::XrcTarget,
+            has_srq: self.created.srq != NO_OBJECT,
+            qpn: special_qpn(self.qp_type).unwrap_or(qpn),
+            destination_qpn: own.destination_qpn,
+            qkey: own.qkey,
+            path_mtu: own.path_mtu,
+            timeout: own.timeout,
+            alternate_timeout: (own.alternate_path.port != 0).then_some(own.alternate_timeout),
+            retry_count: own.retry_count,
+            rnr_retry: own.rnr_retry,
+            min_rnr_timer: own.min_rnr_timer,
+            max_reads_out: own.max_reads_out,
+            max_reads_in: own.max_reads_in,
+            remote_read: own.access.contains(Access::REMOTE_READ),
+            remote_write: own.access.contains(Access::REMOTE_WRITE),
+            remote_atomic: own.access.contains(Access::REMOTE_ATOMIC),
+            remote_flush: own.access.contains(Access::FLUSH_GLOBAL),
+        }
+    }
+}
+
+/// The number that a management QP has on the wire.
+pub(super) fn special_qpn(qp_type: QpType) -> Option<u32> {
+    match qp_type {
+        QpType::Smi => Some(SMI_QPN),
+        QpType::Gsi => Some(GSI_QPN),
+        _ => None,
+    }
+}
+
+/// The receive WQE that a message is filling.
+#[derive(Debug)]
+struct CurrentReceive {
+    request: Receive,
+    source: ReceiveSource,
+    /// The status that a hook has chosen for it.
+    injected_status: Option<CompletionStatus>,
+}
+
+/// Where receive WQEs come from, and the PD and CQ that go with them.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Origin {
-    /// `NO_OBJECT` for the QP's own queue.
-    pub srq: u32,
-    pub pd: u32,
-    pub cq: u32,
-}
-
-/// Where a QP stands in the run queue.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Turn {
-    Idle,
-    Waiting,
-    Running,
-    /// Woken during its own turn, so that it needs another.
-    RunningAgain,
+struct ReceiveSource {
+    /// `NO_OBJECT` for the QP's own receive queue.
+    srq: u32,
+    pd: u32,
+    cq: u32,
 }

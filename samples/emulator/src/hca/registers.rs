@@ -2,7 +2,8 @@
 
 //! The control registers and the doorbell pages.
 
-use super::Hca;
+use super::{commands::Executor, Hca};
+use crate::hooks::Hooks;
 use ferro_abi::{
     limits::PAGE_BYTES,
     registers::{self, Control, DeviceState, CLOCK, CONTROL_BAR, DOORBELL_BAR, QP_DOORBELL},
@@ -16,7 +17,7 @@ impl Hca {
             (CONTROL_BAR, at @ registers::STATE) => (at, self.state as u64),
             (CONTROL_BAR, at @ registers::COMMAND_QUEUE_LOW) => (at, self.commands.address),
             (CONTROL_BAR, at @ registers::COMMAND_QUEUE_HIGH) => (at, self.commands.address >> 32),
-            (DOORBELL_BAR, at) if (at & !7) % PAGE_BYTES == CLOCK => (at & !7, self.shared.now),
+            (DOORBELL_BAR, at) if (at & !7) % PAGE_BYTES == CLOCK => (at & !7, self.resources.now),
             (_, at) => (at, 0),
         };
         let bytes = u64::to_le_bytes(value).into_iter().skip(offset - start);
@@ -31,12 +32,23 @@ impl Hca {
             return;
         };
         if bar == DOORBELL_BAR && offset % PAGE_BYTES == QP_DOORBELL {
-            let owner = self.qps.get(value).map(|qp| qp.queues.created.context);
+            let owner = self.qps.get(value).map(|qp| qp.context.created.context);
             if owner.is_some_and(|context| context as usize == offset / PAGE_BYTES) {
-                self.wake(value);
+                self.qps.wake(value);
             }
         } else if bar == CONTROL_BAR {
             self.write_control(offset, value);
+        }
+    }
+
+    pub fn has_command(&self) -> bool {
+        self.commands.is_ready(self.resources.now)
+    }
+
+    /// Executes the next command. A command queue that cannot be reached is fatal.
+    pub fn execute_command(&mut self, hooks: &mut dyn Hooks) {
+        if self.has_command() && (Executor { hca: self, hooks }).execute_slot().is_err() {
+            self.fail();
         }
     }
 
@@ -54,8 +66,14 @@ impl Hca {
             (registers::COMMAND_QUEUE_HIGH, DeviceState::Reset) => {
                 *address = (*address & u64::from(u32::MAX)) | (u64::from(value) << 32);
             }
-            (registers::COMMAND_DOORBELL, DeviceState::Running) => self.submit_commands(value),
-            (registers::EVENT_DOORBELL, DeviceState::Running) => self.shared.events.doorbell(value),
+            (registers::COMMAND_DOORBELL, DeviceState::Running) => {
+                if !self.commands.submit(value) {
+                    self.fail();
+                }
+            }
+            (registers::EVENT_DOORBELL, DeviceState::Running) => {
+                self.resources.events.doorbell(value)
+            }
             _ => {}
         }
     }

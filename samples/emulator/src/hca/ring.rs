@@ -111,7 +111,7 @@ impl DeviceRing {
     }
 
     /// Sets the device's words and index as they are in a new ring.
-    pub fn rewind(&mut self, doorbell_off: bool) -> Result<(), BusError> {
+    pub fn reset(&mut self, doorbell_off: bool) -> Result<(), BusError> {
         (self.index, self.doorbell_off) = (0, doorbell_off);
         self.store(Word::DeviceIndex, 0)?;
         self.store(Word::DoorbellOff, doorbell_off.into())
@@ -155,7 +155,7 @@ impl DeviceRing {
 
     /// As [`Self::take`], with the doorbell off until the queue is found empty.
     #[inline]
-    pub fn take_or_listen(&mut self) -> Result<Option<u32>, BadRing> {
+    pub fn take_or_arm(&mut self) -> Result<Option<u32>, BadRing> {
         let mut index = self.take()?;
         if index.is_none() && self.turn_doorbell_on()? {
             index = self.take()?;
@@ -174,7 +174,7 @@ impl DeviceRing {
 
     /// How many entries of a completion or event queue software has yet to take.
     #[inline]
-    pub fn untaken(&self) -> Result<u32, BadRing> {
+    pub fn unconsumed(&self) -> Result<u32, BadRing> {
         let consumer = self.load(Word::SoftwareIndex)?;
         self.geometry.used(self.index, consumer).ok_or(BadRing)
     }
@@ -182,7 +182,7 @@ impl DeviceRing {
     /// Publishes an entry of a completion or event queue. False if the queue is full.
     #[inline]
     pub fn produce(&mut self, entry: &impl Layout) -> Result<bool, BadRing> {
-        if self.untaken()? == self.geometry.depth() {
+        if self.unconsumed()? == self.geometry.depth() {
             return Ok(false);
         }
         let address = self.entry_address(self.index)?;
@@ -194,7 +194,7 @@ impl DeviceRing {
 
     /// Continues a completion queue in `new`.
     pub fn move_produced(&mut self, new: Self) -> Result<(), Status> {
-        let count = self.untaken().map_err(|_| Status::WrongState)?;
+        let count = self.unconsumed().map_err(|_| Status::WrongState)?;
         self.move_entries(new, self.index.wrapping_sub(count), count)
     }
 

@@ -1,11 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Shared receive queues.
+//! Resources receive queues.
 
 use super::{
     events::Events,
     ring::{BadRing, DeviceRing},
-    work::Receive,
+    wqe::Receive,
 };
 use ferro_abi::{
     command::{CreateSrq, SrqInfo, Status},

@@ -5,10 +5,8 @@
 //! Each connection has a thread, so that no client can hold up the fabric. The requests themselves
 //! are carried out by the main thread.
 
-use super::output;
-use crate::fabric::Fabric;
 use anyhow::Result;
-use ferro_control::{Request, SYNC_LINE};
+use ferro_control::Request;
 use rustix::event::{eventfd, EventfdFlags};
 use std::{
     io,
@@ -46,11 +44,11 @@ impl Control {
         Ok(Self { eventfd, calls })
     }
 
-    pub(super) fn answer_calls(&self, fabric: &mut Fabric) {
+    pub(super) fn answer_calls(&self, mut answer: impl FnMut(&Request) -> Result<String>) {
         // This cannot fail: the eventfd is readable, and only this thread reads it.
         _ = rustix::io::read(&*self.eventfd, &mut [0; 8]);
         for (request, reply) in self.calls.try_iter() {
-            _ = reply.send(obey(fabric, &request));
+            _ = reply.send(answer(&request));
         }
     }
 }
@@ -62,32 +60,4 @@ fn serve_client(stream: &UnixStream, eventfd: &OwnedFd, calls: &mpsc::Sender<Cal
         rustix::io::write(eventfd, &1u64.to_ne_bytes())?;
         reply.recv()?
     })
-}
-
-/// Carries out all of a request or none of it, and returns the text of the reply.
-pub fn obey(fabric: &mut Fabric, request: &Request) -> Result<String> {
-    let mut lines = Vec::new();
-    match request {
-        Request::Inject { faults, clear } => {
-            fabric.inject(faults.parse(fabric.shape())?, *clear)?
-        }
-        Request::Report => lines = fabric.report(),
-        Request::CheckFired => fabric.check_fired()?,
-        Request::Objects => {
-            lines.extend((0..fabric.shape().nodes).map(|node| objects_of(fabric, node)))
-        }
-        Request::StalledQps => lines = fabric.stalled_qps(),
-        Request::Sync => {
-            output::print(fabric.take_notes());
-            output::print(vec![SYNC_LINE.into()]);
-            fabric.check_capture()?;
-        }
-    }
-    Ok(lines.into_iter().map(|line| line + "\n").collect())
-}
-
-fn objects_of(fabric: &mut Fabric, node: usize) -> String {
-    let counts = fabric.hca(node).census();
-    let counts = counts.map(|(kind, count)| format!("{kind}={count}"));
-    format!("node{node} {}", counts.join(" "))
 }

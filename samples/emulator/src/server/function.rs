@@ -7,7 +7,7 @@ use super::{
     socket::{Message, MAX_FDS},
 };
 use crate::hca::{
-    dma::{Mapping, Window},
+    dma::{DmaRange, Mapping},
     limits::EVENT_QUEUES,
     Hca,
 };
@@ -88,7 +88,7 @@ pub(super) struct Function {
     files: HashMap<(u64, u64), Weak<Mapping>>,
     has_shared_memory: bool,
     /// For the log: the latest thing that was wrong with the guest's memory.
-    pub complaint: Option<String>,
+    pub memory_error: Option<String>,
 }
 
 impl Function {
@@ -99,7 +99,7 @@ impl Function {
             pending: 0,
             files: HashMap::new(),
             has_shared_memory: false,
-            complaint: None,
+            memory_error: None,
         }
     }
 
@@ -199,10 +199,10 @@ impl Function {
         };
         self.has_shared_memory = true;
         let file = self.mapping_of(&fd.into()).map_err(|error| {
-            self.complaint = Some(format!("cannot map guest memory at {address:#x}: {error}"));
+            self.memory_error = Some(format!("cannot map guest memory at {address:#x}: {error}"));
             Errno::from_io_error(&error).unwrap_or(Errno::INVAL)
         })?;
-        let window = Window {
+        let range = DmaRange {
             address,
             bytes,
             file,
@@ -210,7 +210,7 @@ impl Function {
             readable: flags & READABLE != 0,
             writable: flags & WRITABLE != 0,
         };
-        hca.memory().map(window).map_err(|_| Errno::INVAL)
+        hca.memory().map(range).map_err(|_| Errno::INVAL)
     }
 
     /// A range without a file stays out of reach. That is right for a ROM or a frame buffer, but
@@ -219,7 +219,7 @@ impl Function {
         if flags & WRITABLE == 0 || (self.has_shared_memory && bytes < SMALLEST_DIMM) {
             return Ok(());
         }
-        self.complaint = Some(format!(
+        self.memory_error = Some(format!(
             "the adapter cannot reach the guest memory at {address:#x}, which came without a file \
              descriptor: give QEMU all RAM as -object memory-backend-memfd,share=on"
         ));

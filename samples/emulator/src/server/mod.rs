@@ -6,17 +6,18 @@
 //! runs the fabric for a quantum and raises interrupts. So there is no lock, no hand-over between
 //! a doorbell and its work, and no DMA in flight while an unmap or a reset is handled.
 
+mod busy_poll;
 mod control;
 mod function;
-mod linger;
 mod output;
 mod pci;
 mod socket;
 
-pub use control::{obey, Control};
+pub use control::Control;
 
-use crate::{fabric::Fabric, hca::Hca, Nanos};
+use crate::{fabric::Fabric, hca::Hca, inspect::Inspector};
 use ferro_control::MAX_NODES;
+use ferro_ib::Nanos;
 use function::Function;
 use rustix::{
     event::{poll, PollFd, PollFlags, Timespec},
@@ -48,7 +49,7 @@ impl Guest {
     }
 
     /// Sends waiting replies, or else serves what has arrived. False if the guest has gone.
-    pub fn attend(&mut self, hca: &mut Hca) -> io::Result<bool> {
+    pub fn serve(&mut self, hca: &mut Hca) -> io::Result<bool> {
         let Self { socket, function } = self;
         let open = socket.has_output()
             || socket.receive(|message, reply| function.serve(hca, message, reply))?;
@@ -58,7 +59,7 @@ impl Guest {
 
     /// Takes no more requests, and answers those already sent. QEMU would wait for such an answer
     /// until its timeout, with the guest standing still.
-    fn dismiss(mut self, hca: &mut Hca) -> io::Result<()> {
+    fn shut_down(mut self, hca: &mut Hca) -> io::Result<()> {
         let Self { socket, function } = &mut self;
         socket.stream.shutdown(Shutdown::Read)?;
         while socket.receive(|message, reply| function.serve(hca, message, reply))? {}
@@ -90,9 +91,9 @@ impl Slot {
     }
 
     /// Does what the socket is ready for. False if the guest has gone.
-    fn attend(&mut self, hca: &mut Hca) -> io::Result<bool> {
+    fn serve(&mut self, hca: &mut Hca) -> io::Result<bool> {
         if let Some(guest) = &mut self.guest {
-            return guest.attend(hca);
+            return guest.serve(hca);
         }
         self.guest = Some(Guest::new(self.listener.accept()?.0)?);
         hca.power_cycle();
@@ -104,6 +105,7 @@ impl Slot {
 /// [`MAX_NODES`] listeners.
 pub fn serve(
     mut fabric: Fabric,
+    mut inspector: Inspector,
     listeners: Vec<UnixListener>,
     control: &Control,
     stop: &UnixStream,
@@ -115,7 +117,7 @@ pub fn serve(
     let mut slots: Vec<Slot> = listeners.into_iter().map(slot).collect();
     let start = Instant::now();
     let now = || start.elapsed().as_nanos() as Nanos;
-    let mut records = linger::Records::new();
+    let mut poller = busy_poll::BusyPoller::new();
     let mut deadline: Option<Nanos> = Some(0);
     loop {
         let timeout = deadline.map(|at| at.saturating_sub(now()));
@@ -125,13 +127,13 @@ pub fn serve(
             break;
         }
         for (node, slot) in slots.iter_mut().enumerate().filter(|slot| ready[slot.0]) {
-            let attended = slot.attend(fabric.hca(node));
-            if let Some(complaint) =
-                (slot.guest.as_mut()).and_then(|guest| guest.function.complaint.take())
+            let served = slot.serve(fabric.hca(node));
+            if let Some(memory_error) =
+                (slot.guest.as_mut()).and_then(|guest| guest.function.memory_error.take())
             {
-                output::log(format_args!("node {node}: {complaint}"));
+                output::log(format_args!("node {node}: {memory_error}"));
             }
-            match attended {
+            match served {
                 Ok(true) => continue,
                 Ok(false) => output::log(format_args!("node {node} has disconnected")),
                 Err(error) if slot.guest.is_none() => return Err(error),
@@ -141,34 +143,33 @@ pub fn serve(
             fabric.hca(node).power_cycle();
         }
         if ready[slots.len()] {
-            control.answer_calls(&mut fabric);
+            control.answer_calls(|request| inspector.answer(&mut fabric.subnet, request));
         }
         let sockets_due = now() + SOCKET_INTERVAL;
         deadline = loop {
-            let next = fabric.work();
+            let next = fabric.work(&mut inspector);
             for (node, slot) in slots.iter_mut().enumerate() {
                 if let Some(guest) = &mut slot.guest {
                     guest.interrupt(fabric.hca(node));
                 }
             }
             let time = now();
-            let is_busy = next.is_some_and(|at| at <= time) || records.linger(&mut fabric, now);
+            let is_busy = next.is_some_and(|at| at <= time) || poller.poll(&mut fabric, now);
             if !is_busy {
-                break fabric.rest().or(next);
+                break fabric.stop_polling().or(next);
             }
             if time >= sockets_due {
                 break Some(time);
             }
             fabric.set_time(now());
         };
-        output::print(fabric.take_notes());
+        output::print(inspector.take_log());
     }
     for (node, slot) in slots.into_iter().enumerate() {
         // It fails only for a guest that has gone too.
-        _ = slot.guest.map(|guest| guest.dismiss(fabric.hca(node)));
+        _ = slot.guest.map(|guest| guest.shut_down(fabric.hca(node)));
     }
-    fabric.end_capture();
-    output::print(fabric.take_notes());
+    output::print(inspector.finish());
     output::drain();
     Ok(())
 }

@@ -2,8 +2,8 @@
 
 //! Captures, as tshark reads them, and the headers that it does not know against fixed bytes.
 
-use crate::lab::*;
-use ferro_emulator::fabric::Capture;
+use crate::user::*;
+use ferro_emulator::inspect::Capture;
 use std::{collections::BTreeSet, fs, process::Command};
 use tempfile::NamedTempFile;
 
@@ -14,7 +14,7 @@ fn tap(end: &End) -> NamedTempFile {
 fn tap_up_to(end: &End, limit: u64) -> NamedTempFile {
     let file = NamedTempFile::new().unwrap();
     let capture = Capture::to_file(file.reopen().unwrap(), limit, 0).unwrap();
-    end.node.subnet.fabric.borrow_mut().capture(capture);
+    end.node.subnet.inspector.borrow_mut().capture(capture);
     file
 }
 
@@ -345,5 +345,5 @@ fn a_capture_ends_whole_at_its_limit() {
     assert!(((1 << 20) - 1200..=1 << 20).contains(&bytes), "{bytes}");
     assert!(packets(&file).len() > 900);
     let note = "warning: the capture ends early: it has reached its --capture-limit of 1 MiB";
-    assert_eq!(a.notes(), [note]);
+    assert_eq!(a.log(), [note]);
 }

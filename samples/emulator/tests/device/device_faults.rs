@@ -2,9 +2,9 @@
 
 //! Faults of requests, queues, commands and the device, and relaxed ordering.
 
-use crate::lab::*;
+use crate::user::*;
 use ferro_abi::registers::{DeviceState, COMMAND_DOORBELL, CONTROL_BAR};
-use ferro_emulator::faults::values::STATUSES;
+use ferro_control::fault::values::STATUSES;
 
 #[test]
 fn the_nth_request_ends_with_any_status() {
@@ -120,8 +120,7 @@ fn a_command_hangs_for_its_time_or_for_good() {
     for (spec, ends) in [("hang-command time=2s", true), ("hang-command", false)] {
         let [node, _] = Subnet::boot();
         let (slot, done) = (PAGE + 2 * COMMAND_SLOT_BYTES as u64, 3);
-        ferro_emulator::server::obey(&mut node.subnet.fabric.borrow_mut(), &Request::inject(spec))
-            .unwrap();
+        node.subnet.ask(&Request::inject(spec)).unwrap();
         node.write(
             slot,
             with!(CommandHeader {

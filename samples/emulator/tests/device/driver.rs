@@ -2,6 +2,7 @@
 
 //! A small driver, and the subnet that it runs on.
 
+use crate::medium::{Medium, WithMedium};
 use ferro_abi::{
     command::*,
     completion::Completion,
@@ -13,11 +14,13 @@ use ferro_abi::{
     ring::{Ring, Word},
     Layout,
 };
+use ferro_control::Request;
 use ferro_emulator::{
-    fabric::Fabric,
-    hca::dma::{extent, Mapping, Memory, Order, Window},
-    Nanos,
+    fabric::{Fabric, Lids},
+    hca::dma::{extent, DmaRange, Mapping, Memory, Order},
+    inspect::Inspector,
 };
+use ferro_ib::Nanos;
 use rustix::fs::{fcntl_add_seals, memfd_create, MemfdFlags, SealFlags};
 use std::{
     cell::{Cell, RefCell},
@@ -55,8 +58,8 @@ pub fn ram_file() -> File {
 }
 
 /// The whole file, from bus address zero.
-pub fn window_on(file: &File) -> Window {
-    Window {
+pub fn dma_range_of(file: &File) -> DmaRange {
+    DmaRange {
         address: 0,
         bytes: file.metadata().unwrap().len(),
         file: Rc::new(Mapping::new(file).unwrap()),
@@ -68,33 +71,56 @@ pub fn window_on(file: &File) -> Window {
 
 pub struct Subnet {
     pub fabric: RefCell<Fabric>,
+    pub inspector: RefCell<Inspector>,
+    pub medium: RefCell<Option<Medium>>,
     pub now: Cell<Nanos>,
 }
 
 impl Subnet {
     /// Two nodes with two ports each.
     pub fn boot() -> [Rc<Node>; 2] {
-        Self::boot_on(Fabric::with_static_lids(2, 2))
+        Self::boot_on(Fabric::new(2, 2, Lids::Static))
     }
 
     pub fn boot_on(fabric: Fabric) -> [Rc<Node>; 2] {
-        Self::boot_in(fabric, [(); 2].map(|()| window_on(&ram_file())))
+        Self::boot_in(fabric, [(); 2].map(|()| dma_range_of(&ram_file())))
     }
 
     /// The memory must be zeros.
-    pub fn boot_in(fabric: Fabric, rams: [Window; 2]) -> [Rc<Node>; 2] {
+    pub fn boot_in(fabric: Fabric, rams: [DmaRange; 2]) -> [Rc<Node>; 2] {
         let subnet = Rc::new(Self {
             fabric: fabric.into(),
+            inspector: RefCell::default(),
+            medium: RefCell::default(),
             now: Cell::new(1),
         });
         [0, 1].map(|index| Node::boot(&subnet, index, rams[index].clone()))
     }
 
-    /// Runs one quantum.
+    /// Runs one quantum, which may leave doorbells off.
+    pub fn work(&self) -> Option<Nanos> {
+        let (mut fabric, mut inspector) = (self.fabric.borrow_mut(), self.inspector.borrow_mut());
+        fabric.set_time(self.now.get());
+        match &mut *self.medium.borrow_mut() {
+            Some(medium) => fabric.work(&mut WithMedium(&mut inspector, medium)),
+            None => fabric.work(&mut *inspector),
+        }
+    }
+
+    /// Runs one quantum, and turns the doorbells on as the server does before it sleeps.
     pub fn step(&self) -> Option<Nanos> {
+        let next = self.work();
+        self.inspector.borrow_mut().flush();
+        self.fabric.borrow_mut().stop_polling().or(next)
+    }
+
+    /// Sends a control request.
+    pub fn ask(&self, request: &Request) -> anyhow::Result<String> {
         let mut fabric = self.fabric.borrow_mut();
         fabric.set_time(self.now.get());
-        fabric.run()
+        self.inspector
+            .borrow_mut()
+            .answer(&mut fabric.subnet, request)
     }
 
     /// Lets time pass, stopping wherever the fabric has work.
@@ -173,7 +199,7 @@ pub struct Node {
     pub index: usize,
     /// The processor's view, which the bus's maps do not affect.
     pub ram: Rc<Memory>,
-    pub whole_ram: Window,
+    pub whole_ram: DmaRange,
     /// The asynchronous events, then the completion events.
     pub event_queues: [Queue; 2],
     free: Cell<u64>,
@@ -181,7 +207,7 @@ pub struct Node {
 }
 
 impl Node {
-    pub fn boot(subnet: &Rc<Subnet>, index: usize, whole_ram: Window) -> Rc<Self> {
+    pub fn boot(subnet: &Rc<Subnet>, index: usize, whole_ram: DmaRange) -> Rc<Self> {
         let ram = Rc::new(Memory::default());
         let ring = Ring::for_events(16).unwrap();
         let node = Rc::new(Self {

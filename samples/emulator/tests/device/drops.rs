@@ -2,8 +2,8 @@
 
 //! Packets that go no further, and the counters that tell of them.
 
-use crate::{fuzz::tap::Tap, lab::*};
-use ferro_emulator::wire::{Body, Notice};
+use crate::{fuzz::tap::Tap, user::*};
+use ferro_ib::wire::{Body, ImmOrInv};
 
 #[test]
 fn every_packet_of_a_burst_is_counted() {
@@ -67,7 +67,7 @@ fn uc_neither_sends_nor_takes_an_invalidation() {
     b.receive(1, &[]);
     assert_eq!(a.perform(request(Op::Send, b.at(0)), &[]), Ended::Success);
     let mut frame = tap.held.take().remove(0).unwrap();
-    frame.packet.header.body = Body::Send(Notice::Invalidate(b.key));
+    frame.packet.header.body = Body::Send(ImmOrInv::Invalidate(b.key));
     tap.send(frame);
     assert_eq!(b.statuses(), []);
     assert_eq!(b.node.counter(Counter::DroppedWrongService), 1);

@@ -2,7 +2,7 @@
 
 //! The lines that explain failures between two nodes.
 
-use crate::lab::*;
+use crate::user::*;
 
 /// Connects with one end's attributes changed, and turns explanations on.
 fn askew(qp_type: QpType, change: fn(&mut QpAttributes, &mut QpAttributes)) -> (End, End) {
@@ -11,25 +11,25 @@ fn askew(qp_type: QpType, change: fn(&mut QpAttributes, &mut QpAttributes)) -> (
     change(&mut ours, &mut theirs);
     a.bring_up(ours);
     b.bring_up(theirs);
-    a.node.subnet.fabric.borrow_mut().explain();
+    a.node.subnet.inspector.borrow_mut().explain();
     (a, b)
 }
 
 #[track_caller]
 fn says(end: &End, expected: &[&str]) {
     end.completions();
-    let notes = Vec::from_iter(
-        end.notes()
+    let log = Vec::from_iter(
+        end.log()
             .into_iter()
             .filter(|note| note.starts_with("node")),
     );
-    let agree = notes
+    let agree = log
         .iter()
         .zip(expected)
         .all(|(note, part)| note.contains(part));
     assert!(
-        agree && notes.len() == expected.len(),
-        "{notes:#?} lacks {expected:#?}"
+        agree && log.len() == expected.len(),
+        "{log:#?} lacks {expected:#?}"
     );
 }
 
@@ -123,7 +123,7 @@ fn an_overrun_names_the_size_of_the_cq() {
         cq_entries: Some(4)
     });
     let (a, b) = connect(unconnected(QpType::Rc, options), |_| {});
-    a.node.subnet.fabric.borrow_mut().explain();
+    a.node.subnet.inspector.borrow_mut().explain();
     (0..5).for_each(|_| a.write_to(&b, 8));
     says(
         &a,

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Seeded nonsense in rings and commands, beside a connection that must not notice.
+//! Seeded nonsense in rings and commands, beside a connection that must not imm_or_inv.
 
 use crate::pair::*;
 use fastrand::Rng;

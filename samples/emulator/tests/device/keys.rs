@@ -3,7 +3,7 @@
 //! Regions, windows and the bus under them.
 
 use crate::pair::*;
-use ferro_emulator::hca::dma::Window;
+use ferro_emulator::hca::dma::DmaRange;
 
 fn create(end: &End, kind: RegionKind) -> u32 {
     let request = with!(CreateRegion {
@@ -68,7 +68,7 @@ fn one_extent_spans_many_maps_and_an_unmap_takes_effect_at_once() {
     let (a, b) = pair(QpType::Rc);
     let (base, data) = (1 << 40, noise(3 * PAGE as usize, 1));
     for page in 0..3 {
-        let window = Window {
+        let window = DmaRange {
             address: base + page * PAGE,
             bytes: PAGE,
             offset: b.buffer + (2 - page) * PAGE,

@@ -2,49 +2,29 @@
 
 //! The transports under seeded loss, duplication and reordering, across PSN wrap.
 
+use crate::medium::Medium;
 use crate::pair::*;
 use fastrand::Rng;
-use ferro_emulator::{
-    fabric::{Frame, Medium},
-    Nanos,
-};
-use std::collections::BTreeMap;
 
 const MESSAGES: u32 = 120;
 const SLOT: u32 = 8192;
 const COUNTER: u32 = BUFFER - 8;
 
 /// Loses, repeats and delays one frame in twenty each.
-struct Lossy {
-    rng: Rng,
-    in_flight: BTreeMap<(Nanos, u64), Frame>,
-    sent: u64,
-}
-
-impl Medium for Lossy {
-    fn accept(&mut self, frame: Frame, now: Nanos) {
+fn lossy(mut rng: Rng) -> Medium {
+    Box::new(move |frame, link, now| {
         assert_eq!(frame.packet.header.packets, 1);
-        let copies = [0, 2].get(self.rng.usize(..20)).unwrap_or(&1);
+        let copies = [0, 2].get(rng.usize(..20)).unwrap_or(&1);
         for _ in 0..*copies {
-            let delay = match self.rng.u8(..40) {
-                0 => self.rng.u64(..20_000),
+            let delay = match rng.u8(..40) {
+                0 => rng.u64(..20_000),
                 // Longer than the time-out, so that it arrives after its replacement.
-                1 => self.rng.u64(..10_000_000),
+                1 => rng.u64(..10_000_000),
                 _ => 0,
             };
-            self.sent += 1;
-            (self.in_flight).insert((now + 5_000 + delay, self.sent), frame.clone());
+            link.push(frame.clone(), now, 5_000 + delay);
         }
-    }
-
-    fn release(&mut self, now: Nanos) -> Option<Frame> {
-        let due = self.in_flight.first_entry().filter(|e| e.key().0 <= now)?;
-        Some(due.remove())
-    }
-
-    fn next_release(&self) -> Option<Nanos> {
-        self.in_flight.keys().next().map(|key| key.0)
-    }
+    })
 }
 
 fn lossy_pair(qp_type: QpType, seed: u64) -> (End, End, Rng) {
@@ -59,12 +39,7 @@ fn lossy_pair(qp_type: QpType, seed: u64) -> (End, End, Rng) {
         (attributes.max_reads_out, attributes.max_reads_in) = (reads, reads);
         attributes.path_mtu = mtu;
     });
-    let medium = Lossy {
-        rng: rng.fork(),
-        in_flight: BTreeMap::new(),
-        sent: 0,
-    };
-    (a.node.subnet.fabric.borrow_mut()).set_medium(Some(Box::new(medium)));
+    a.node.subnet.medium.replace(Some(lossy(rng.fork())));
     a.write(0, &noise(COUNTER as usize, seed));
     b.write(0, &noise(COUNTER as usize, !seed));
     (a, b, rng)

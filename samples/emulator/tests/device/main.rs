@@ -14,9 +14,11 @@ mod fuzz;
 mod garbage;
 mod heap;
 mod keys;
-mod lab;
+
+mod links;
 mod lossy;
 mod management;
+mod medium;
 mod neighbours;
 mod packet_faults;
 mod pair;
@@ -25,3 +27,4 @@ mod queues;
 mod read_depth;
 mod reliable;
 mod socket;
+mod user;

@@ -2,8 +2,8 @@
 
 //! The agents and the switch, under a manager that speaks in bytes at the specification's offsets.
 
-use crate::lab::*;
-use ferro_emulator::fabric::Fabric;
+use crate::user::*;
+use ferro_emulator::fabric::{Fabric, Lids};
 
 type Mad = [u8; 256];
 
@@ -35,7 +35,7 @@ struct Manager {
 
 impl Manager {
     fn new() -> Self {
-        let [own, peer] = Subnet::boot_on(Fabric::with_cold_ports(2, 1));
+        let [own, peer] = Subnet::boot_on(Fabric::new(2, 1, Lids::Unassigned));
         let smi = End::new(&own, QpType::Smi, Options::default());
         smi.bring_up(QpAttributes::default());
         (0..128).for_each(|slot| smi.receive(slot.into(), &[smi.sge(512 * (slot + 1), 296)]));

@@ -2,7 +2,7 @@
 
 //! How long a control command waits for traffic.
 
-use crate::lab::*;
+use crate::user::*;
 
 /// Keeps many QPs of a node busy with its own port, and returns one of them.
 fn flood(node: &Rc<Node>) -> End {

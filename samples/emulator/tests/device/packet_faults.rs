@@ -2,11 +2,9 @@
 
 //! Faults of packets and of links.
 
-use crate::lab::*;
-use ferro_emulator::{
-    fabric::Fabric,
-    wire::mad::{class, method, Mad},
-};
+use crate::user::*;
+use ferro_emulator::fabric::{Fabric, Lids};
+use ferro_ib::wire::mad::{class, method, Mad};
 
 const STORM: &[&str] = &[
     "drop probability=5%",
@@ -16,7 +14,7 @@ const STORM: &[&str] = &[
     "corrupt probability=2%",
 ];
 
-/// Returns the notes and the report.
+/// Returns the log and the report.
 fn weather(qp_type: QpType, seed: u64) -> (Vec<String>, String) {
     let (a, b) = user_pair(qp_type);
     a.faults_with_seed(seed, STORM);
@@ -50,7 +48,7 @@ fn weather(qp_type: QpType, seed: u64) -> (Vec<String>, String) {
     ] {
         assert!(a.node.counter(counter) > 0, "{counter:?}");
     }
-    (a.notes(), a.ask(Request::Report))
+    (a.log(), a.ask(Request::Report))
 }
 
 #[test]
@@ -84,7 +82,7 @@ fn a_qps_fates_depend_neither_on_its_psns_nor_on_other_traffic() {
         }
         a.completions();
         Vec::from_iter(
-            a.notes()
+            a.log()
                 .into_iter()
                 .filter(|note| note.contains("hit node0"))
                 .take(4),
@@ -154,7 +152,7 @@ fn management_is_spared_unless_its_class_is_named() {
         ("drop class=perf", 0),
         ("drop class=4 node=1", 0),
     ] {
-        let [first, second] = Subnet::boot_on(Fabric::with_static_lids(2, 1));
+        let [first, second] = Subnet::boot_on(Fabric::new(2, 1, Lids::Static));
         let end = End::new(&first, QpType::Gsi, Options::default());
         let qkey = 0x8001_0000;
         end.bring_up(with!(QpAttributes { qkey }));
@@ -236,7 +234,7 @@ fn the_report_warns_of_a_rule_that_never_fired() {
     a.write_to(&b, 8);
     assert_eq!(a.statuses(), [Ended::Success]);
     assert_eq!(
-        a.notes(),
+        a.log(),
         [
             "fault seed 9",
             "fault 1 (drop nth=1) hit node0 QP 0x100, write packet 1"

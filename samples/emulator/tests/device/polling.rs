@@ -18,30 +18,32 @@ fn crowd() -> Vec<(End, End)> {
 #[test]
 fn an_emptied_queue_needs_no_doorbell_until_the_fabric_rests() {
     let (a, b) = pair(QpType::Rc);
-    let fabric = || a.node.subnet.fabric.borrow_mut();
+    let subnet = &a.node.subnet;
+    let fabric = || subnet.fabric.borrow_mut();
     for _ in 0..3 {
         post_write(&a, &b, 8);
-        fabric().work();
+        subnet.work();
         assert_eq!(a.cq.poll().len(), 1);
         assert_eq!(a.sends.word(Word::DoorbellOff), 1);
-        assert!(!fabric().poll_queues());
+        assert!(!fabric().poll_send_queues());
     }
-    assert_eq!(fabric().rest(), None);
+    assert_eq!(fabric().stop_polling(), None);
     assert_eq!(a.sends.word(Word::DoorbellOff), 0);
 }
 
 #[test]
 fn no_request_is_missed_whenever_it_is_posted() {
     let pairs = crowd();
-    let fabric = || pairs[0].0.node.subnet.fabric.borrow_mut();
+    let subnet = &pairs[0].0.node.subnet;
+    let fabric = || subnet.fabric.borrow_mut();
     let mut random = fastrand::Rng::with_seed(1);
     for _ in 0..200 {
         let mut posted = vec![0; pairs.len()];
         for _ in 0..random.usize(1..60) {
             match random.u8(..8) {
-                0 => drop(fabric().work()),
-                1 => drop(fabric().poll_queues()),
-                2 => drop(fabric().rest()),
+                0 => drop(subnet.work()),
+                1 => drop(fabric().poll_send_queues()),
+                2 => drop(fabric().stop_polling()),
                 _ => {
                     let index = random.usize(..pairs.len());
                     post_write(&pairs[index].0, &pairs[index].1, 8);
@@ -50,8 +52,8 @@ fn no_request_is_missed_whenever_it_is_posted() {
             }
         }
         // A server that is told of no work sleeps until a doorbell, which would then never come.
-        while fabric().rest().is_some() {
-            fabric().work();
+        while fabric().stop_polling().is_some() {
+            subnet.work();
         }
         let completed = Vec::from_iter(pairs.iter().map(|(a, _)| a.cq.poll().len()));
         assert_eq!(completed, posted);

@@ -2,7 +2,7 @@
 
 //! How many reads a responder takes at once, and what their responses say.
 
-use crate::{fuzz::tap::Tap, lab::*};
+use crate::{fuzz::tap::Tap, user::*};
 
 /// The requester may have 16 reads in flight, and the responder grants 2.
 fn mismatched() -> (End, End) {

@@ -2,8 +2,8 @@
 
 //! The switch's forwarding tables, and the attributes by which a manager programs them.
 
-use crate::{
-    management::{Query, Refusal},
+use ferro_ib::{
+    management::{MadStatus, Query},
     wire::mad::Field,
 };
 
@@ -75,10 +75,12 @@ impl Tables {
     }
 
     /// Leaves the attribute as it is afterwards in `data`.
-    pub fn answer(&mut self, query: Query, data: &mut [u8]) -> Result<(), Refusal> {
+    pub fn answer(&mut self, query: Query, data: &mut [u8]) -> Result<(), MadStatus> {
         match query.attribute {
             SWITCH_INFO => self.switch_info(query.is_set, data),
-            LINEAR_TABLE if query.modifier as usize >= UNICAST_LIDS / 64 => Err(Refusal::BadValue),
+            LINEAR_TABLE if query.modifier as usize >= UNICAST_LIDS / 64 => {
+                Err(MadStatus::BadValue)
+            }
             LINEAR_TABLE => {
                 let block = self.linear_block(query.modifier as usize);
                 match query.is_set {
@@ -88,14 +90,14 @@ impl Tables {
                 Ok(())
             }
             MULTICAST_TABLE => self.multicast_block(query, data),
-            _ => Err(Refusal::Unsupported),
+            _ => Err(MadStatus::Unsupported),
         }
     }
 
-    fn switch_info(&mut self, is_set: bool, data: &mut [u8]) -> Result<(), Refusal> {
+    fn switch_info(&mut self, is_set: bool, data: &mut [u8]) -> Result<(), MadStatus> {
         if is_set {
             if LINEAR_TOP.get(data) as usize >= UNICAST_LIDS {
-                return Err(Refusal::BadValue);
+                return Err(MadStatus::BadValue);
             }
             (self.linear_top, self.lifetime) = (LINEAR_TOP.get(data) as u16, LIFETIME.get(data));
             // Writing one clears the bit.
@@ -111,7 +113,7 @@ impl Tables {
     }
 
     /// The modifier has the group of 16 ports in its top four bits, and the block in its low nine.
-    fn multicast_block(&mut self, query: Query, data: &mut [u8]) -> Result<(), Refusal> {
+    fn multicast_block(&mut self, query: Query, data: &mut [u8]) -> Result<(), MadStatus> {
         let shift = 16 * (query.modifier >> 28);
         let has_ports = self.all.checked_shr(shift).is_some_and(|ports| ports != 0);
         let block = self
@@ -120,7 +122,7 @@ impl Tables {
             .nth(query.modifier as usize & 0x1ff);
         for (index, ports) in block
             .filter(|_| has_ports)
-            .ok_or(Refusal::BadValue)?
+            .ok_or(MadStatus::BadValue)?
             .iter_mut()
             .enumerate()
         {

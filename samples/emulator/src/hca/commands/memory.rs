@@ -2,23 +2,24 @@
 
 //! Commands about regions and windows.
 
-use super::{created, done, existing};
-use crate::hca::{
-    dma::{Buffer, Direction},
-    Hca,
-};
+use super::{created, done, existing, Executor};
+use crate::hca::dma::{Buffer, Direction};
 use ferro_abi::command::{CreateRegion, Created, Done, ModifyRegion, RegionChanges, Status};
 
-impl Hca {
+impl Executor<'_> {
     pub(super) fn create_region(
         &mut self,
         request: &CreateRegion,
         pages: Buffer,
     ) -> Result<Created, Status> {
-        existing(self.pds.get(request.pd))?;
+        existing(self.hca.pds.get(request.pd))?;
         self.probe(&pages)?;
-        let shared = &mut self.shared;
-        created(Some(shared.keys.create(request, pages, &shared.quota)?))
+        let resources = &mut self.hca.resources;
+        created(Some(resources.keys.create(
+            request,
+            pages,
+            &resources.quota,
+        )?))
     }
 
     pub(super) fn modify_region(
@@ -27,14 +28,14 @@ impl Hca {
         pages: Buffer,
     ) -> Result<Done, Status> {
         if request.changes.contains(RegionChanges::PD) {
-            existing(self.pds.get(request.pd))?;
+            existing(self.hca.pds.get(request.pd))?;
         }
         self.probe(&pages)?;
-        self.shared.keys.modify(request, pages).map(done)
+        self.hca.resources.keys.modify(request, pages).map(done)
     }
 
     fn probe(&self, pages: &Buffer) -> Result<(), Status> {
-        let probe = |extent| self.memory().probe(extent, Direction::Read);
+        let probe = |extent| self.hca.memory().probe(extent, Direction::Read);
         Ok(pages.extents().try_for_each(probe)?)
     }
 }

@@ -1,23 +1,24 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! The command queue.
+//! The command queue, and the dispatch of each command to its handler.
 
 mod device;
 mod memory;
+mod port;
 mod qp;
 mod queues;
 
 use super::{
     dma::{Buffer, BusError, Order},
-    inject::Interference,
     Hca,
 };
-use crate::Nanos;
+use crate::hooks::{CommandOverride, Hooks};
 use ferro_abi::{
     command::{self, *},
     memory::Extent,
     Layout,
 };
+use ferro_ib::Nanos;
 use std::{
     mem::offset_of,
     sync::atomic::{fence, Ordering},
@@ -38,47 +39,48 @@ pub(super) struct CommandQueue {
 /// A command's outcome: an error in the inner result is the command's, in the outer the queue's.
 type Outcome = Result<Result<(), Status>, BusError>;
 
-impl Hca {
-    pub(super) fn submit_commands(&mut self, count: u32) {
-        if count.wrapping_sub(self.commands.executed) > COMMAND_SLOTS {
-            return self.fail();
-        }
-        self.commands.submitted = count;
+impl CommandQueue {
+    /// Takes the command doorbell. False if it announces more commands than the queue holds.
+    #[must_use]
+    pub fn submit(&mut self, count: u32) -> bool {
+        self.submitted = count;
+        count.wrapping_sub(self.executed) <= COMMAND_SLOTS
     }
 
-    pub fn has_command(&self) -> bool {
-        self.commands.executed != self.commands.submitted
-            && (self.commands.hung_until).is_none_or(|until| until <= self.shared.now)
+    pub fn is_ready(&self, now: Nanos) -> bool {
+        self.executed != self.submitted && self.hung_until.is_none_or(|until| until <= now)
     }
 
-    /// When a command that hangs goes on, if it ever does.
-    pub(super) fn command_resumes(&self) -> Option<Nanos> {
-        self.commands
-            .hung_until
-            .filter(|&until| until != Nanos::MAX)
+    /// When a hanging command resumes, if it ever does.
+    pub fn resumes_at(&self) -> Option<Nanos> {
+        self.hung_until.filter(|&until| until != Nanos::MAX)
     }
+}
 
-    /// Executes the next command. A queue that cannot be reached is fatal.
-    pub fn execute_command(&mut self) {
-        if self.has_command() && self.execute_slot().is_err() {
-            self.fail();
-        }
-    }
+/// An HCA while it executes a command. The handlers are its methods.
+pub(super) struct Executor<'a> {
+    pub hca: &'a mut Hca,
+    pub hooks: &'a mut dyn Hooks,
+}
 
-    fn execute_slot(&mut self) -> Result<(), BusError> {
-        let index = (self.commands.executed % COMMAND_SLOTS) as usize;
-        let slot = self.commands.address + (index * COMMAND_SLOT_BYTES) as u64;
-        let header: CommandHeader = self.memory().read(slot)?;
-        self.shared.late.land(&self.shared.memory);
-        let has_hung = self.commands.hung_until.take().is_some();
-        let allowed = match (!has_hung)
-            .then(|| self.shared.interference(header.opcode))
-            .flatten()
+impl Executor<'_> {
+    pub fn execute_slot(&mut self) -> Result<(), BusError> {
+        let index = (self.hca.commands.executed % COMMAND_SLOTS) as usize;
+        let slot = self.hca.commands.address + (index * COMMAND_SLOT_BYTES) as u64;
+        let header: CommandHeader = self.hca.memory().read(slot)?;
+        self.hca
+            .resources
+            .deferred
+            .flush(&self.hca.resources.memory);
+        let has_hung = self.hca.commands.hung_until.take().is_some();
+        let opcode = Opcode::from_raw(header.opcode).filter(|_| !has_hung);
+        let allowed = match opcode
+            .and_then(|opcode| self.hooks.intercept_command(self.hca.identity.node, opcode))
         {
             None => Ok(()),
-            Some(Interference::Fail(status)) => Err(status),
-            Some(Interference::HangUntil(until)) => {
-                self.commands.hung_until = Some(until);
+            Some(CommandOverride::Fail(status)) => Err(status),
+            Some(CommandOverride::HangUntil(until)) => {
+                self.hca.commands.hung_until = Some(until);
                 return Ok(());
             }
         };
@@ -87,28 +89,29 @@ impl Hca {
             Ok(buffer) => self.dispatch(&header, slot + size_of_val(&header) as u64, buffer)?,
             Err(status) => Err(status),
         };
-        self.bury_casualties();
-        self.commands.executed = self.commands.executed.wrapping_add(1);
+        self.hca.apply_pending_failures(self.hooks);
+        self.hca.commands.executed = self.hca.commands.executed.wrapping_add(1);
         let status = result.err().unwrap_or(Status::Success);
-        let store = |offset: usize, value| self.memory().store(slot + offset as u64, value);
+        let store = |offset: usize, value| self.hca.memory().store(slot + offset as u64, value);
         store(offset_of!(CommandHeader, status), status as u32)?;
-        store(offset_of!(CommandHeader, done), self.commands.executed)?;
+        store(offset_of!(CommandHeader, done), self.hca.commands.executed)?;
         // Either the driver's last look sees the count, or this load sees that it has stopped.
         fence(Ordering::SeqCst);
         let polling = slot + offset_of!(CommandHeader, polling) as u64;
-        self.shared.events.interrupts |= u32::from(self.memory().read::<u8>(polling)? == 0);
+        self.hca.resources.events.interrupts |=
+            u32::from(self.hca.memory().read::<u8>(polling)? == 0);
         Ok(())
     }
 
     /// Takes the pending extents, followed by those that the header points to.
     fn collect_extents(&mut self, header: &CommandHeader) -> Result<Buffer, Status> {
-        let pending = self.commands.pending.take();
-        let mut buffer = pending.unwrap_or_else(|| Buffer::new(&self.shared.quota));
+        let pending = self.hca.commands.pending.take();
+        let mut buffer = pending.unwrap_or_else(|| Buffer::new(&self.hca.resources.quota));
         if header.extents > MAX_EXTENTS_PER_COMMAND || !header.reserved_is_zero() {
             return Err(Status::Invalid);
         }
         let mut extents = vec![Extent::default(); header.extents as usize];
-        (self.memory()).read_into(header.extents_address, extents.as_mut_bytes())?;
+        (self.hca.memory()).read_into(header.extents_address, extents.as_mut_bytes())?;
         for extent in extents {
             if !buffer.can_take(extent) {
                 return Err(Status::Invalid);
@@ -127,16 +130,16 @@ impl Hca {
         macro_rules! handlers {
             (plain { $($plain:ident => $run:ident,)* } buffered { $($buffered:ident => $fill:ident,)* }) => {
                 match opcode {
-                    Opcode::AddExtents => self.handle(body, |hca, _: &AddExtents| {
-                        hca.commands.pending = Some(buffer);
+                    Opcode::AddExtents => self.handle(body, |this, _: &AddExtents| {
+                        this.hca.commands.pending = Some(buffer);
                         Ok(Done::default())
                     }),
-                    $(Opcode::$plain => self.handle(body, |hca, request: &command::$plain| {
+                    $(Opcode::$plain => self.handle(body, |this, request: &command::$plain| {
                         require(buffer.bytes() == 0)?;
-                        hca.$run(request)
+                        this.$run(request)
                     }),)*
-                    $(Opcode::$buffered => self.handle(body, |hca, request: &command::$buffered| {
-                        hca.$fill(request, buffer.take())
+                    $(Opcode::$buffered => self.handle(body, |this, request: &command::$buffered| {
+                        this.$fill(request, buffer.take())
                     }),)*
                 }
             };
@@ -177,9 +180,9 @@ impl Hca {
         body: u64,
         run: impl FnOnce(&mut Self, &C) -> Result<C::Reply, Status>,
     ) -> Outcome {
-        let request: C = self.memory().read(body)?;
+        let request: C = self.hca.memory().read(body)?;
         match require(request.reserved_is_zero()).and_then(|()| run(self, &request)) {
-            Ok(reply) => (self.memory().write(body, reply.as_bytes(), Order::Any)).map(Ok),
+            Ok(reply) => (self.hca.memory().write(body, reply.as_bytes(), Order::Any)).map(Ok),
             Err(status) => Ok(Err(status)),
         }
     }

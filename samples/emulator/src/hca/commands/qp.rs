@@ -2,76 +2,60 @@
 
 //! Commands about QPs.
 
-use super::{created, done, existing, require};
+use super::{created, done, existing, require, Executor};
 use crate::{
     hca::{
-        dma::{Buffer, BusError},
-        qp::{Qp, Queues, Turn},
+        convert,
+        dma::Buffer,
+        qp::{special_qpn, Qp, QpContext},
         ring::RingPages,
-        Hca,
     },
-    transport::{Endpoint, Settings},
-    wire::{
-        is_multicast_lid,
-        mad::{GSI_QPN, SMI_QPN},
-    },
+    hooks::QpEvent,
 };
 use ferro_abi::{
     command::*,
-    qp::{QpAttributes, QpFlags, QpMask, QpRings, QpState, QpType},
+    qp::{MigrationState, QpAttributes, QpFlags, QpMask, QpRings, QpState, QpType},
     registers::KERNEL_CONTEXT,
     ring::Ring,
     transition,
 };
+use ferro_ib::{transport::Transition, wire::is_multicast_lid};
 
-impl Hca {
+impl Executor<'_> {
     pub(super) fn create_qp(
         &mut self,
         request: &CreateQp,
         pages: Buffer,
     ) -> Result<Created, Status> {
         let qp_type = QpType::from_raw(request.qp_type).ok_or(Status::Invalid)?;
-        let special = self.check_special(request, qp_type)?;
+        let special = self.check_special_qp(request, qp_type)?;
         require(QpFlags::KNOWN.contains(request.flags))?;
-        self.check_ties(request, qp_type)?;
+        self.check_dependencies(request, qp_type)?;
         let has_srq = request.srq != NO_OBJECT;
         let rings = QpRings::from_shapes(request.rings, qp_type, has_srq).ok_or(Status::Invalid)?;
-        let pages = RingPages::new(self.memory(), pages, rings.bytes())?;
+        let pages = RingPages::new(self.hca.memory(), pages, rings.bytes())?;
         let ring = |ring: Option<Ring>, offset| ring.map(|r| pages.ring(r, offset)).transpose();
-        let mut queues = Queues {
-            created: *request,
-            send: ring(rings.send, 0)?,
-            receive: ring(rings.receive, rings.receive_offset())?,
-            held: None,
-            unseen: Default::default(),
-            forced_status: None,
-            reason: None,
-            told_flush: false,
-            told_stall: false,
-        };
-        queues.rewind()?;
-        let qpn = self.qps.insert(|qpn| Qp {
-            endpoint: Endpoint::new(Settings::new(special.unwrap_or(qpn), qp_type, has_srq)),
-            queues,
-            turn: Turn::Idle,
-            alarm: None,
-        });
-        if let Some((number, port)) = special.zip(self.shared.port_mut(request.port)) {
+        let (send, receive) = (
+            ring(rings.send, 0)?,
+            ring(rings.receive, rings.receive_offset())?,
+        );
+        let context = QpContext::new(qp_type, *request, send, receive)?;
+        let qpn = self.hca.qps.table.insert(|qpn| Qp::new(qpn, context));
+        if let Some((number, port)) = special.zip(self.hca.resources.port_mut(request.port)) {
             port.management_qps[number as usize] = qpn;
         }
         created(qpn)
     }
 
     /// The number that a management QP has on the wire. Only the kernel has them, one of each a port.
-    fn check_special(&self, request: &CreateQp, qp_type: QpType) -> Result<Option<u32>, Status> {
-        let number = match qp_type {
-            QpType::Smi => SMI_QPN,
-            QpType::Gsi => GSI_QPN,
-            _ => return Ok(None),
+    fn check_special_qp(&self, request: &CreateQp, qp_type: QpType) -> Result<Option<u32>, Status> {
+        let Some(number) = special_qpn(qp_type) else {
+            return Ok(None);
         };
         require(request.context == KERNEL_CONTEXT && request.srq == NO_OBJECT)?;
         match self
-            .shared
+            .hca
+            .resources
             .port(request.port)
             .ok_or(Status::Invalid)?
             .management_qps[number as usize]
@@ -82,20 +66,26 @@ impl Hca {
     }
 
     /// Checks that a new QP names the objects that its type needs, and no others.
-    fn check_ties(&self, request: &CreateQp, qp_type: QpType) -> Result<(), Status> {
-        let tie = |needed: bool, number: u32, exists: bool| match needed {
+    fn check_dependencies(&self, request: &CreateQp, qp_type: QpType) -> Result<(), Status> {
+        let depends_on = |needed: bool, number: u32, exists: bool| match needed {
             true => existing(exists.then_some(())),
             false => require(number == NO_OBJECT),
         };
-        let cq = |needed, number| tie(needed, number, self.shared.cqs.get(number).is_some());
+        let cq = |needed, number| {
+            depends_on(needed, number, self.hca.resources.cqs.get(number).is_some())
+        };
         let (sends, receives) = (qp_type.sends(), qp_type.receives());
-        existing(self.contexts.get(request.context))?;
-        tie(sends, request.pd, self.pds.get(request.pd).is_some())?;
-        tie(!sends, request.xrcd, self.xrcds.get(request.xrcd).is_some())?;
+        existing(self.hca.contexts.get(request.context))?;
+        depends_on(sends, request.pd, self.hca.pds.get(request.pd).is_some())?;
+        depends_on(
+            !sends,
+            request.xrcd,
+            self.hca.xrcds.get(request.xrcd).is_some(),
+        )?;
         cq(sends, request.send_cq)?;
         cq(receives, request.receive_cq)?;
         if request.srq != NO_OBJECT {
-            let srq = existing(self.shared.srqs.get(request.srq))?;
+            let srq = existing(self.hca.resources.srqs.get(request.srq))?;
             require(receives && srq.xrcd == NO_OBJECT)?;
         }
         Ok(())
@@ -103,52 +93,59 @@ impl Hca {
 
     /// Returns the QP's cookie.
     pub(super) fn destroy_qp(&mut self, qpn: u32) -> Result<u64, Status> {
-        let qp = existing(self.qps.remove(qpn))?;
-        self.shared.watch.forget(qpn);
-        if let Some(alarm) = qp.alarm {
-            self.alarms.remove(&(alarm, qpn));
+        self.hca.report(qpn, QpEvent::Destroy, self.hooks);
+        let qp = existing(self.hca.qps.remove(qpn))?;
+        if qp.context.qp_type == QpType::Ud {
+            self.hca.groups.detach_everywhere(qpn);
         }
-        if qp.endpoint.settings().qp_type == QpType::Ud {
-            self.groups.detach_everywhere(qpn);
-        }
-        if let Some(port) = self.shared.port_mut(qp.queues.created.port) {
+        if let Some(port) = self.hca.resources.port_mut(qp.context.created.port) {
             port.management_qps = port.management_qps.map(|own| own.filter(|&own| own != qpn));
         }
-        Ok(qp.queues.created.cookie)
+        Ok(qp.context.created.cookie)
     }
 
     pub(super) fn modify_qp(&mut self, request: &ModifyQp) -> Result<Done, Status> {
-        let to = self.check_modification(request)?;
-        let (endpoint, mut host) = existing(self.open(request.qp))?;
-        if to == QpState::Reset {
-            host.queues.rewind()?;
-            host.shared.watch.forget(request.qp);
+        let (from, to) = self.check_modification(request)?;
+        self.hca
+            .report(request.qp, QpEvent::Modify { from, to }, self.hooks);
+        let (endpoint, mut host) = existing(self.hca.open(request.qp, self.hooks))?;
+        let (mut new, mut mask) = (request.attributes, request.mask);
+        // A management QP belongs to its port, so software never names that.
+        if host.context.qp_type.is_management() && to == QpState::Init {
+            (new.port, mask) = (host.context.created.port, mask | QpMask::PORT);
         }
-        if to != QpState::Error {
-            (host.queues.reason, host.queues.told_flush) = (None, false);
-            host.queues.told_stall = false;
-        } else if endpoint.state() != QpState::Error {
-            host.queues.reason = Some("software moved it to ERR".into());
-            // That is how every connection ends.
-            host.queues.told_flush = true;
+        match to {
+            QpState::Reset => host.context.reset()?,
+            _ => host.context.store(&new, mask),
         }
-        let (mut attributes, mut mask) = (request.attributes, request.mask);
-        // A management QP is tied to its port, and so is never told it.
-        if endpoint.settings().qp_type.is_management() && to == QpState::Init {
-            (attributes.port, mask) = (host.queues.created.port, mask | QpMask::PORT);
+        let notify_drained = mask.contains(QpMask::EN_SQD_ASYNC_NOTIFY) && new.notify_drained != 0;
+        if (from, to) == (QpState::Rts, QpState::Sqd) {
+            host.context.attributes.notify_drained = notify_drained.into();
         }
-        endpoint.modify(&mut host, to, &attributes, mask);
-        self.wake(request.qp);
+        let transition = Transition {
+            to: convert::ib_qp_state(to),
+            send_psn: mask.contains(QpMask::SQ_PSN).then_some(new.send_psn),
+            receive_psn: mask.contains(QpMask::RQ_PSN).then_some(new.receive_psn),
+            migration: MigrationState::from_raw(new.migration_state)
+                .filter(|_| mask.contains(QpMask::PATH_MIG_STATE))
+                .map(convert::ib_migration_state),
+            notify_drained,
+        };
+        let settings = host.context.settings(request.qp);
+        endpoint.modify(&mut host, settings, transition);
+        self.hca.qps.wake(request.qp);
         Ok(Done::default())
     }
 
-    /// Returns the state that a legal modification leads to.
-    fn check_modification(&self, request: &ModifyQp) -> Result<QpState, Status> {
-        let qp = existing(self.qps.get(request.qp))?;
-        let (mask, qp_type) = (request.mask, qp.endpoint.settings().qp_type);
-        let mut out_of_range = request.attributes.out_of_range(mask, self.shared.tables());
+    /// Returns the states before and after a legal modification.
+    fn check_modification(&self, request: &ModifyQp) -> Result<(QpState, QpState), Status> {
+        let qp = existing(self.hca.qps.get(request.qp))?;
+        let (mask, qp_type) = (request.mask, qp.context.qp_type);
+        let mut out_of_range = request
+            .attributes
+            .out_of_range(mask, self.hca.resources.tables());
         require(out_of_range.next().is_none())?;
-        let from = qp.endpoint.state();
+        let from = qp.state();
         let asked = QpState::from_raw(request.attributes.state);
         let asked = asked.filter(|_| mask.contains(QpMask::STATE));
         let stops = matches!(asked, Some(QpState::Reset | QpState::Error));
@@ -160,36 +157,32 @@ impl Hca {
         let allowed = rule.allowed | transition::inert(qp_type);
         require(mask.contains(rule.required) && allowed.contains(mask))?;
         // The QPs of a failed CQ stay out of service with it.
-        let failed = |cq| self.shared.cqs.get(cq).is_some_and(|cq| cq.has_failed());
-        let created = &qp.queues.created;
+        let failed = |cq| {
+            self.hca
+                .resources
+                .cqs
+                .get(cq)
+                .is_some_and(|cq| cq.has_failed())
+        };
+        let created = &qp.context.created;
         let in_service = !matches!(to, QpState::Reset | QpState::Error);
         require(!(in_service && (failed(created.send_cq) || failed(created.receive_cq))))?;
-        Ok(to)
+        Ok((from, to))
     }
 
     pub(super) fn query_qp(&mut self, request: &QueryQp) -> Result<QpAttributes, Status> {
-        existing(self.qps.get(request.qp)).map(|qp| qp.endpoint.query())
+        existing(self.hca.qps.get(request.qp)).map(Qp::query)
     }
 
     pub(super) fn multicast(&mut self, request: &Multicast) -> Result<Done, Status> {
-        let qp = existing(self.qps.get(request.qp))?;
-        require(qp.endpoint.settings().qp_type == QpType::Ud)?;
+        let qp = existing(self.hca.qps.get(request.qp))?;
+        require(qp.context.qp_type == QpType::Ud)?;
         require(request.gid[0] == 0xff && is_multicast_lid(request.lid))?;
         match request.attach {
-            0 => self.groups.detach(request.gid, request.lid, request.qp),
-            1 => self.groups.attach(request.gid, request.lid, request.qp),
+            0 => self.hca.groups.detach(request.gid, request.lid, request.qp),
+            1 => self.hca.groups.attach(request.gid, request.lid, request.qp),
             _ => Err(Status::Invalid),
         }
         .map(done)
-    }
-}
-
-impl Queues {
-    /// Empties both queues. Receive requests need no doorbell until they have to be flushed.
-    fn rewind(&mut self) -> Result<(), BusError> {
-        self.held = None;
-        self.unseen.clear();
-        self.send.iter_mut().try_for_each(|q| q.rewind(false))?;
-        self.receive.iter_mut().try_for_each(|q| q.rewind(true))
     }
 }

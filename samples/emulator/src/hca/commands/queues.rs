@@ -2,13 +2,12 @@
 
 //! Commands about event queues, CQs and SRQs.
 
-use super::{created, done, existing, require};
+use super::{created, done, existing, require, Executor};
 use crate::hca::{
     cq::Cq,
     dma::Buffer,
     ring::{DeviceRing, RingPages},
     srq::Srq,
-    Hca,
 };
 use ferro_abi::{
     command::*,
@@ -18,10 +17,10 @@ use ferro_abi::{
     work::RECEIVE_RING,
 };
 
-impl Hca {
+impl Executor<'_> {
     fn ring(&self, kind: RingKind, shape: RingShape, pages: Buffer) -> Result<DeviceRing, Status> {
         let geometry = Ring::from_shape(kind, shape).ok_or(Status::Invalid)?;
-        Ok(RingPages::new(self.memory(), pages, geometry.bytes())?.ring(geometry, 0)?)
+        Ok(RingPages::new(self.hca.memory(), pages, geometry.bytes())?.ring(geometry, 0)?)
     }
 
     pub(super) fn create_event_queue(
@@ -30,7 +29,11 @@ impl Hca {
         pages: Buffer,
     ) -> Result<Done, Status> {
         let ring = self.ring(EVENT_RING, request.ring, pages)?;
-        self.shared.events.create(request.number, ring).map(done)
+        self.hca
+            .resources
+            .events
+            .create(request.number, ring)
+            .map(done)
     }
 
     pub(super) fn create_cq(
@@ -39,14 +42,19 @@ impl Hca {
         pages: Buffer,
     ) -> Result<Created, Status> {
         require(CqFlags::KNOWN.contains(request.flags))?;
-        require(self.shared.events.takes_completions(request.event_queue))?;
+        require(
+            self.hca
+                .resources
+                .events
+                .takes_completions(request.event_queue),
+        )?;
         let ring = self.ring(COMPLETION_RING, request.ring, pages)?;
-        created(self.shared.cqs.insert(|_| Cq::new(request, ring)))
+        created(self.hca.resources.cqs.insert(|_| Cq::new(request, ring)))
     }
 
     pub(super) fn resize_cq(&mut self, request: &ResizeCq, pages: Buffer) -> Result<Done, Status> {
         let ring = self.ring(COMPLETION_RING, request.ring, pages)?;
-        let cq = existing(self.shared.cqs.get_mut(request.cq))?;
+        let cq = existing(self.hca.resources.cqs.get_mut(request.cq))?;
         cq.resize(ring).map(done)
     }
 
@@ -55,13 +63,13 @@ impl Hca {
         request: &CreateSrq,
         pages: Buffer,
     ) -> Result<Created, Status> {
-        existing(self.pds.get(request.pd))?;
+        existing(self.hca.pds.get(request.pd))?;
         if (request.xrcd, request.cq) != (NO_OBJECT, NO_OBJECT) {
-            existing(self.xrcds.get(request.xrcd))?;
-            existing(self.shared.cqs.get(request.cq))?;
+            existing(self.hca.xrcds.get(request.xrcd))?;
+            existing(self.hca.resources.cqs.get(request.cq))?;
         }
         let ring = self.ring(RECEIVE_RING, request.ring, pages)?;
-        created(self.shared.srqs.insert(|_| Srq::new(request, ring)))
+        created(self.hca.resources.srqs.insert(|_| Srq::new(request, ring)))
     }
 
     pub(super) fn modify_srq(
@@ -76,11 +84,11 @@ impl Hca {
             false => require(pages.bytes() == 0).map(|()| None)?,
         };
         let limit = changes.contains(SrqChanges::LIMIT).then_some(request.limit);
-        let srq = existing(self.shared.srqs.get_mut(request.srq))?;
+        let srq = existing(self.hca.resources.srqs.get_mut(request.srq))?;
         srq.modify(ring, limit).map(done)
     }
 
     pub(super) fn query_srq(&mut self, request: &QuerySrq) -> Result<SrqInfo, Status> {
-        existing(self.shared.srqs.get(request.srq)).map(Srq::query)
+        existing(self.hca.resources.srqs.get(request.srq)).map(Srq::query)
     }
 }

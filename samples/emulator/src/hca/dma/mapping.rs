@@ -20,7 +20,7 @@ use std::{
     sync::atomic::{AtomicU32, AtomicU64},
 };
 
-/// A whole file, mapped shared and writable.
+/// A whole file, mapped resources and writable.
 #[derive(Debug)]
 pub struct Mapping {
     base: *mut u8,

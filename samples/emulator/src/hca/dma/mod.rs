@@ -21,7 +21,7 @@ use std::{
 use zerocopy::{FromBytes, IntoBytes};
 
 /// Behind an IOMMU the guest decides how many there are. These cover 16 GiB page by page.
-const MAX_WINDOWS: usize = 4 << 20;
+const MAX_RANGES: usize = 4 << 20;
 const CACHE_SLOTS: usize = 256;
 const PAGE_SHIFT: u32 = 12;
 
@@ -37,7 +37,7 @@ impl From<BusError> for Cause {
 
 /// A range of bus addresses, and the part of a file behind it.
 #[derive(Clone, Debug)]
-pub struct Window {
+pub struct DmaRange {
     pub address: u64,
     pub bytes: u64,
     pub file: Rc<Mapping>,
@@ -46,7 +46,7 @@ pub struct Window {
     pub writable: bool,
 }
 
-impl Window {
+impl DmaRange {
     #[inline]
     fn contains(&self, address: u64) -> bool {
         address.wrapping_sub(self.address) < self.bytes
@@ -66,18 +66,18 @@ pub enum Direction {
 /// A bus address space.
 #[derive(Debug)]
 pub struct Memory {
-    windows: RefCell<BTreeMap<u64, Window>>,
-    /// The largest window, which without an IOMMU has most of the guest's memory.
-    largest: RefCell<Option<Window>>,
-    /// By page, the window that was last found there. These two are the only cached translations.
-    cache: [RefCell<Option<Window>>; CACHE_SLOTS],
+    ranges: RefCell<BTreeMap<u64, DmaRange>>,
+    /// The largest range, which without an IOMMU has most of the guest's memory.
+    largest: RefCell<Option<DmaRange>>,
+    /// By page, the range that was last found there. These two are the only cached translations.
+    cache: [RefCell<Option<DmaRange>>; CACHE_SLOTS],
     bus_master: Cell<bool>,
 }
 
 impl Default for Memory {
     fn default() -> Self {
         Self {
-            windows: RefCell::default(),
+            ranges: RefCell::default(),
             largest: RefCell::default(),
             cache: std::array::from_fn(|_| RefCell::default()),
             bus_master: Cell::new(false),
@@ -94,64 +94,64 @@ impl Memory {
         self.bus_master.set(on);
     }
 
-    /// Adds a window, in place of whatever was there. It must lie within its file.
-    pub fn map(&self, window: Window) -> Result<(), BusError> {
-        let reach = window.bytes.checked_sub(1).ok_or(BusError)?;
-        window.address.checked_add(reach).ok_or(BusError)?;
-        (window.file.span(window.offset, window.bytes)).ok_or(BusError)?;
-        if self.windows.borrow().len() >= MAX_WINDOWS {
+    /// Adds a range, in place of whatever was there. It must lie within its file.
+    pub fn map(&self, range: DmaRange) -> Result<(), BusError> {
+        let reach = range.bytes.checked_sub(1).ok_or(BusError)?;
+        range.address.checked_add(reach).ok_or(BusError)?;
+        (range.file.span(range.offset, range.bytes)).ok_or(BusError)?;
+        if self.ranges.borrow().len() >= MAX_RANGES {
             return Err(BusError);
         }
-        self.unmap(window.address, window.bytes);
-        self.insert(&mut self.windows.borrow_mut(), window);
+        self.unmap(range.address, range.bytes);
+        self.insert(&mut self.ranges.borrow_mut(), range);
         Ok(())
     }
 
-    /// Takes a range away, whatever windows it covers or cuts.
+    /// Takes a range away, whatever ranges it covers or cuts.
     pub fn unmap(&self, address: u64, bytes: u64) {
         let Some(last) = bytes.checked_sub(1).map(|n| address.saturating_add(n)) else {
             return;
         };
-        let mut windows = self.windows.borrow_mut();
-        while let Some(cut) = (windows.range(..=last).next_back())
-            .map(|(_, window)| window.clone())
-            .filter(|window| window.last() >= address)
+        let mut ranges = self.ranges.borrow_mut();
+        while let Some(cut) = (ranges.range(..=last).next_back())
+            .map(|(_, range)| range.clone())
+            .filter(|range| range.last() >= address)
         {
-            windows.remove(&cut.address);
+            ranges.remove(&cut.address);
             self.forget(&cut);
             if cut.last() > last {
-                let above = Window {
+                let above = DmaRange {
                     address: last + 1,
                     bytes: cut.last() - last,
                     offset: cut.offset + (last + 1 - cut.address),
                     ..cut.clone()
                 };
-                self.insert(&mut windows, above);
+                self.insert(&mut ranges, above);
             }
             if cut.address < address {
                 let bytes = address - cut.address;
-                self.insert(&mut windows, Window { bytes, ..cut });
+                self.insert(&mut ranges, DmaRange { bytes, ..cut });
             }
         }
     }
 
-    fn insert(&self, windows: &mut BTreeMap<u64, Window>, window: Window) {
+    fn insert(&self, ranges: &mut BTreeMap<u64, DmaRange>, range: DmaRange) {
         let mut largest = self.largest.borrow_mut();
-        if largest.as_ref().is_none_or(|w| w.bytes < window.bytes) {
-            *largest = Some(window.clone());
+        if largest.as_ref().is_none_or(|w| w.bytes < range.bytes) {
+            *largest = Some(range.clone());
         }
-        windows.insert(window.address, window);
+        ranges.insert(range.address, range);
     }
 
-    fn forget(&self, window: &Window) {
-        (self.largest.borrow_mut()).take_if(|largest| largest.address == window.address);
-        let pages = (window.address >> PAGE_SHIFT)..=(window.last() >> PAGE_SHIFT);
+    fn forget(&self, range: &DmaRange) {
+        (self.largest.borrow_mut()).take_if(|largest| largest.address == range.address);
+        let pages = (range.address >> PAGE_SHIFT)..=(range.last() >> PAGE_SHIFT);
         for page in pages.take(CACHE_SLOTS) {
             self.cache[page as usize % CACHE_SLOTS].take();
         }
     }
 
-    /// Lends `access` as many of the `bytes` at `address` as lie in one window.
+    /// Lends `access` as many of the `bytes` at `address` as lie in one range.
     #[inline(always)]
     fn with_span<T>(
         &self,
@@ -162,29 +162,29 @@ impl Memory {
     ) -> Result<T, BusError> {
         let held;
         let largest = self.largest.borrow();
-        let window = match &*largest {
-            Some(window) if window.contains(address) => window,
+        let range = match &*largest {
+            Some(range) if range.contains(address) => range,
             _ => {
                 held = self.look_up(address)?;
                 &held
             }
         };
         let allowed = match direction {
-            Direction::Read => window.readable,
-            Direction::Write => window.writable,
+            Direction::Read => range.readable,
+            Direction::Write => range.writable,
         };
-        let skip = address - window.address;
-        let span = (window.file).span(window.offset + skip, bytes.min(window.bytes - skip));
+        let skip = address - range.address;
+        let span = (range.file).span(range.offset + skip, bytes.min(range.bytes - skip));
         access((span.filter(|_| allowed && self.is_bus_master())).ok_or(BusError)?)
     }
 
     #[inline(never)]
-    fn look_up(&self, address: u64) -> Result<Window, BusError> {
+    fn look_up(&self, address: u64) -> Result<DmaRange, BusError> {
         let mut slot = self.cache[(address >> PAGE_SHIFT) as usize % CACHE_SLOTS].borrow_mut();
-        if !slot.as_ref().is_some_and(|window| window.contains(address)) {
-            let windows = self.windows.borrow();
-            let below = windows.range(..=address).next_back().map(|entry| entry.1);
-            *slot = below.filter(|window| window.contains(address)).cloned();
+        if !slot.as_ref().is_some_and(|range| range.contains(address)) {
+            let ranges = self.ranges.borrow();
+            let below = ranges.range(..=address).next_back().map(|entry| entry.1);
+            *slot = below.filter(|range| range.contains(address)).cloned();
         }
         slot.clone().ok_or(BusError)
     }

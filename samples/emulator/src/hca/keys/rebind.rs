@@ -3,8 +3,8 @@
 //! The work requests that change a key: binds, fast registrations and invalidations.
 
 use super::{
-    is_window, lets_peers_write, origin, rights_fit, translation_fits, Backing, Keys, Region, User,
-    TAG_BITS,
+    allows_remote_write, is_valid_access, is_valid_translation, is_window, start_address, Accessor,
+    Backing, Keys, Region, TAG_BITS,
 };
 use crate::hca::dma::{extent, Memory};
 use ferro_abi::{
@@ -16,8 +16,8 @@ use ferro_abi::{
 use zerocopy::IntoBytes;
 
 impl Keys {
-    pub fn bind(&mut self, user: User, bind: &Bind) -> Result<(), Cause> {
-        let window = self.retaggable(bind.window_key, user)?;
+    pub(in crate::hca) fn bind(&mut self, accessor: Accessor, bind: &Bind) -> Result<(), Cause> {
+        let window = self.find_for_new_tag(bind.window_key, accessor)?;
         if !is_window(window.kind) {
             return Err(Cause::WrongKeyKind);
         }
@@ -32,8 +32,8 @@ impl Keys {
             0 => Backing::Free,
             _ => Backing::Window {
                 region: bind.region_key >> TAG_BITS,
-                offset: self.offset_for(user, bind)?,
-                qpn: user.qpn,
+                offset: self.offset_for(accessor, bind)?,
+                qpn: accessor.qpn,
             },
         };
         let (key, iova) = (bind.window_key, bind.address);
@@ -42,30 +42,30 @@ impl Keys {
     }
 
     /// Checks that a window may be bound there, and returns where it starts in the region.
-    fn offset_for(&self, user: User, bind: &Bind) -> Result<u64, Cause> {
-        let region = self.find(bind.region_key, user.pd)?;
+    fn offset_for(&self, accessor: Accessor, bind: &Bind) -> Result<u64, Cause> {
+        let region = self.find(bind.region_key, accessor.pd)?;
         if region.kind != RegionKind::Mapped {
             return Err(Cause::WrongKeyKind);
         }
-        let needed = Access::MW_BIND | Access::LOCAL_WRITE.when(lets_peers_write(bind.access));
+        let needed = Access::MW_BIND | Access::LOCAL_WRITE.when(allows_remote_write(bind.access));
         if !region.access.contains(needed) {
             return Err(Cause::MissingRight);
         }
         region.offset_of(bind.address, bind.bytes)
     }
 
-    pub fn fast_register(
+    pub(in crate::hca) fn fast_register(
         &mut self,
-        user: User,
+        accessor: Accessor,
         request: &FastRegister,
         memory: &Memory,
     ) -> Result<(), Cause> {
-        let region = self.retaggable(request.key, user)?;
+        let region = self.find_for_new_tag(request.key, accessor)?;
         let reserved = region.reserved.as_ref().ok_or(Cause::WrongKeyKind)?;
         let page_bytes = (1u64.checked_shl(request.page_shift.into()))
             .filter(|&bytes| bytes >= PAGE_BYTES as u64)
             .ok_or(Cause::BadOperand)?;
-        if request.pages as usize > reserved.extents() || !rights_fit(request.access) {
+        if request.pages as usize > reserved.extents() || !is_valid_access(request.access) {
             return Err(Cause::BadOperand);
         }
         let list = &mut [0u64; MAX_FAST_REGISTER_PAGES as usize][..request.pages as usize];
@@ -84,7 +84,7 @@ impl Keys {
             }
             skip = 0;
         }
-        if !translation_fits(request.iova, request.bytes, &pages) {
+        if !is_valid_translation(request.iova, request.bytes, &pages) {
             return Err(Cause::BadOperand);
         }
         let (key, backing) = (request.key, Backing::Pages(pages));
@@ -93,17 +93,21 @@ impl Keys {
     }
 
     /// Frees a fast region or a window of type 2. One that is free already stays so.
-    pub fn invalidate(&mut self, user: User, key: u32) -> Result<(), Cause> {
+    pub(in crate::hca) fn invalidate(&mut self, accessor: Accessor, key: u32) -> Result<(), Cause> {
         // Software may retag a free key before it invalidates it, as the kernel's consumers do.
-        if self.retaggable(key, user).is_ok_and(can_be_invalidated) && !user.is_remote {
+        if self
+            .find_for_new_tag(key, accessor)
+            .is_ok_and(can_be_invalidated)
+            && !accessor.is_remote
+        {
             return Ok(());
         }
-        let region = self.find(key, user.pd)?;
+        let region = self.find(key, accessor.pd)?;
         if !can_be_invalidated(region) {
             return Err(Cause::WrongKeyKind);
         }
-        if user.is_remote
-            && matches!(region.backing, Backing::Window { qpn, .. } if qpn != user.qpn)
+        if accessor.is_remote
+            && matches!(region.backing, Backing::Window { qpn, .. } if qpn != accessor.qpn)
         {
             return Err(Cause::WrongQp);
         }
@@ -112,9 +116,9 @@ impl Keys {
     }
 
     /// The region or window that may be given this key, whose tag may be new.
-    fn retaggable(&self, key: u32, user: User) -> Result<&Region, Cause> {
+    fn find_for_new_tag(&self, key: u32, accessor: Accessor) -> Result<&Region, Cause> {
         let region = self.table.get(key >> TAG_BITS).ok_or(Cause::UnknownKey)?;
-        if region.pd != user.pd {
+        if region.pd != accessor.pd {
             return Err(Cause::WrongPd);
         }
         if can_be_invalidated(region) && !matches!(region.backing, Backing::Free) {
@@ -126,7 +130,7 @@ impl Keys {
     fn install(&mut self, key: u32, backing: Backing, iova: u64, bytes: u64, access: Access) {
         if let Some(region) = self.set_backing(key, backing) {
             (region.key, region.access) = (key, access);
-            (region.iova, region.bytes) = (origin(iova, access), bytes);
+            (region.iova, region.bytes) = (start_address(iova, access), bytes);
         }
     }
 }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Fault specs, plans and control requests, and then traffic under the rules that were accepted.
+//! Fault specs, plans and control requests, and then traffic under the known_faults that were accepted.
 
 use super::{input::Input, scene::Scene};
 use crate::pair::*;
@@ -8,7 +8,6 @@ use ferro_control::{
     fault::{Action, Fault, Faults, Plan, Source, StateChange},
     Request, Shape,
 };
-use ferro_emulator::server::obey;
 
 const SHAPE: Shape = Shape { nodes: 2, ports: 2 };
 const NUMBERS: [&str; 10] = [
@@ -24,7 +23,7 @@ const NUMBERS: [&str; 10] = [
     "node1",
 ];
 const TIMES: [&str; 7] = ["1ms", "0s", "1ns", "20 µs", "86400s", "1e30s", "nanms"];
-const CHANCES: [&str; 6] = ["0.5", "1", "0", "30 %", "nan", "1e-400"];
+const PROBABILITIES: [&str; 6] = ["0.5", "1", "0", "30 %", "nan", "1e-400"];
 /// Rules that suit most traffic, which few random ones do.
 const BROAD: [&str; 8] = [
     "relax",
@@ -41,14 +40,14 @@ pub fn run(input: &mut Input<'_>) -> usize {
     let mut scene = Scene::new(input);
     // A link may flap 10,000 times in no time.
     scene.max_quanta = 20_000;
-    // A rule may choose the bystanders too.
+    // A fault may choose the bystanders too.
     scene.sides[1].add_queues(&scene.bystanders.0);
     scene.sides[1].add_queues(&scene.bystanders.1);
-    let (mut accepted, mut rules) = (0, Vec::new());
+    let (mut accepted, mut known_faults) = (0, Vec::new());
     while !input.is_empty() {
         match input.below(16) {
-            0 | 1 => accepted += usize::from(order(input, &scene, &mut rules)),
-            2 if !rules.iter().any(stops_commands) => scene.steer(input),
+            0 | 1 => accepted += usize::from(control_request(input, &scene, &mut known_faults)),
+            2 if !known_faults.iter().any(stops_commands) => scene.steer(input),
             3 => {
                 // It may hang, so nothing waits for it.
                 let opcode = input.pick(&[Opcode::QueryPort, Opcode::QueryDevice]) as u16;
@@ -60,32 +59,32 @@ pub fn run(input: &mut Input<'_>) -> usize {
         }
     }
     scene.wait(4);
-    obey(&mut scene.subnet.fabric.borrow_mut(), &Request::clear()).unwrap();
+    scene.subnet.ask(&Request::clear()).unwrap();
     scene.sides.iter().for_each(|side| side.check_memory());
     scene.check_reboot();
     accepted
 }
 
-fn stops_commands(rule: &Fault) -> bool {
+fn stops_commands(fault: &Fault) -> bool {
     matches!(
-        rule.action,
+        fault.action,
         Action::HangCommand(_) | Action::State(StateChange::Fatal)
     )
 }
 
 /// A request is carried out whole, or refused with a reason and without any effect.
-fn order(input: &mut Input<'_>, scene: &Scene, rules: &mut Vec<Fault>) -> bool {
-    let (mut faults, mut clear, known) = (Faults::default(), false, rules.len());
+fn control_request(input: &mut Input<'_>, scene: &Scene, known_faults: &mut Vec<Fault>) -> bool {
+    let (mut faults, mut clear, known) = (Faults::default(), false, known_faults.len());
     loop {
         match input.below(8) {
             0..=3 => {
                 let text = spec(input);
-                rules.extend(Fault::parse(&text, SHAPE));
+                known_faults.extend(Fault::parse(&text, SHAPE));
                 faults.sources.push(Source::Spec(text));
             }
             4 | 5 => {
                 let text = plan(input);
-                rules.extend(Plan::parse("p", &text, SHAPE).unwrap_or_default().faults);
+                known_faults.extend(Plan::parse("p", &text, SHAPE).unwrap_or_default().faults);
                 faults.sources.push(Source::Plan {
                     name: "p".into(),
                     text,
@@ -98,27 +97,26 @@ fn order(input: &mut Input<'_>, scene: &Scene, rules: &mut Vec<Fault>) -> bool {
             break;
         }
     }
-    for rule in &rules[known..] {
-        let again = Fault::parse(&rule.text, SHAPE);
+    for fault in &known_faults[known..] {
+        let again = Fault::parse(&fault.text, SHAPE);
         assert_eq!(
             again.ok().as_ref(),
-            Some(rule),
+            Some(fault),
             "its text means something else"
         );
     }
-    let mut fabric = scene.subnet.fabric.borrow_mut();
-    fabric.set_time(scene.subnet.now.get());
-    let before = fabric.report();
+    let report = || scene.subnet.ask(&Request::Report).unwrap();
+    let before = report();
     let request = Request::Inject { faults, clear };
-    let outcome = obey(&mut fabric, &request);
+    let outcome = scene.subnet.ask(&request);
     for query in [Request::Objects, Request::StalledQps] {
-        obey(&mut fabric, &query).unwrap();
+        scene.subnet.ask(&query).unwrap();
     }
     if let Err(error) = &outcome {
         let message = format!("{error:#}");
         let is_one_line = !message.is_empty() && !message.contains(char::is_control);
         assert!(is_one_line, "{request:?} gets {message:?}");
-        assert_eq!(fabric.report(), before, "{request:?}");
+        assert_eq!(report(), before, "{request:?}");
     }
     outcome.is_ok()
 }
@@ -131,14 +129,14 @@ fn offered(input: &mut Input<'_>, spec: &str) -> Option<String> {
 }
 
 /// A kind and its settings.
-fn rule(input: &mut Input<'_>) -> (String, Vec<(String, String)>) {
+fn fault(input: &mut Input<'_>) -> (String, Vec<(String, String)>) {
     let kind = offered(input, "?").unwrap();
     let settings = (0..input.pick(&[1, 0, 1, 2, 3, 5])).map(|_| {
         let key = offered(input, &format!("{kind} ?=?")).unwrap();
         let value = offered(input, &format!("{kind} {key}=?")).unwrap_or_else(|| {
             let values: &[_] = match &*key {
                 "at" | "time" => &TIMES,
-                "probability" => &CHANCES,
+                "probability" => &PROBABILITIES,
                 _ => &NUMBERS,
             };
             input.pick(values).into()
@@ -154,7 +152,7 @@ fn spec(input: &mut Input<'_>) -> String {
         let text = input.pick(&BROAD).into();
         return edited(input, text);
     }
-    let (mut text, settings) = rule(input);
+    let (mut text, settings) = fault(input);
     for (key, value) in settings {
         text.extend([input.pick(&[" ", ",", ": "]), &key, "=", &value]);
     }
@@ -170,7 +168,7 @@ fn plan(input: &mut Input<'_>) -> String {
     ];
     let mut text = String::from(input.pick(&starts));
     for _ in 0..input.pick(&[1, 2, 0]) {
-        let (kind, settings) = rule(input);
+        let (kind, settings) = fault(input);
         text += &format!("[[fault]]\nkind = {kind:?}\n");
         for (key, value) in settings {
             let quote = input.pick(&["\"", "'", ""]);

@@ -9,12 +9,10 @@ use super::{
     tap::{frame, Tap},
 };
 use crate::pair::*;
-use ferro_emulator::{
-    fabric::Fabric,
-    wire::{
-        mad::{class::*, method::*, Field, Mad, GSI_QKEY, PERMISSIVE_LID},
-        Route,
-    },
+use ferro_emulator::fabric::{Fabric, Lids};
+use ferro_ib::wire::{
+    mad::{class::*, method::*, Field, Mad, GSI_QKEY, PERMISSIVE_LID},
+    Route,
 };
 
 const NODE_INFO: u16 = 0x11;
@@ -38,8 +36,8 @@ const LMC: Field = Field(277, 3);
 pub fn run(input: &mut Input<'_>) -> usize {
     let (is_guarded, is_cold) = input.pick(&[(true, false), (false, false), (false, true)]);
     let fabric = match is_cold {
-        true => Fabric::with_cold_ports(2, 2),
-        false => Fabric::with_static_lids(2, 2),
+        true => Fabric::new(2, 2, Lids::Unassigned),
+        false => Fabric::new(2, 2, Lids::Static),
     };
     let mut scene = Scene::of(input, fabric, [QpType::Smi, QpType::Gsi]);
     if is_guarded {
@@ -88,7 +86,7 @@ pub fn guard(scene: &Scene) {
     scene.settle();
     let answer = Mad(tap.held.take()[0].payload[..].try_into().unwrap());
     assert_eq!(answer.get(Mad::STATUS), 0);
-    tap.remove(&scene.subnet);
+    tap.remove();
 }
 
 /// The driver's own question, which is always answered.

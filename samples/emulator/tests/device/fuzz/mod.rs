@@ -4,6 +4,7 @@
 //! the emulator breaks a promise. `fuzz/main.rs` runs them under libFuzzer.
 
 mod commands;
+mod decoder;
 mod faults;
 mod input;
 mod mads;
@@ -53,6 +54,7 @@ targets! {
     commands: 100,
     registers: 100,
     faults: 100,
+    decoder: 1000,
 }
 
 #[cfg(test)]

@@ -10,11 +10,8 @@ use super::{
 };
 use crate::pair::*;
 use ferro_abi::limits::MAX_24_BITS;
-use ferro_emulator::{
-    fabric::{Capture, Frame},
-    transport::Settings,
-    wire::*,
-};
+use ferro_emulator::{fabric::Frame, hca::service_of, inspect::Capture};
+use ferro_ib::wire::*;
 use std::fs::File;
 
 pub fn run(input: &mut Input<'_>) -> usize {
@@ -22,7 +19,7 @@ pub fn run(input: &mut Input<'_>) -> usize {
     let tap = Tap::insert(&scene.subnet);
     if input.rarely() {
         let capture = Capture::to_file(File::create("/dev/null").unwrap(), u64::MAX, 0).unwrap();
-        scene.subnet.fabric.borrow_mut().capture(capture);
+        scene.subnet.inspector.borrow_mut().capture(capture);
     }
     while !input.is_empty() {
         match input.below(16) {
@@ -52,7 +49,7 @@ pub fn run(input: &mut Input<'_>) -> usize {
         }
     }
     scene.settle();
-    tap.remove(&scene.subnet);
+    tap.remove();
     (0..4).for_each(|subject| scene.check_drain(subject));
     scene.check_all()
 }
@@ -89,7 +86,7 @@ fn make_up(input: &mut Input<'_>, scene: &Scene) -> Frame {
         _ => 0,
     };
     let header = Header {
-        service: Settings::service_of(end.qp_type),
+        service: service_of(end.qp_type),
         body,
         destination_qpn: end.qpn,
         psn,
@@ -110,13 +107,13 @@ fn make_up(input: &mut Input<'_>, scene: &Scene) -> Frame {
 fn body(input: &mut Input<'_>, scene: &Scene, node: usize) -> Body {
     let (side, bytes) = (&scene.sides[node], length(input));
     let place = side.place(input, bytes);
-    let target = Target {
+    let target = MemoryRange {
         address: input.mostly(place.address),
         key: input.mostly(place.key.into()) as u32,
         bytes: input.mostly(bytes.into()) as u32,
     };
-    let invalidate = Notice::Invalidate(side.changing_key(input));
-    let notice = input.pick(&[Notice::None, Notice::Immediate([1; 4]), invalidate]);
+    let invalidate = ImmOrInv::Invalidate(side.changing_key(input));
+    let imm_or_inv = input.pick(&[ImmOrInv::None, ImmOrInv::Immediate([1; 4]), invalidate]);
     let (compare, swap) = (0x0202_0202_0202_0202, 5);
     let atomics = [
         Atomic::CompareSwap { compare, swap },
@@ -130,8 +127,8 @@ fn body(input: &mut Input<'_>, scene: &Scene, node: usize) -> Body {
         Nak::RemoteOperation,
     ];
     match input.below(11) {
-        0 => Body::Send(notice),
-        1 => Body::Write(target, notice),
+        0 => Body::Send(imm_or_inv),
+        1 => Body::Write(target, imm_or_inv),
         2 => Body::Read(target),
         3 => Body::Atomic(target, input.pick(&atomics)),
         4 => Body::Flush {
@@ -142,12 +139,12 @@ fn body(input: &mut Input<'_>, scene: &Scene, node: usize) -> Body {
         5 => Body::Datagram {
             qkey: input.pick(&[QKEY, QKEY, mad::GSI_QKEY]),
             source_qpn: input.mostly(1) as u32 & MAX_24_BITS,
-            notice,
+            imm_or_inv,
         },
         6 => Body::ReadResponse,
         7 => Body::AtomicResponse(7),
         8 => Body::Acknowledge(Syndrome::Ack),
-        9 => Body::Acknowledge(Syndrome::NotReady(input.byte() % 32)),
+        9 => Body::Acknowledge(Syndrome::RnrNak(input.byte() % 32)),
         _ => Body::Acknowledge(Syndrome::Nak(input.pick(&naks))),
     }
 }

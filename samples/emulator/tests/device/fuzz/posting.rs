@@ -9,7 +9,7 @@ use super::{
 };
 use crate::pair::*;
 use ferro_abi::{registers::KERNEL_CONTEXT, Layout};
-use ferro_emulator::wire::{Gid, MULTICAST_QPN};
+use ferro_ib::wire::{Gid, MULTICAST_QPN};
 use zerocopy::transmute;
 
 pub const GROUP: (Gid, u16) = ([0xff; 16], 0xc000);

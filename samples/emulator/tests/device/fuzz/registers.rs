@@ -65,7 +65,7 @@ impl Client {
         let data = [IoSlice::new(bytes)];
         sendmsg(&self.stream, &data, &mut control, SendFlags::empty()).unwrap();
         let mut fabric = scene.subnet.fabric.borrow_mut();
-        let is_open = self.guest.attend(fabric.hca(0)).unwrap_or(false);
+        let is_open = self.guest.serve(fabric.hca(0)).unwrap_or(false);
         self.guest.interrupt(fabric.hca(0));
         let mut replies = Vec::new();
         // It ends with `WouldBlock`.

@@ -11,7 +11,8 @@ use super::{
 };
 use crate::pair::*;
 use ferro_abi::registers::DeviceState;
-use ferro_emulator::{fabric::Fabric, wire::mad::GSI_QKEY, Nanos};
+use ferro_emulator::fabric::{Fabric, Lids};
+use ferro_ib::{wire::mad::GSI_QKEY, Nanos};
 
 fn plain_pair(nodes: [&Rc<Node>; 2]) -> (End, End) {
     let ends = nodes.map(|node| small_end(node, QpType::Rc, Options::default(), None));
@@ -49,14 +50,15 @@ impl Scene {
     pub fn new(input: &mut Input<'_>) -> Self {
         use QpType::*;
         let types = [(); 2].map(|()| input.pick(&[Rc, XrcInitiator, Uc, Ud, Rc]));
-        Self::of(input, Fabric::with_static_lids(2, 2), types)
+        Self::of(input, Fabric::new(2, 2, Lids::Static), types)
     }
 
-    pub fn of(input: &mut Input<'_>, mut fabric: Fabric, types: [QpType; 2]) -> Self {
-        if input.flag() {
-            fabric.explain();
-        }
+    pub fn of(input: &mut Input<'_>, fabric: Fabric, types: [QpType; 2]) -> Self {
+        let explains = input.flag();
         let nodes = Subnet::boot_in(fabric, [0, 1].map(blank_ram));
+        if explains {
+            nodes[0].subnet.inspector.borrow_mut().explain();
+        }
         let subnet = nodes[0].subnet.clone();
         let bystanders = plain_pair([&nodes[1]; 2]);
         let mut sides = nodes.map(Side::new);
@@ -103,7 +105,7 @@ impl Scene {
     pub fn settle(&self) -> Option<Nanos> {
         for _ in 0..self.max_quanta {
             let next = self.subnet.step();
-            self.subnet.fabric.borrow_mut().take_notes();
+            self.subnet.inspector.borrow_mut().take_log();
             if next.is_none_or(|at| at > self.subnet.now.get()) {
                 return next;
             }

@@ -5,7 +5,7 @@
 use super::input::SECRET;
 use crate::pair::*;
 use ferro_abi::limits::MAX_FAST_REGISTER_PAGES;
-use ferro_emulator::hca::dma::Window;
+use ferro_emulator::hca::dma::DmaRange;
 use std::{fs::File, ops::Range, os::unix::fs::FileExt};
 
 pub const RAM: u64 = 100 * PAGE;
@@ -14,9 +14,9 @@ pub const ARENA: u64 = 8 * PAGE;
 pub const BUFFER_BYTES: u32 = 2 * PAGE as u32 + 1000;
 const FENCE: u64 = 64;
 
-thread_local!(static RAMS: [(File, Window); 2] = [(); 2].map(|()| {
+thread_local!(static RAMS: [(File, DmaRange); 2] = [(); 2].map(|()| {
     let file = sealed_file(RAM);
-    let window = window_on(&file);
+    let window = dma_range_of(&file);
     (file, window)
 }));
 
@@ -31,7 +31,7 @@ pub fn ram_of(node: usize) -> Vec<u8> {
     bytes
 }
 
-pub fn blank_ram(node: usize) -> Window {
+pub fn blank_ram(node: usize) -> DmaRange {
     static ZEROS: [u8; RAM as usize] = [0; RAM as usize];
     RAMS.with(|rams| {
         rams[node].0.write_all_at(&ZEROS, 0).unwrap();

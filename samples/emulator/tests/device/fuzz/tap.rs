@@ -1,63 +1,58 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! A medium that holds every packet until the test lets it go.
+//! Holds every packet until the test lets it go.
 
 use crate::pair::Subnet;
-use ferro_emulator::{
-    fabric::{Damage, Frame, Link, Medium, Source},
-    wire::Packet,
-    Nanos,
-};
+use ferro_emulator::fabric::{Frame, PortId, Source};
+use ferro_ib::wire::Packet;
 use std::{cell::RefCell, collections::VecDeque, rc::Rc};
 
 const MAX_HELD: usize = 256;
 
-#[derive(Clone, Default)]
 pub struct Tap {
     pub held: Rc<RefCell<VecDeque<Frame>>>,
-    released: Rc<RefCell<VecDeque<Frame>>>,
+    subnet: Rc<Subnet>,
 }
 
 impl Tap {
-    pub fn insert(subnet: &Subnet) -> Self {
-        let tap = Self::default();
-        (subnet.fabric.borrow_mut()).set_medium(Some(Box::new(tap.clone())));
+    pub fn insert(subnet: &Rc<Subnet>) -> Self {
+        let tap = Self {
+            held: Rc::default(),
+            subnet: subnet.clone(),
+        };
+        let held = tap.held.clone();
+        subnet.medium.replace(Some(Box::new(move |frame, _, _| {
+            let mut held = held.borrow_mut();
+            held.truncate(MAX_HELD);
+            held.push_back(frame);
+        })));
         tap
     }
 
     /// What is still held is lost.
-    pub fn remove(self, subnet: &Subnet) {
-        subnet.fabric.borrow_mut().set_medium(None);
+    pub fn remove(self) {
+        self.subnet.medium.take();
     }
 
     pub fn send(&self, frame: Frame) {
-        self.released.borrow_mut().push_back(frame);
+        let subnet = &mut self.subnet.fabric.borrow_mut().subnet;
+        let cable = match frame.from {
+            Source::Hca(port) => subnet.cable_of(port),
+            Source::Switch { .. } => 0,
+        };
+        subnet.cables[cable]
+            .to_switch
+            .push(frame, self.subnet.now.get(), 0);
     }
 }
 
 /// A packet as it leaves a node's first port.
 pub fn frame(node: usize, packet: Packet, payload: Vec<u8>) -> Frame {
     Frame {
-        from: Source::Adapter(Link { node, port: 1 }),
+        from: Source::Hca(PortId { node, port: 1 }),
+        qpn: None,
         packet,
         payload,
-        sender: None,
-        damage: Damage::None,
-    }
-}
-
-impl Medium for Tap {
-    fn accept(&mut self, frame: Frame, _: Nanos) {
-        let mut held = self.held.borrow_mut();
-        held.truncate(MAX_HELD);
-        held.push_back(frame);
-    }
-
-    fn release(&mut self, _: Nanos) -> Option<Frame> {
-        self.released.borrow_mut().pop_front()
-    }
-
-    fn next_release(&self) -> Option<Nanos> {
-        self.released.borrow().front().map(|_| 0)
+        bit_error: None,
     }
 }

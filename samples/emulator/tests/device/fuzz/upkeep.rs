@@ -49,7 +49,7 @@ impl Scene {
             6..=8 => self.post_receive(input, subject, spoiled),
             9 => _ = self.settle(),
             // This leaves doorbells off, as when the emulator waits awake.
-            10 => _ = self.subnet.fabric.borrow_mut().work(),
+            10 => _ = self.subnet.work(),
             11 => self.wait(input.below(10)),
             12 | 13 => _ = self.poll(subject),
             14 => {

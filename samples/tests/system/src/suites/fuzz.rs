@@ -13,7 +13,15 @@ use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
-const TARGETS: [&str; 6] = ["packets", "mads", "wqes", "commands", "registers", "faults"];
+const TARGETS: [&str; 7] = [
+    "packets",
+    "mads",
+    "wqes",
+    "commands",
+    "registers",
+    "faults",
+    "decoder",
+];
 const SECONDS: u32 = 600;
 const LINES_SHOWN: usize = 30;
 /// Named, so that build scripts and macros are compiled without the flags.

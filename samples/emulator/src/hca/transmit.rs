@@ -1,0 +1,92 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! The sending side of the data path: asking a QP for packets during its turn.
+
+use super::{Hca, TurnEnd};
+use crate::hooks::{Hooks, QpEvent};
+use ferro_abi::{counters::Counter, memory::Extent, qp::QpType};
+use ferro_ib::{transport::Step, wire::Packet};
+
+/// The half of a QP that is asked for a packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Responder,
+    Requester,
+}
+
+/// The result of asking a QP for a packet.
+#[derive(Debug)]
+pub enum Transmission {
+    /// A packet leaves this port. Its payload must be used before the QP is asked again.
+    Packet(u8, Packet),
+    /// No packet leaves, but there may be more to do.
+    Worked,
+    Idle,
+}
+
+impl Hca {
+    /// Asks a QP for a packet of at most `burst` bytes. `extents` gets the payload's location.
+    pub fn transmit(
+        &mut self,
+        qpn: u32,
+        role: Role,
+        burst: u32,
+        extents: &mut Vec<Extent>,
+        hooks: &mut dyn Hooks,
+    ) -> Transmission {
+        extents.clear();
+        if role == Role::Responder && self.resources.deferred.delays_responder(qpn) {
+            return Transmission::Idle;
+        }
+        let Some((endpoint, mut host)) = self.open(qpn, hooks) else {
+            return Transmission::Idle;
+        };
+        host.outgoing = Some(extents);
+        let step = match role {
+            Role::Responder => endpoint.respond(&mut host, burst),
+            Role::Requester => endpoint.request(&mut host, burst),
+        };
+        let (number, pkey_index) = (host.port, host.pkey_index);
+        let path = host.datagram_path.unwrap_or(host.context.attributes.path);
+        let is_smi = host.context.qp_type == QpType::Smi;
+        self.apply_pending_failures(hooks);
+
+        let (header, port) = match (step, self.resources.port_mut(number)) {
+            (Step::Idle, _) => return Transmission::Idle,
+            (Step::Sent(header), Some(port)) => (header, port),
+            _ => return Transmission::Worked,
+        };
+        let route = if is_smi {
+            port.smp_route(&path)
+        } else {
+            port.route(&path, pkey_index)
+        };
+        let packet = Packet { route, header };
+        // QP 0 talks only to QP 0, so that no program can pose as the subnet manager.
+        if packet.is_subnet_management() != is_smi {
+            port.add(Counter::DroppedRefused, header.packets);
+        } else if port.admit_outgoing(&packet) {
+            return Transmission::Packet(number, packet);
+        } else {
+            self.report(qpn, QpEvent::PacketDiscarded(&packet), hooks);
+        }
+        Transmission::Worked
+    }
+
+    pub fn end_turn(&mut self, qpn: u32, end: TurnEnd, hooks: &mut dyn Hooks) {
+        if let Some(qp) = self.qps.get(qpn) {
+            self.report(qpn, QpEvent::TurnEnded(&qp.endpoint), hooks);
+        }
+        self.qps.end_turn(qpn, end);
+    }
+
+    /// Wakes the QPs whose send queues have new WQEs that no doorbell will announce.
+    pub fn poll_send_queues(&mut self) {
+        self.resources.polled.poll(&mut self.qps);
+    }
+
+    /// Goes back to relying on doorbells.
+    pub fn stop_polling(&mut self) {
+        self.resources.polled.stop(&mut self.qps);
+    }
+}

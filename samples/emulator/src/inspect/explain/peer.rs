@@ -1,0 +1,308 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! Finding the cause of a failure on the way to the peer, or at the peer.
+
+use super::{name, Explanation, QpRecord};
+use crate::{
+    fabric::{PortId, Subnet},
+    hca::Qp,
+    inspect::{
+        faults::Injector,
+        qp_info::{owner_of, QpId, QpInfo},
+    },
+};
+use ferro_abi::{
+    cause::Cause,
+    qp::{QpAttributes, QpState, QpType},
+};
+use ferro_control::fault::Owner;
+use ferro_ib::{
+    management::PortState,
+    wire::{is_multicast_lid, mad::GSI_QPN, Body, Packet, Route},
+};
+use std::{collections::HashMap, fmt, net::Ipv6Addr, time::Duration};
+
+/// What a requester has seen of its peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Symptom {
+    NoResponse,
+    RnrNak,
+    Nak,
+}
+
+impl Symptom {
+    /// `None` if the cause is local.
+    pub fn of(cause: Cause) -> Option<Self> {
+        match cause {
+            Cause::NoResponse | Cause::PsnSequence => Some(Self::NoResponse),
+            Cause::NoReceive => Some(Self::RnrNak),
+            Cause::Refused => Some(Self::Nak),
+            _ => None,
+        }
+    }
+}
+
+/// One end of a connection.
+struct End<'a> {
+    id: QpId,
+    qp: &'a Qp,
+    attributes: &'a QpAttributes,
+    /// The QP's own port, or for a peer the one that has the destination LID.
+    port: PortId,
+    /// The addresses of the packets that the QP sends.
+    route: Route,
+}
+
+impl fmt::Display for End<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&name(self.id))
+    }
+}
+
+/// The outcome of a check. An error says what is wrong.
+type Checked<T = ()> = Result<T, String>;
+
+pub(super) struct Diagnosis<'a> {
+    pub subnet: &'a Subnet,
+    pub injector: &'a Injector,
+    pub records: &'a HashMap<QpId, QpRecord>,
+}
+
+impl Diagnosis<'_> {
+    /// The finished line of an explanation.
+    pub fn line(&self, explanation: &Explanation) -> String {
+        let line = format!("{}: {}", name(explanation.qp), explanation.text);
+        match explanation.symptom.zip(self.end(explanation.qp)) {
+            Some((symptom, own)) => format!("{line}: {}", self.cause_of(symptom, &own)),
+            None => line,
+        }
+    }
+
+    /// Why a QP has stopped, or last rejected a packet.
+    pub fn reason(&self, qp: QpId) -> Option<&str> {
+        self.records.get(&qp)?.reason.as_deref()
+    }
+
+    /// Says why a UC or UD message that is about to be sent will not arrive, if it will not.
+    pub fn unreliable_loss(
+        &self,
+        sender: QpId,
+        Packet { route, header }: &Packet,
+    ) -> Option<String> {
+        let is_unicast =
+            header.destination_qpn > GSI_QPN && !is_multicast_lid(route.destination_lid);
+        if header.service.is_reliable() || !header.first || !is_unicast {
+            return None;
+        }
+        let own = self
+            .end(sender)
+            .filter(|own| owner_of(&own.qp.context) == Owner::User)?;
+        let check = || {
+            let peer = self.find_peer(route, header.destination_qpn)?;
+            self.check_peer(&own, route, &peer)?;
+            self.check_mtu(peer.port, "a packet's payload", header.packet_bytes())?;
+            match (header.body, peer.attributes.qkey) {
+                (Body::Datagram { qkey, .. }, wanted) if qkey != wanted => Err(format!(
+                    "remote_qkey is {qkey:#x}, but {peer} has qkey {wanted:#x}"
+                )),
+                _ => Ok(()),
+            }
+        };
+        let (reason, qp_type) = (check().err()?, own.qp.context.qp_type);
+        Some(format!("{own}: a {qp_type} message is lost: {reason}"))
+    }
+
+    fn end(&self, id @ (node, qpn): QpId) -> Option<End<'_>> {
+        let hca = &self.subnet.hcas[node];
+        let qp = hca.qps.get(qpn)?;
+        let attributes = &qp.context.attributes;
+        // A QP in RESET has no port yet.
+        let port = attributes.port.max(1);
+        let route = hca
+            .resources
+            .port(port)?
+            .route(&attributes.path, attributes.pkey_index);
+        Some(End {
+            id,
+            qp,
+            attributes,
+            port: PortId { node, port },
+            route,
+        })
+    }
+
+    fn cause_of(&self, symptom: Symptom, own: &End<'_>) -> String {
+        let QpAttributes {
+            destination_qpn,
+            timeout,
+            retry_count,
+            rnr_retry,
+            ..
+        } = *own.attributes;
+        match (symptom, self.find_peer(&own.route, destination_qpn)) {
+            (Symptom::NoResponse, peer) => {
+                let peer = self.check_port(own.port).and(peer);
+                let (Ok(reason) | Err(reason)) =
+                    peer.and_then(|peer| self.check_connection(own, &peer));
+                if timeout == 0 {
+                    return format!("{reason} (timeout 0 waits for ever)");
+                }
+                let wait = Duration::from_nanos(4096 << timeout);
+                format!("{reason} (timeout {timeout} is {wait:.1?} a try, and retry_cnt is {retry_count})")
+            }
+            (Symptom::Nak, Ok(peer)) => {
+                let reason = self.reason(peer.id).unwrap_or("it refused the request");
+                format!("at {peer}, {reason}")
+            }
+            (Symptom::RnrNak, Ok(peer)) => {
+                let detail = match self.injector.last_hit_on(peer.id) {
+                    Some(number) => format!(", or fault {number} made it say so"),
+                    None if QpInfo::new(peer.id.1, &peer.qp.context).has_srq => {
+                        " to its SRQ".into()
+                    }
+                    None => String::new(),
+                };
+                format!("{peer} had no receive posted{detail}, and rnr_retry is {rnr_retry} (7 waits for ever)")
+            }
+            (_, Err(reason)) => reason,
+        }
+    }
+
+    fn check_port(&self, id @ PortId { node, port }: PortId) -> Checked {
+        let subnet = self.subnet;
+        let trouble = match subnet.port(id).state() {
+            PortState::Active => return Ok(()),
+            _ if subnet.cables[subnet.cable_of(id)].is_unplugged => "a fault took the link down",
+            _ if !subnet.hcas[node].is_running() => "its adapter has stopped",
+            PortState::Down => "its link is down",
+            _ => "no subnet manager has activated it",
+        };
+        Err(format!("node{node} port {port} is not active: {trouble}"))
+    }
+
+    fn check_mtu(&self, id @ PortId { node, port }: PortId, what: &str, bytes: u32) -> Checked {
+        match self.subnet.mtu(id) {
+            mtu if bytes <= mtu => Ok(()),
+            mtu => Err(format!("{what} is {bytes} bytes, but the link of node{node} port {port} has an MTU of {mtu}")),
+        }
+    }
+
+    /// The QP that packets with these addresses reach.
+    fn find_peer(&self, route: &Route, qpn: u32) -> Checked<End<'_>> {
+        let (subnet, lid) = (self.subnet, route.destination_lid);
+        let Some(port @ PortId { node, .. }) = subnet.port_with_lid(lid) else {
+            let describe = |id: PortId| {
+                format!(
+                    "node{} port {} has {}",
+                    id.node,
+                    id.port,
+                    subnet.port(id).lid()
+                )
+            };
+            let lids = Vec::from_iter(subnet.ports().map(describe)).join(", ");
+            return Err(format!("no port has dlid {lid}; {lids}"));
+        };
+        self.check_port(port)?;
+        if let Some(grh) = route
+            .grh
+            .filter(|grh| !subnet.port(port).has_gid(grh.destination))
+        {
+            let [wanted, own] = [
+                grh.destination,
+                subnet.port(port).gid(0).unwrap_or_default(),
+            ]
+            .map(Ipv6Addr::from);
+            return Err(format!(
+                "dgid is {wanted}, but the port with LID {lid} has GID {own}"
+            ));
+        }
+        let Some(peer) = self.end((node, qpn)) else {
+            let of_users =
+                QpInfo::in_service(&subnet.hcas[node]).filter(|(_, qp)| qp.owner == Owner::User);
+            let numbers = Vec::from_iter(of_users.take(8).map(|(_, qp)| format!("{:#x}", qp.qpn)));
+            let others = match numbers.is_empty() {
+                true => "no program there has a QP in service".into(),
+                false => format!("programs there have {}", numbers.join(", ")),
+            };
+            return Err(format!(
+                "node{node} (LID {lid}) has no QP {qpn:#x}, so the number is wrong or the QP was \
+                 destroyed; {others}"
+            ));
+        };
+        Ok(End { port, ..peer })
+    }
+
+    /// Checks that the peer accepts packets that come by `route`.
+    fn check_peer(&self, own: &End<'_>, route: &Route, peer: &End<'_>) -> Checked {
+        let (theirs, state, found) = (peer.attributes, peer.qp.state(), peer.qp.context.qp_type);
+        let wanted = match own.qp.context.qp_type {
+            QpType::XrcInitiator => QpType::XrcTarget,
+            same => same,
+        };
+        Err(if found != wanted {
+            format!("{peer} is of type {found}, not {wanted}")
+        } else if matches!(state, QpState::Reset | QpState::Init) {
+            format!("{peer} is in {state}, and takes packets only from RTR on")
+        } else if state == QpState::Error {
+            let reason = self.reason(peer.id).unwrap_or("it has failed");
+            format!("{peer} is in ERR: {reason}")
+        } else if theirs.port != peer.port.port {
+            format!(
+                "{peer} is on port {}, but dlid {} is port {}",
+                theirs.port, route.destination_lid, peer.port.port
+            )
+        } else if !self
+            .subnet
+            .port(peer.port)
+            .shares_partition(theirs.pkey_index, route.pkey)
+        {
+            format!(
+                "pkey_index {} here is P_Key {:#06x}, which does not go with P_Key {:#06x} at \
+                 pkey_index {} of {peer}",
+                own.attributes.pkey_index, route.pkey, peer.route.pkey, theirs.pkey_index
+            )
+        } else if !wanted.is_datagram() && theirs.path.destination_lid != route.source_lid {
+            format!(
+                "{peer} has dlid {}, but this end has LID {}",
+                theirs.path.destination_lid, route.source_lid
+            )
+        } else {
+            return Ok(());
+        })
+    }
+
+    /// Checks a connection in both directions. If it is right, returns what else may have happened.
+    fn check_connection(&self, own: &End<'_>, peer: &End<'_>) -> Checked<String> {
+        self.check_peer(own, &own.route, peer)?;
+        let QpAttributes {
+            destination_qpn,
+            receive_psn,
+            ..
+        } = *peer.attributes;
+        let (send_psn, expected) = (own.attributes.send_psn, peer.qp.query().receive_psn);
+        if destination_qpn != own.id.1 {
+            return Err(format!(
+                "{peer} has dest_qp_num {destination_qpn:#x}, so it does not answer to this QP"
+            ));
+        }
+        if receive_psn != send_psn {
+            return Err(format!(
+                "sq_psn here was {send_psn:#x}, but {peer} had rq_psn {receive_psn:#x} and \
+                 expects PSN {expected:#x}"
+            ));
+        }
+        for port in [own.port, peer.port] {
+            self.check_mtu(port, "path_mtu", 128 << own.attributes.path_mtu)?;
+        }
+        (self.find_peer(&peer.route, own.id.1))
+            .map_err(|reason| format!("the answers of {peer} go astray: {reason}"))?;
+        let last_hit = |end: &End<'_>| self.injector.last_hit_on(end.id);
+        Ok(match last_hit(own).or(last_hit(peer)) {
+            Some(number) => format!("fault {number} hit the packets between this QP and {peer}"),
+            None => format!(
+                "{peer} is ready and expects PSN {expected:#x}, so it was not ready or not \
+                 reachable in time"
+            ),
+        })
+    }
+}

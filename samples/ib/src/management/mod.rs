@@ -1,0 +1,236 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! The management agents of a node, which are the same in an adapter and in the switch.
+
+pub mod directed;
+mod performance;
+mod port;
+pub mod port_info;
+mod subnet;
+mod traps;
+
+pub use performance::PortCounter;
+pub use port::{ManagedPort, PortEvent, PortState, Violation, GUIDS, PKEYS};
+pub use traps::Trap;
+
+use crate::{
+    wire::{
+        mad::{class, method, Mad, GSI_QKEY, PERMISSIVE_LID, SMI_QPN},
+        Body, Grh, Packet, Route,
+    },
+    Nanos,
+};
+
+/// The text by which a node introduces itself, padded with zeros.
+pub type Description = [u8; Mad::SMP_DATA_BYTES];
+
+/// NodeInfo's codes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NodeKind {
+    Hca = 1,
+    Switch = 2,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct NodeInfo {
+    pub kind: NodeKind,
+    pub guid: u64,
+    pub device_id: u16,
+    pub revision: u32,
+    /// A switch's own port 0 does not count.
+    pub ports: u8,
+    pub description: Description,
+}
+
+/// Why an agent refuses a request, by the status of its response.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MadStatus {
+    BadVersion = 0x04,
+    Unsupported = 0x0c,
+    BadValue = 0x1c,
+}
+
+/// What is asked of an attribute.
+#[derive(Clone, Copy, Debug)]
+pub struct Query {
+    pub attribute: u16,
+    pub modifier: u32,
+    pub is_set: bool,
+}
+
+/// What the agents manage.
+pub trait Node {
+    fn info(&self) -> NodeInfo;
+
+    fn managed_port(&mut self, number: u8) -> Option<&mut ManagedPort>;
+
+    /// Answers, in `data`, for a subnet attribute that only this kind of node has.
+    fn own_attribute(&mut self, _query: Query, _data: &mut [u8]) -> Result<(), MadStatus> {
+        Err(MadStatus::Unsupported)
+    }
+}
+
+/// How a datagram reached a node.
+#[derive(Clone, Copy, Debug)]
+pub struct Origin {
+    pub port: u8,
+    pub source_lid: u16,
+    pub check_m_key: bool,
+    pub now: Nanos,
+}
+
+impl Origin {
+    /// The port that holds the node's address and keys for this datagram.
+    fn management_port(&self, node: &impl Node) -> u8 {
+        match node.info().kind {
+            NodeKind::Hca => self.port,
+            NodeKind::Switch => 0,
+        }
+    }
+}
+
+/// Processes a Get, a Set or a TrapRepress of the SMA or the PMA, and returns any response.
+pub fn answer(node: &mut impl Node, origin: Origin, mut mad: Mad) -> Option<Mad> {
+    let query = Query {
+        attribute: mad.attribute(),
+        modifier: mad.get(Mad::MODIFIER) as u32,
+        is_set: mad.method() == method::SET,
+    };
+    let management_port = origin.management_port(node);
+    let access = match mad.is_smp() {
+        true => check_m_keys(node, origin, query, &mad)?,
+        false => port::MKeyAccess::Full,
+    };
+    if mad.method() == method::TRAP_REPRESS {
+        node.managed_port(management_port)?
+            .traps
+            .repress(mad.get(Mad::TRANSACTION));
+        return None;
+    }
+    if !query.is_set && mad.is_smp() {
+        mad.data().fill(0);
+    }
+    let outcome = if mad.get(Mad::BASE_VERSION) != 1 || mad.get(Mad::CLASS_VERSION) != 1 {
+        Err(MadStatus::BadVersion)
+    } else if mad.is_smp() {
+        subnet::answer(node, origin, access, query, mad.data())
+    } else {
+        performance::answer(node, management_port, query, mad.data())
+    };
+    mad.set(Mad::METHOD, method::GET_RESPONSE.into());
+    mad.set(Mad::RETURNING, (mad.class() == class::DIRECTED).into());
+    mad.set(Mad::STATUS, outcome.err().map_or(0, |status| status as u64));
+    Some(mad)
+}
+
+/// Each port of an adapter has an M_Key of its own, which holds whichever port an SMP comes by.
+fn check_m_keys(
+    node: &mut impl Node,
+    origin: Origin,
+    query: Query,
+    mad: &Mad,
+) -> Option<port::MKeyAccess> {
+    let (management_port, is_hca) = (
+        origin.management_port(node),
+        node.info().kind == NodeKind::Hca,
+    );
+    let access = node
+        .managed_port(management_port)?
+        .check_m_key(mad, origin)?;
+    let other = subnet::named_port(query).filter(|&number| is_hca && number != management_port);
+    match other.and_then(|number| node.managed_port(number)) {
+        Some(port) => port.check_m_key(mad, origin),
+        None => Some(access),
+    }
+}
+
+/// A datagram that a node sends by itself.
+#[derive(Clone, Copy, Debug)]
+pub struct OutgoingMad {
+    /// The port that it leaves by. At a switch, port 0 means that its LID decides.
+    pub port: u8,
+    pub packet: Packet,
+    pub mad: Mad,
+}
+
+impl OutgoingMad {
+    fn smp(port: u8, source_lid: u16, destination_lid: u16, mad: Mad) -> Self {
+        let packet = mad.packet(Route::of_smp(source_lid, destination_lid), SMI_QPN);
+        Self { port, packet, mad }
+    }
+
+    /// An SMP for the node at the other end of a link.
+    fn hop(port: u8, mad: Mad) -> Self {
+        Self::smp(port, PERMISSIVE_LID, PERMISSIVE_LID, mad)
+    }
+}
+
+/// Has the agents act on a datagram that came in `packet`, and returns what goes back.
+pub fn serve(
+    node: &mut impl Node,
+    port: u8,
+    packet: &Packet,
+    mut mad: Mad,
+    now: Nanos,
+) -> Option<OutgoingMad> {
+    let (
+        route,
+        Body::Datagram {
+            qkey, source_qpn, ..
+        },
+    ) = (packet.route, packet.header.body)
+    else {
+        return None;
+    };
+    if mad.is_smp() != packet.is_subnet_management() || (!mad.is_smp() && qkey != GSI_QKEY) {
+        return None;
+    }
+    let is_directed = mad.class() == class::DIRECTED;
+    if is_directed && !directed::arrive(&mut mad, port) {
+        return None;
+    }
+    let origin = Origin {
+        port,
+        source_lid: route.source_lid,
+        check_m_key: true,
+        now,
+    };
+    let mut response = answer(node, origin, mad)?;
+    if is_directed && directed::start_return(&mut response) {
+        return Some(OutgoingMad::hop(port, response));
+    }
+    let management_port = origin.management_port(node);
+    let own = node.managed_port(management_port)?;
+    let back = Route {
+        destination_lid: route.source_lid,
+        source_lid: own.lid() | u16::from(own.path_bits(route.destination_lid)),
+        pkey: own
+            .partition_of(route.pkey)
+            .and_then(|index| own.pkey(index))
+            .unwrap_or(route.pkey),
+        grh: route.grh.map(|grh| Grh {
+            source: grh.destination,
+            destination: grh.source,
+            ..grh
+        }),
+        ..route
+    };
+    Some(OutgoingMad {
+        port: management_port,
+        packet: response.packet(back, source_qpn),
+        mad: response,
+    })
+}
+
+/// The trap that a node's management_port port should send now, if one is due.
+pub fn due_trap(node: &mut impl Node, management_port: u8, now: Nanos) -> Option<OutgoingMad> {
+    let kind = node.info().kind;
+    let port = node.managed_port(management_port)?;
+    let mad = port.traps.due(now, kind, port.lid())?;
+    Some(OutgoingMad::smp(
+        management_port,
+        port.lid(),
+        port.sm_lid(),
+        mad,
+    ))
+}

@@ -1,0 +1,344 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! A port as a subnet manager sees and sets it.
+
+mod settings;
+
+pub(super) use settings::MKeyAccess;
+
+use super::{
+    performance::PortCounters,
+    port_info::{self as info, Record},
+    traps::{Trap, Traps},
+};
+use crate::{
+    wire::{mad::Field, Gid, Packet},
+    Nanos,
+};
+
+/// The length of a P_Key table.
+pub const PKEYS: u16 = 16;
+/// The length of a GUID table, and so of a GID table.
+pub const GUIDS: u16 = 8;
+
+const LINK_LOCAL_PREFIX: u64 = 0xfe80 << 48;
+const FULL_MEMBER: u16 = 0x8000;
+
+/// Traps, system image GUID, and notices of changes to the capabilities and the description.
+const AGENT_CAPABILITIES: u32 = (1 << 3) | (1 << 11) | (1 << 22) | (1 << 26);
+
+/// The logical state of a port, coded as in PortInfo.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PortState {
+    Down = 1,
+    Init,
+    Armed,
+    Active,
+}
+
+impl PortState {
+    #[inline]
+    fn from_raw(code: u8) -> Option<Self> {
+        [Self::Down, Self::Init, Self::Armed, Self::Active]
+            .get(usize::from(code).wrapping_sub(1))
+            .copied()
+    }
+}
+
+/// A change to a port that software gets an asynchronous event for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PortEvent {
+    PortError,
+    LidChange,
+    PkeyChange,
+    GidChange,
+    SmChange,
+    ClientReregister,
+    PortActive,
+}
+
+/// A key that a packet got wrong.
+#[derive(Clone, Copy, Debug)]
+pub enum Violation {
+    PKey,
+    QKey,
+}
+
+#[derive(Clone, Debug)]
+pub struct ManagedPort {
+    info: Record,
+    pub(super) pkeys: [u16; PKEYS as usize],
+    /// The first is the port's own, and zero in a switch's external port. Zero is an empty entry.
+    pub(super) guids: [u64; GUIDS as usize],
+    pub counters: PortCounters,
+    pub traps: Traps,
+    /// Whether the port becomes active by itself, for a subnet without a manager.
+    activates_itself: bool,
+    /// Whether the link has been told to go down and train again.
+    retraining: bool,
+    /// When the M_Key stops hiding the port, unless its holder shows up.
+    lease_ends: Option<Nanos>,
+    /// What software has yet to hear of: a bit for each [`PortEvent`].
+    events: u32,
+}
+
+impl ManagedPort {
+    /// A switch's port that has a cable and no address.
+    pub fn external() -> Self {
+        Self {
+            info: info::initial(),
+            pkeys: Default::default(),
+            guids: Default::default(),
+            counters: PortCounters::default(),
+            traps: Traps::default(),
+            activates_itself: false,
+            retraining: false,
+            lease_ends: None,
+            events: 0,
+        }
+    }
+
+    /// A port that gets an address, in the default partition.
+    pub fn addressed(guid: u64) -> Self {
+        let mut port = Self::external();
+        (port.guids[0], port.pkeys[0]) = (guid, 0xffff);
+        port.set(info::GID_PREFIX, LINK_LOCAL_PREFIX);
+        port.set(info::GUID_CAPACITY, GUIDS.into());
+        port.set(info::CAPABILITIES, AGENT_CAPABILITIES.into());
+        port
+    }
+
+    /// Does a manager's work in advance, and makes the port active whenever its link is up.
+    pub fn preassigned(mut self, lid: u16, pkeys: &[u16]) -> Self {
+        self.set(info::LID, lid.into());
+        self.pkeys[..pkeys.len()].copy_from_slice(pkeys);
+        Self {
+            activates_itself: true,
+            ..self
+        }
+    }
+
+    /// A field of the [PortInfo](info).
+    #[inline]
+    pub fn get(&self, field: Field) -> u64 {
+        field.get(&self.info)
+    }
+
+    fn set(&mut self, field: Field, value: u64) {
+        field.set(&mut self.info, value);
+    }
+
+    fn queue_event(&mut self, change: PortEvent) {
+        self.events |= 1 << change as u8;
+    }
+
+    /// What has changed since the last call. A failure comes before the recovery from it.
+    pub fn take_events(&mut self) -> impl Iterator<Item = PortEvent> {
+        use PortEvent::*;
+        let changes = std::mem::take(&mut self.events);
+        let order = [
+            PortError,
+            LidChange,
+            PkeyChange,
+            GidChange,
+            SmChange,
+            ClientReregister,
+            PortActive,
+        ];
+        order
+            .into_iter()
+            .filter(move |&kind| changes & (1 << kind as u8) != 0)
+    }
+
+    #[inline]
+    pub fn state(&self) -> PortState {
+        PortState::from_raw(self.get(info::STATE) as u8).unwrap_or(PortState::Down)
+    }
+
+    fn enter(&mut self, state: PortState) {
+        match (
+            self.state() == PortState::Active,
+            state == PortState::Active,
+        ) {
+            (false, true) => self.queue_event(PortEvent::PortActive),
+            (true, false) => self.queue_event(PortEvent::PortError),
+            _ => {}
+        }
+        self.set(info::STATE, state as u64);
+    }
+
+    #[inline]
+    pub fn can_send(&self, packet: &Packet) -> bool {
+        self.state() == PortState::Active || (packet.is_subnet_management() && self.link_is_up())
+    }
+
+    #[inline]
+    pub fn can_receive(&self, packet: &Packet) -> bool {
+        self.state() == PortState::Armed || self.can_send(packet)
+    }
+
+    /// The most payload that a packet on the link may have.
+    #[inline]
+    pub fn mtu(&self) -> u32 {
+        128 << self.get(info::NEIGHBOUR_MTU)
+    }
+
+    #[inline]
+    pub fn fits_mtu(&self, packet: &Packet) -> bool {
+        packet.header.packet_bytes() <= self.mtu()
+    }
+
+    #[inline]
+    pub fn link_is_up(&self) -> bool {
+        self.state() != PortState::Down
+    }
+
+    pub fn is_enabled(&self) -> bool {
+        self.get(info::PHYSICAL_STATE) != info::DISABLED
+    }
+
+    /// Allows or forbids the link. It follows once [`Self::set_link`] has heard from both ends.
+    pub fn set_enabled(&mut self, enabled: bool) {
+        if enabled != self.is_enabled() {
+            self.set(
+                info::PHYSICAL_STATE,
+                if enabled {
+                    info::POLLING
+                } else {
+                    info::DISABLED
+                },
+            );
+            self.retrain();
+        }
+    }
+
+    /// Has the link go down, if only for a moment.
+    pub fn retrain(&mut self) {
+        self.retraining = true;
+    }
+
+    pub fn take_retraining(&mut self) -> bool {
+        std::mem::take(&mut self.retraining)
+    }
+
+    /// Follows the physical link, and says whether that has changed.
+    pub fn set_link(&mut self, up: bool) -> bool {
+        if up == self.link_is_up() {
+            return false;
+        }
+        self.enter(match (up, self.activates_itself) {
+            (true, true) => PortState::Active,
+            (true, false) => PortState::Init,
+            (false, _) => PortState::Down,
+        });
+        if self.is_enabled() {
+            self.set(
+                info::PHYSICAL_STATE,
+                if up { info::LINK_UP } else { info::POLLING },
+            );
+        }
+        self.counters
+            .add(super::PortCounter::LinkDowned, (!up).into());
+        true
+    }
+
+    #[inline]
+    pub fn lid(&self) -> u16 {
+        self.get(info::LID) as u16
+    }
+
+    pub(super) fn sm_lid(&self) -> u16 {
+        self.get(info::SM_LID) as u16
+    }
+
+    /// The bits of a LID that choose among this port's LIDs.
+    #[inline]
+    pub fn path_bits(&self, lid: u16) -> u8 {
+        (lid & ((1 << self.get(info::LMC)) - 1)) as u8
+    }
+
+    #[inline]
+    pub fn has_lid(&self, lid: u16) -> bool {
+        lid != 0 && lid - u16::from(self.path_bits(lid)) == self.lid()
+    }
+
+    /// An empty entry has the prefix too: Linux takes the subnet's from the last one.
+    pub fn gid(&self, index: u16) -> Option<Gid> {
+        let guid = *self.guids.get(usize::from(index))?;
+        let prefix = self.get(info::GID_PREFIX);
+        Some(((u128::from(prefix) << 64) | u128::from(guid)).to_be_bytes())
+    }
+
+    /// A port answers to its GUIDs under the link-local prefix too.
+    pub fn has_gid(&self, gid: Gid) -> bool {
+        let gid = u128::from_be_bytes(gid);
+        let (prefix, guid) = ((gid >> 64) as u64, gid as u64);
+        [LINK_LOCAL_PREFIX, self.get(info::GID_PREFIX)].contains(&prefix)
+            && guid != 0
+            && self.guids.contains(&guid)
+    }
+
+    #[inline]
+    pub fn pkey(&self, index: u16) -> Option<u16> {
+        self.pkeys.get(usize::from(index)).copied()
+    }
+
+    /// Whether a QP with this P_Key index may hear a packet: one of the two is a full member.
+    #[inline]
+    pub fn shares_partition(&self, index: u16, pkey: u16) -> bool {
+        self.pkey(index).is_some_and(|own| {
+            let partition = own & !FULL_MEMBER;
+            partition != 0 && partition == pkey & !FULL_MEMBER && (own | pkey) & FULL_MEMBER != 0
+        })
+    }
+
+    /// The entry that best matches a packet's P_Key: a full membership before a limited one.
+    pub fn partition_of(&self, pkey: u16) -> Option<u16> {
+        let matching = (0..PKEYS).filter(|&index| self.shares_partition(index, pkey));
+        matching.min_by_key(|&index| !self.pkeys[usize::from(index)])
+    }
+
+    /// Queues a trap, if there is a manager to send it to.
+    pub fn raise(&mut self, trap: Trap) {
+        if self.sm_lid() != 0 {
+            self.traps.queue(trap);
+        }
+    }
+
+    fn count(&mut self, violations: Field, packets: u32) {
+        let sum = self.get(violations) + u64::from(packets);
+        self.set(violations, sum.min(violations.max()));
+    }
+
+    /// Counts a packet that was dropped for its key, and tells the manager.
+    pub fn record_violation(&mut self, violation: Violation, packet: &Packet) {
+        let counter = match violation {
+            Violation::PKey => info::P_KEY_VIOLATIONS,
+            Violation::QKey => info::Q_KEY_VIOLATIONS,
+        };
+        self.count(counter, packet.header.packets);
+        self.raise(Trap::BadKey(violation, *packet));
+    }
+
+    pub fn capabilities(&self) -> u32 {
+        self.get(info::CAPABILITIES) as u32
+    }
+
+    /// Sets the capabilities that are not the agent's own.
+    pub fn set_capabilities(&mut self, capabilities: u32) {
+        let capabilities = capabilities | AGENT_CAPABILITIES;
+        if capabilities != self.capabilities() {
+            self.set(info::CAPABILITIES, capabilities.into());
+            self.trap_local_change(false);
+        }
+    }
+
+    /// Tells the manager of new capabilities, or of a new node description.
+    pub fn trap_local_change(&mut self, description: bool) {
+        let capabilities = self.capabilities();
+        self.raise(Trap::LocalChange {
+            capabilities,
+            description,
+        });
+    }
+}

@@ -1,0 +1,170 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! Traps: what a node tells its manager unasked.
+
+use super::{NodeKind, Violation};
+use crate::{
+    wire::{
+        mad::{class, method, Field, Mad},
+        Body, Packet,
+    },
+    Nanos,
+};
+
+const NOTICE: u16 = 0x02;
+/// A trap is sent this often until it is repressed, but not for ever: there may be no manager.
+const INTERVAL: Nanos = 1_000_000_000;
+const MAX_SENDS: u8 = 8;
+
+#[derive(Clone, Debug)]
+pub enum Trap {
+    LinkChange,
+    LocalChange {
+        capabilities: u32,
+        description: bool,
+    },
+    BadMKey {
+        source_lid: u16,
+        request: Box<Mad>,
+    },
+    BadKey(Violation, Packet),
+}
+
+impl Trap {
+    /// The trap's number and type: urgent, informational or security.
+    fn kind(&self) -> (u16, u8) {
+        match self {
+            Self::LinkChange => (128, 1),
+            Self::LocalChange { .. } => (144, 4),
+            Self::BadMKey { .. } => (256, 2),
+            Self::BadKey(Violation::PKey, _) => (257, 2),
+            Self::BadKey(Violation::QKey, _) => (258, 2),
+        }
+    }
+
+    fn write_notice(&self, data: &mut [u8], producer: NodeKind, lid: u16) {
+        let mut put = |bit, width, value| Field(bit, width).set(data, value);
+        let (number, severity) = self.kind();
+        // The top bit says that the notice is a generic one.
+        put(0, 8, 0x80 | u64::from(severity));
+        put(8, 24, producer as u64);
+        put(32, 16, number.into());
+        put(48, 16, lid.into());
+        match self {
+            Self::LinkChange => put(80, 16, lid.into()),
+            Self::LocalChange {
+                capabilities,
+                description,
+            } => {
+                put(96, 16, lid.into());
+                put(127, 1, (*description).into());
+                put(128, 32, (*capabilities).into());
+                put(175, 1, (*description).into());
+            }
+            Self::BadMKey {
+                source_lid,
+                request,
+            } => {
+                put(96, 16, (*source_lid).into());
+                put(128, 8, request.get(Mad::METHOD));
+                put(144, 16, request.get(Mad::ATTRIBUTE));
+                put(160, 32, request.get(Mad::MODIFIER));
+                put(192, 64, request.get(Mad::M_KEY));
+            }
+            Self::BadKey(violation, Packet { route, header }) => {
+                let (qkey, source_qpn) = match header.body {
+                    Body::Datagram {
+                        qkey, source_qpn, ..
+                    } => (qkey, source_qpn),
+                    _ => (0, 0),
+                };
+                put(96, 16, route.source_lid.into());
+                put(112, 16, route.destination_lid.into());
+                match violation {
+                    Violation::PKey => put(128, 32, route.pkey.into()),
+                    Violation::QKey => put(128, 32, qkey.into()),
+                }
+                put(160, 4, route.service_level.into());
+                put(168, 24, source_qpn.into());
+                put(200, 24, header.destination_qpn.into());
+                if let Some(grh) = route.grh {
+                    data[28..44].copy_from_slice(&grh.source);
+                    data[44..60].copy_from_slice(&grh.destination);
+                }
+            }
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+struct Pending {
+    trap: Trap,
+    transaction: u64,
+    due: Nanos,
+    sends_left: u8,
+}
+
+/// The traps that a port's manager has not yet repressed: at most one of each number.
+#[derive(Clone, Debug, Default)]
+pub struct Traps {
+    pending: Vec<Pending>,
+    transactions: u64,
+    /// Bad packets may come in floods, so traps about them keep the interval even when repressed.
+    next_violation_trap: Nanos,
+}
+
+impl Traps {
+    pub(super) fn queue(&mut self, mut trap: Trap) {
+        let is_violation = matches!(trap, Trap::BadMKey { .. } | Trap::BadKey(..));
+        if let Some(place) = self
+            .pending
+            .iter()
+            .position(|old| old.trap.kind() == trap.kind())
+        {
+            if is_violation {
+                return;
+            }
+            let old = self.pending.swap_remove(place).trap;
+            if let (
+                Trap::LocalChange {
+                    description: true, ..
+                },
+                Trap::LocalChange { description, .. },
+            ) = (old, &mut trap)
+            {
+                *description = true;
+            }
+        }
+        self.transactions += 1;
+        self.pending.push(Pending {
+            trap,
+            transaction: self.transactions,
+            due: if is_violation {
+                self.next_violation_trap
+            } else {
+                0
+            },
+            sends_left: MAX_SENDS,
+        });
+    }
+
+    pub(super) fn repress(&mut self, transaction: u64) {
+        self.pending
+            .retain(|pending| pending.transaction != transaction);
+    }
+
+    pub fn next_due(&self) -> Option<Nanos> {
+        self.pending.iter().map(|pending| pending.due).min()
+    }
+
+    pub(super) fn due(&mut self, now: Nanos, producer: NodeKind, lid: u16) -> Option<Mad> {
+        let pending = self.pending.iter_mut().find(|pending| pending.due <= now)?;
+        let mut mad = Mad::request(class::LID_ROUTED, method::TRAP, NOTICE);
+        mad.set(Mad::TRANSACTION, pending.transaction);
+        pending.trap.write_notice(mad.data(), producer, lid);
+        (pending.due, pending.sends_left) = (now + INTERVAL, pending.sends_left - 1);
+        self.next_violation_trap = now + INTERVAL;
+        self.pending.retain(|pending| pending.sends_left != 0);
+        Some(mad)
+    }
+}

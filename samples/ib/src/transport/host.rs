@@ -1,0 +1,102 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! What the transport needs from the device around it.
+
+use super::{Cause, Counter, Event, Failure, Request};
+use crate::{
+    wire::{Atomic, Header, MemoryRange},
+    Nanos,
+};
+
+/// What to write to a work request's buffers.
+#[derive(Clone, Copy, Debug)]
+pub enum Data {
+    /// The payload of the incoming packet.
+    Payload,
+    /// The GRH of the incoming packet, if it has one.
+    Grh,
+    /// The result of an atomic operation.
+    Word(u64),
+}
+
+/// A remote access right, which both the QP and the rkey must have.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Right {
+    Read,
+    Write,
+    Atomic,
+    Flush,
+}
+
+impl From<Atomic> for Right {
+    fn from(operation: Atomic) -> Self {
+        match operation {
+            Atomic::Write(_) => Self::Write,
+            _ => Self::Atomic,
+        }
+    }
+}
+
+/// The queues, memory and addresses of one QP.
+///
+/// The transport never touches a payload. It tells the host where the outgoing one comes from and
+/// where the incoming one goes.
+pub trait Host {
+    /// Whatever the device needs to find a send WQE's buffers and to complete it.
+    type Wqe: Copy;
+    /// The device's error code, which comes back in [`Cause::Device`].
+    type Error: Into<u32>;
+
+    fn now(&self) -> Nanos;
+    fn add(&mut self, counter: Counter, amount: u32);
+    fn count(&mut self, counter: Counter) {
+        self.add(counter, 1);
+    }
+    fn raise(&mut self, event: Event);
+    /// Makes the alternate path the primary one.
+    fn migrate(&mut self);
+
+    /// Takes the next send request. An error means that the send queue itself is corrupt.
+    fn take_send(&mut self) -> Result<Option<Request<Self::Wqe>>, Self::Error>;
+    /// Makes a part of a request's data the outgoing payload.
+    fn gather(&mut self, wqe: &Self::Wqe, offset: u32, bytes: u32) -> Result<(), Self::Error>;
+    /// Writes a part of the response to a read or an atomic to the request's buffers.
+    fn scatter(&mut self, wqe: &Self::Wqe, offset: u32, data: Data) -> Result<(), Self::Error>;
+    /// Executes a request that sends no packet: a bind, a fast registration or an invalidation.
+    fn execute(&mut self, wqe: &Self::Wqe) -> Result<(), Self::Error>;
+    /// How many finished reads, atomics and flushes software had not yet seen complete when it
+    /// posted this request. Called for each such request and each fenced one; see
+    /// [`ReadDepth`](crate::wire::ReadDepth).
+    fn unreaped_reads(&mut self, request: &Request<Self::Wqe>) -> usize;
+    fn complete_send(&mut self, request: &Request<Self::Wqe>, outcome: Result<(), Failure>);
+    /// Flushes the next request of the send queue. False if there is none.
+    fn flush_send(&mut self) -> bool;
+
+    /// On XRC, selects the SRQ that supplies the receive requests and the PD of the calls below.
+    fn select_srq(&mut self, number: u32) -> Result<(), Self::Error>;
+    /// Takes a receive request unless there is a current one, and returns the size of its buffers.
+    fn take_receive(&mut self) -> Result<Option<u64>, Self::Error>;
+    /// Whether a receive request has been taken and not yet completed.
+    fn has_receive(&self) -> bool;
+    /// Writes to the buffers of the current receive request.
+    fn scatter_receive(&mut self, offset: u32, data: Data) -> Result<(), Self::Error>;
+    /// Completes the current receive request, given the message's last packet and its length.
+    fn complete_receive(
+        &mut self,
+        outcome: Result<(&Header, u32), Failure>,
+    ) -> Result<(), Self::Error>;
+    /// Flushes the next request of the QP's own receive queue. False if there is none.
+    fn flush_receive(&mut self) -> bool;
+    /// Learns why the responder rejects the incoming packet.
+    fn request_rejected(&mut self, cause: Cause);
+
+    /// Checks an rkey without accessing memory.
+    fn check(&mut self, target: MemoryRange, right: Right) -> Result<(), Self::Error>;
+    /// Writes the incoming payload to the target.
+    fn write(&mut self, target: MemoryRange) -> Result<(), Self::Error>;
+    /// Makes the target the outgoing payload.
+    fn read(&mut self, target: MemoryRange) -> Result<(), Self::Error>;
+    /// Returns the word's previous value.
+    fn atomic(&mut self, target: MemoryRange, operation: Atomic) -> Result<u64, Self::Error>;
+    fn invalidate(&mut self, rkey: u32) -> Result<(), Self::Error>;
+}

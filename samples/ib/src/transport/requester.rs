@@ -1,0 +1,343 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! The sending half of a QP: it turns requests into packets, and goes back when some are lost.
+//!
+//! PSNs are counted in 64 bits here, so they compare plainly; only packets have the wrapped ones.
+
+mod responses;
+
+use super::{
+    Cause, Counter, Failure, Host, Request, Settings,
+    Status::{LocalProtection, RetryExceeded, WindowBind},
+    Step,
+};
+use crate::{
+    wire::{Body, Header, Psn, ReadDepth},
+    Nanos,
+};
+use std::collections::VecDeque;
+
+/// Requests under way at once.
+const MAX_REQUESTS: usize = 64;
+/// Unacknowledged packets at which the requester pauses.
+const WINDOW: u64 = 1024;
+const RNR_RETRY_FOREVER: u8 = 7;
+
+/// The oldest request, while it waits for the peer.
+#[derive(Clone, Copy, Debug)]
+pub struct Wait<W> {
+    pub request: Request<W>,
+    /// When the QP last made progress.
+    pub since: Nanos,
+    /// Whether the peer has no receive for it. Otherwise the peer is silent.
+    pub got_rnr_nak: bool,
+    /// Whether no retry count will end the wait.
+    pub is_endless: bool,
+}
+
+/// Why the requester cannot go on.
+pub(super) enum Stop {
+    /// The oldest request has failed.
+    Failed(Failure),
+    /// No request can be blamed.
+    CorruptQueue,
+}
+
+impl From<Failure> for Stop {
+    fn from(failure: Failure) -> Self {
+        Self::Failed(failure)
+    }
+}
+
+/// A request with the PSNs `first..end`.
+#[derive(Debug)]
+struct Started<W> {
+    request: Request<W>,
+    first: u64,
+    end: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Timer {
+    Off,
+    Response(Nanos),
+    /// Nothing is sent until then.
+    Rnr(Nanos),
+}
+
+#[derive(Debug)]
+pub(super) struct Requester<W> {
+    started: VecDeque<Started<W>>,
+    /// The place in `started` of the request that `next` belongs to.
+    cursor: usize,
+    /// The oldest PSN not yet acknowledged.
+    unacknowledged: u64,
+    /// The PSN to send next.
+    next: u64,
+    /// The first PSN that was never sent.
+    first_unsent: u64,
+    timer: Timer,
+    retries: u8,
+    rnr_retries: u8,
+    /// Set from going back until the next progress, so that one loss costs one retry.
+    recovering: bool,
+    /// While a packet is unacknowledged, the time of the last progress.
+    waiting_since: Option<Nanos>,
+    /// Whether an RNR NAK has come since then.
+    got_rnr_nak: bool,
+}
+
+impl<W: Copy> Requester<W> {
+    pub fn starting_at(psn: u32) -> Self {
+        let psn = psn.into();
+        Self {
+            unacknowledged: psn,
+            next: psn,
+            first_unsent: psn,
+            started: VecDeque::new(),
+            cursor: 0,
+            timer: Timer::Off,
+            retries: 0,
+            rnr_retries: 0,
+            recovering: false,
+            waiting_since: None,
+            got_rnr_nak: false,
+        }
+    }
+
+    pub fn next_psn(&self) -> Psn {
+        Psn::new(self.first_unsent)
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.started.is_empty()
+    }
+
+    pub fn deadline(&self) -> Option<Nanos> {
+        match self.timer {
+            Timer::Off => None,
+            Timer::Response(at) | Timer::Rnr(at) => Some(at),
+        }
+    }
+
+    pub fn wait(&self, settings: &Settings) -> Option<Wait<W>> {
+        Some(Wait {
+            request: self.started.front()?.request,
+            since: self
+                .waiting_since
+                .filter(|_| settings.service.is_reliable())?,
+            got_rnr_nak: self.got_rnr_nak,
+            is_endless: match self.got_rnr_nak {
+                true => settings.rnr_retry == RNR_RETRY_FOREVER,
+                false => settings.timeout().is_none(),
+            },
+        })
+    }
+
+    /// Does the next thing: sends at most `burst` bytes, or carries out a local request.
+    pub fn step(
+        &mut self,
+        settings: &Settings,
+        host: &mut impl Host<Wqe = W>,
+        may_fetch: bool,
+        burst: u32,
+    ) -> Result<Step, Stop> {
+        // The last packet borrowed its payload, so its request could not complete before now.
+        if !settings.service.is_reliable() {
+            self.acknowledge(self.first_unsent, host);
+        }
+        match self.timer {
+            Timer::Rnr(at) if host.now() < at => return Ok(Step::Idle),
+            Timer::Rnr(_) => self.timer = Timer::Off,
+            Timer::Response(at) if host.now() >= at => {
+                host.count(Counter::Timeouts);
+                self.retry(settings, Cause::NoResponse)?;
+            }
+            _ => self.start_timer(settings, host.now()),
+        }
+        if self.cursor == self.started.len() && !(may_fetch && self.start(settings, host)?) {
+            return Ok(Step::Idle);
+        }
+        if self.must_wait(settings) {
+            return Ok(Step::Idle);
+        }
+        let request = &self.started[self.cursor].request;
+        let depth = self.read_depth(settings, host, request);
+        if let Some(&body) = request.remote() {
+            return Ok(self.transmit(settings, host, body, burst, depth)?);
+        }
+        request.error.map_or(Ok(()), Err)?;
+        host.execute(&request.wqe)
+            .map_err(Failure::with(WindowBind))?;
+        self.complete_oldest(host);
+        Ok(Step::Worked)
+    }
+
+    /// Ends the oldest request with `failure`, and flushes the others that were started.
+    pub fn abandon(&mut self, host: &mut impl Host<Wqe = W>, mut failure: Failure) {
+        for started in self.started.drain(..) {
+            host.complete_send(&started.request, Err(failure));
+            failure = Failure::FLUSHED;
+        }
+        *self = Self::starting_at(self.next_psn().get());
+    }
+
+    /// Sends everything outstanding again, with a full set of retries.
+    pub fn restart(&mut self) {
+        self.retries = 0;
+        self.go_back();
+    }
+
+    fn start(&mut self, settings: &Settings, host: &mut impl Host<Wqe = W>) -> Result<bool, Stop> {
+        if self.started.len() == MAX_REQUESTS {
+            return Ok(false);
+        }
+        let Some(request) = host.take_send().map_err(|_| Stop::CorruptQueue)? else {
+            return Ok(false);
+        };
+
+        self.started.push_back(Started {
+            first: self.next,
+            end: self.next + u64::from(request.packets(settings.mtu())),
+            request,
+        });
+        Ok(true)
+    }
+
+    fn must_wait(&self, settings: &Settings) -> bool {
+        let Started { request, end, .. } = &self.started[self.cursor];
+        // Earlier requests may have to be sent again, under the keys that they were posted with.
+        if request.is_local() {
+            return self.cursor > 0;
+        }
+        self.next - self.unacknowledged >= WINDOW
+            || (request.fence && self.awaiting_response() > 0)
+            || (request.needs_response()
+                && (self.awaiting_response() >= settings.max_reads_out()
+                    || end - self.unacknowledged > Psn::HISTORY.into()))
+    }
+
+    /// How many of the requests before the cursor wait for an response.
+    fn awaiting_response(&self) -> usize {
+        let earlier = self.started.range(..self.cursor);
+        earlier.filter(|s| s.request.needs_response()).count()
+    }
+
+    #[inline]
+    fn read_depth(
+        &self,
+        settings: &Settings,
+        host: &mut impl Host<Wqe = W>,
+        request: &Request<W>,
+    ) -> ReadDepth {
+        if !request.needs_response() && !request.fence {
+            return ReadDepth::default();
+        }
+        let in_flight = host.unreaped_reads(request) + self.awaiting_response() + 1;
+        ReadDepth {
+            in_flight: in_flight.min(settings.max_reads_out()) as u8,
+            limit: settings.max_reads_out,
+        }
+    }
+
+    fn transmit(
+        &mut self,
+        settings: &Settings,
+        host: &mut impl Host<Wqe = W>,
+        body: Body,
+        burst: u32,
+        read_depth: ReadDepth,
+    ) -> Result<Step, Failure> {
+        let Started {
+            request,
+            first,
+            end,
+        } = &self.started[self.cursor];
+        let offset = (self.next - first) as u32 * settings.mtu();
+        let mut bytes = 0;
+        if body.carries_data() {
+            bytes = request.next_burst(offset, settings.mtu(), burst);
+            match host.gather(&request.wqe, offset, bytes) {
+                Ok(()) => {}
+                // It fails again, in its turn, once the earlier requests have completed.
+                Err(_) if self.cursor > 0 => return Ok(Step::Idle),
+                Err(cause) => return Err(Failure::new(LocalProtection, cause)),
+            }
+        }
+        let header = request.header(settings, body, Psn::new(self.next), offset, bytes);
+        if self.next < self.first_unsent {
+            host.add(Counter::Retransmissions, header.packets);
+        }
+        if header.last {
+            self.next = *end;
+            self.cursor += 1;
+        } else {
+            self.next += u64::from(header.packets);
+        }
+        self.first_unsent = self.first_unsent.max(self.next);
+        self.start_timer(settings, host.now());
+        self.waiting_since.get_or_insert(host.now());
+        Ok(Step::Sent(Header {
+            read_depth,
+            ..header
+        }))
+    }
+
+    /// Takes every PSN before `until` as received. False if that passes over a missing response.
+    fn acknowledge(&mut self, until: u64, host: &mut impl Host<Wqe = W>) -> bool {
+        while self.unacknowledged < until {
+            match self.started.front() {
+                Some(oldest) if !oldest.request.needs_response() => {
+                    self.advance(until.min(oldest.end), host);
+                }
+                _ => return false,
+            }
+        }
+        true
+    }
+
+    /// Records progress within the oldest request, up to its end at most.
+    fn advance(&mut self, until: u64, host: &mut impl Host<Wqe = W>) {
+        self.unacknowledged = until;
+        self.next = self.next.max(until);
+        (self.retries, self.rnr_retries, self.recovering) = (0, 0, false);
+        self.waiting_since = (until < self.first_unsent).then(|| host.now());
+        self.got_rnr_nak = false;
+        // The next step starts it again. A wait for its own turn must not count against the peer.
+        self.timer = Timer::Off;
+        if self.started.front().is_some_and(|s| s.end == until) {
+            self.complete_oldest(host);
+        }
+    }
+
+    fn complete_oldest(&mut self, host: &mut impl Host<Wqe = W>) {
+        if let Some(oldest) = self.started.pop_front() {
+            self.cursor = self.cursor.saturating_sub(1);
+            host.complete_send(&oldest.request, Ok(()));
+        }
+    }
+
+    /// Starts waiting for a response if one is due, unless the wait has started.
+    fn start_timer(&mut self, settings: &Settings, now: Nanos) {
+        if self.timer == Timer::Off && self.unacknowledged < self.next {
+            let deadline = settings.timeout().map(|timeout| now + timeout);
+            self.timer = deadline.map_or(Timer::Off, Timer::Response);
+        }
+    }
+
+    fn retry(&mut self, settings: &Settings, cause: Cause) -> Result<(), Failure> {
+        if self.retries >= settings.retry_count {
+            return Err(Failure::new(RetryExceeded, cause));
+        }
+        self.retries += 1;
+        self.go_back();
+        Ok(())
+    }
+
+    fn go_back(&mut self) {
+        self.next = self.unacknowledged;
+        self.cursor = 0;
+        self.timer = Timer::Off;
+        self.recovering = true;
+    }
+}

@@ -1,0 +1,158 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! The responses to reads, atomics and flushes that a responder has yet to send, or may be asked
+//! to send again.
+
+use crate::{
+    transport::{Host, Settings, MAX_OUTSTANDING_READS},
+    wire::{Body, Header, MemoryRange, Psn, Service, MAX_24_BITS},
+};
+use std::collections::VecDeque;
+
+const DEPTH: usize = MAX_OUTSTANDING_READS as usize;
+
+/// What an response says.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Content {
+    /// Read as it is sent.
+    Memory(MemoryRange),
+    Word(u64),
+}
+
+impl Content {
+    pub const NOTHING: Self = Self::Memory(MemoryRange {
+        address: 0,
+        key: 0,
+        bytes: 0,
+    });
+
+    pub fn packets(self, mtu: u32) -> u32 {
+        match self {
+            Self::Memory(target) => target.bytes.div_ceil(mtu).max(1),
+            Self::Word(_) => 1,
+        }
+    }
+}
+
+/// What is left to send of an response.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Response {
+    pub psn: Psn,
+    /// Whether a duplicate request asked for it.
+    pub is_duplicate: bool,
+    content: Content,
+    srq: u32,
+    /// Counts no request after this one, which would tell the requester that those are done.
+    msn: u32,
+    started: bool,
+}
+
+impl Response {
+    fn to(request: &Header, content: Content, msn: u32, is_duplicate: bool) -> Self {
+        Self {
+            psn: request.psn,
+            is_duplicate,
+            content,
+            srq: request.srq,
+            msn,
+            started: false,
+        }
+    }
+
+    fn end(&self, mtu: u32) -> Psn {
+        self.psn.plus(self.content.packets(mtu))
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct ResponseQueue {
+    /// In the order of their PSNs.
+    unsent: VecDeque<Response>,
+    /// What the latest atomics returned, the newest first.
+    results: VecDeque<(Psn, u64)>,
+}
+
+impl ResponseQueue {
+    /// How many requests the requester must still be waiting for.
+    pub fn outstanding(&self) -> usize {
+        self.unsent.iter().filter(|a| !a.is_duplicate).count()
+    }
+
+    pub fn push(&mut self, request: &Header, content: Content, msn: u32) {
+        if let Content::Word(word) = content {
+            self.results.truncate(DEPTH - 1);
+            self.results.push_front((request.psn, word));
+        }
+        self.unsent
+            .push_back(Response::to(request, content, msn, false));
+    }
+
+    /// The result of the atomic that had this PSN.
+    pub fn saved_result(&self, psn: Psn) -> Option<Content> {
+        let result = self.results.iter().find(|result| result.0 == psn);
+        result.map(|result| Content::Word(result.1))
+    }
+
+    /// ResponseQueue a duplicate, in place of what is left of an earlier response to the same request.
+    pub fn repeat(
+        &mut self,
+        request: &Header,
+        content: Content,
+        expected: Psn,
+        msn: u32,
+        mtu: u32,
+    ) {
+        let mut response = Response::to(request, content, msn, true);
+        let age = expected.since(response.psn);
+        if content.packets(mtu) > age {
+            return;
+        }
+        self.unsent.retain(|a| a.end(mtu) != response.end(mtu));
+        if self.unsent.len() < 2 * DEPTH {
+            let place = self.unsent.partition_point(|a| expected.since(a.psn) > age);
+            if let Some(later) = self.unsent.range(place..).find(|a| !a.is_duplicate) {
+                response.msn = later.msn.wrapping_sub(1) & MAX_24_BITS;
+            }
+            self.unsent.insert(place, response);
+        }
+    }
+
+    /// The next packet or burst. An error is an response whose memory could not be read.
+    pub fn next(
+        &mut self,
+        settings: &Settings,
+        host: &mut impl Host,
+        burst: u32,
+    ) -> Option<Result<Header, Response>> {
+        let response = self.unsent.pop_front()?;
+        let header = |body| Header {
+            msn: response.msn,
+            ..settings.header(body, response.psn)
+        };
+        let target = match response.content {
+            Content::Memory(target) => target,
+            Content::Word(word) => return Some(Ok(header(Body::AtomicResponse(word)))),
+        };
+        let part = target.first(burst.max(settings.mtu()));
+        let has_pd = settings.service != Service::Xrc || host.select_srq(response.srq).is_ok();
+        if !has_pd || host.read(part).is_err() {
+            return Some(Err(response));
+        }
+        let header = Header {
+            packets: Content::Memory(part).packets(settings.mtu()),
+            bytes: part.bytes,
+            first: !response.started,
+            last: part.bytes == target.bytes,
+            ..header(Body::ReadResponse)
+        };
+        if !header.last {
+            self.unsent.push_front(Response {
+                psn: response.psn.plus(header.packets),
+                content: Content::Memory(target.after(part.bytes)),
+                started: true,
+                ..response
+            });
+        }
+        Some(Ok(header))
+    }
+}

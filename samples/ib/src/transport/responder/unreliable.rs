@@ -1,0 +1,56 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! Receiving on UC and UD, where a bad or missing packet costs its message and no more.
+
+use super::{report_failure, Failed, Responder};
+use crate::{
+    transport::{
+        message::{Message, Rejection},
+        Cause, Counter, Host, Settings,
+        Status::*,
+    },
+    wire::Header,
+};
+
+impl Responder {
+    pub(super) fn receive_unreliable(
+        &mut self,
+        settings: &Settings,
+        host: &mut impl Host,
+        header: &Header,
+    ) -> Result<(), Failed> {
+        // The receive request of a message that is given up stays held for the next one.
+        if header.first {
+            self.message = Message::None;
+        } else if header.psn != self.expected || self.message == Message::None {
+            self.message = Message::None;
+            host.add(Counter::OutOfSequence, header.packets);
+            return Ok(());
+        }
+        self.expected = header.psn.plus(header.packets);
+        let Err(rejection) = self.message.take(settings, host, header) else {
+            return Ok(());
+        };
+        self.message = Message::None;
+        // The rest of a burst goes the way of packets that come singly after a refused one.
+        host.add(Counter::OutOfSequence, header.packets.saturating_sub(1));
+        let cause = match rejection {
+            Rejection::Rnr => Some(Cause::NoReceive),
+            Rejection::Failed(failure) => failure.cause,
+        };
+        cause.inspect(|&cause| host.request_rejected(cause));
+        match rejection {
+            Rejection::Rnr => host.count(Counter::DroppedNoReceive),
+            Rejection::Failed(failure) => match failure.status {
+                RemoteInvalidRequest | LocalAccess => host.count(Counter::DroppedRefused),
+                // The sender's mistake, so the QP goes on.
+                LocalLength => _ = report_failure(host, failure),
+                _ => {
+                    report_failure(host, failure);
+                    return Err(Failed);
+                }
+            },
+        }
+        Ok(())
+    }
+}

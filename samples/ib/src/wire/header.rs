@@ -1,0 +1,213 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! The base transport header and its extensions.
+
+use super::{Psn, BTH_BYTES, ICRC_BYTES};
+
+/// The transport service: the top three bits of an opcode.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Service {
+    Rc = 0,
+    Uc = 1,
+    Ud = 3,
+    Xrc = 5,
+}
+
+impl Service {
+    pub fn is_reliable(self) -> bool {
+        matches!(self, Self::Rc | Self::Xrc)
+    }
+}
+
+/// Memory at the responder (RETH).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct MemoryRange {
+    pub address: u64,
+    pub key: u32,
+    pub bytes: u32,
+}
+
+impl MemoryRange {
+    /// What is left after the first `bytes`.
+    pub fn after(self, bytes: u32) -> Self {
+        Self {
+            address: self.address.wrapping_add(bytes.into()),
+            key: self.key,
+            bytes: self.bytes.saturating_sub(bytes),
+        }
+    }
+
+    /// The first `bytes`, or fewer if there are no more.
+    pub fn first(self, bytes: u32) -> Self {
+        Self {
+            bytes: bytes.min(self.bytes),
+            ..self
+        }
+    }
+}
+
+/// What the last packet of a message may bring besides data (ImmDt or IETH).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ImmOrInv {
+    None,
+    Immediate([u8; 4]),
+    Invalidate(u32),
+}
+
+/// An operation on one aligned 64-bit word.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Atomic {
+    CompareSwap { compare: u64, swap: u64 },
+    FetchAdd(u64),
+    Write(u64),
+}
+
+/// Why a responder refuses a request, by its code in the AETH.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Nak {
+    Sequence = 0,
+    InvalidRequest = 1,
+    RemoteAccess = 2,
+    RemoteOperation = 3,
+}
+
+/// What an acknowledgement says (AETH).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Syndrome {
+    Ack,
+    /// The receiver is not ready, with the code of the time to wait.
+    RnrNak(u8),
+    Nak(Nak),
+}
+
+/// The operation of a packet, with the extension headers that go with it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Body {
+    Send(ImmOrInv),
+    /// Only a first packet has the target.
+    Write(MemoryRange, ImmOrInv),
+    Read(MemoryRange),
+    Atomic(MemoryRange, Atomic),
+    Flush {
+        target: MemoryRange,
+        placement: u8,
+        level: u8,
+    },
+    Datagram {
+        qkey: u32,
+        source_qpn: u32,
+        imm_or_inv: ImmOrInv,
+    },
+    /// Also answers a flush or an atomic write, with no payload.
+    ReadResponse,
+    AtomicResponse(u64),
+    Acknowledge(Syndrome),
+}
+
+impl Body {
+    pub fn is_response(&self) -> bool {
+        matches!(
+            self,
+            Self::ReadResponse | Self::AtomicResponse(_) | Self::Acknowledge(_)
+        )
+    }
+
+    /// Whether this is a request with a payload. Other requests need a response of their own.
+    #[inline]
+    pub fn carries_data(&self) -> bool {
+        matches!(
+            self,
+            Self::Send(_) | Self::Write(..) | Self::Datagram { .. }
+        )
+    }
+
+    pub fn imm_or_inv(&self) -> ImmOrInv {
+        match *self {
+            Self::Send(imm_or_inv)
+            | Self::Write(_, imm_or_inv)
+            | Self::Datagram { imm_or_inv, .. } => imm_or_inv,
+            _ => ImmOrInv::None,
+        }
+    }
+}
+
+/// The transport headers of a packet, or of a burst: consecutive packets of one message, each but
+/// the message's last one full, that travel as one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Header {
+    pub service: Service,
+    pub body: Body,
+    pub destination_qpn: u32,
+    /// Of the first packet.
+    pub psn: Psn,
+    /// More than one in a burst.
+    pub packets: u32,
+    /// The size of the payload.
+    pub bytes: u32,
+    /// Whether the message starts here.
+    pub first: bool,
+    /// Whether the message ends here.
+    pub last: bool,
+    pub solicited: bool,
+    /// The MigReq bit: the sender has no alternate path armed.
+    pub migrated: bool,
+    /// In an XRC request, the SRQ at the target (XRCETH).
+    pub srq: u32,
+    /// In a response, the count of messages that the responder has taken (AETH).
+    pub msn: u32,
+    /// In a read, an atomic or a flush. No wire has it.
+    pub read_depth: ReadDepth,
+}
+
+/// How many reads, atomics and flushes a slow link could have in flight at once. Ours are answered
+/// so soon that the responder's own count would hide a program that sends too many.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct ReadDepth {
+    /// This request included.
+    pub in_flight: u8,
+    /// The requester's `max_rd_atomic`.
+    pub limit: u8,
+}
+
+impl Header {
+    /// Whether the payload is cut into packets as a path of this MTU demands.
+    pub fn fits(&self, mtu: u32) -> bool {
+        match (self.first, self.last) {
+            (_, false) => self.packets > 0 && self.packets.checked_mul(mtu) == Some(self.bytes),
+            (true, true) if self.bytes == 0 => self.packets == 1,
+            (_, true) => self.bytes > 0 && self.packets == self.bytes.div_ceil(mtu),
+        }
+    }
+
+    /// The payload of the largest packet. A path's MTU is a power of two.
+    #[inline]
+    pub fn packet_bytes(&self) -> u32 {
+        match self.packets {
+            0 | 1 => self.bytes,
+            packets => self.bytes.div_ceil(packets).next_power_of_two(),
+        }
+    }
+
+    /// The size of a single packet from its BTH to its invariant CRC.
+    pub fn transport_bytes(&self) -> u32 {
+        let word_if = |present: bool| 4 * u32::from(present);
+        let extensions = match self.body {
+            Body::Send(_) => 0,
+            Body::Write(..) => 16 * u32::from(self.first),
+            Body::Read(_) => 16,
+            Body::Atomic(_, Atomic::Write(_)) => 24,
+            Body::Atomic(..) => 28,
+            Body::Flush { .. } => 20,
+            Body::Datagram { .. } => 8,
+            Body::ReadResponse => word_if(self.first || self.last),
+            Body::AtomicResponse(_) => 12,
+            Body::Acknowledge(_) => 4,
+        };
+        BTH_BYTES
+            + ICRC_BYTES
+            + word_if(self.service == Service::Xrc && !self.body.is_response())
+            + extensions
+            + word_if(self.body.imm_or_inv() != ImmOrInv::None)
+            + self.bytes.next_multiple_of(4)
+    }
+}

@@ -1,0 +1,64 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! InfiniBand packets, as parsed values. Addressing is kept apart from the transport's headers.
+
+pub mod crc;
+mod decode;
+mod encode;
+mod header;
+pub mod mad;
+mod psn;
+mod route;
+
+pub use decode::DecodeError;
+pub use header::{Atomic, Body, Header, ImmOrInv, MemoryRange, Nak, ReadDepth, Service, Syndrome};
+pub use psn::Psn;
+pub use route::{is_multicast_lid, Gid, Grh, Route, GRH_BYTES};
+
+/// The largest payload of one packet.
+pub const MAX_MTU: u32 = 4096;
+/// The largest message.
+pub const MAX_MESSAGE_BYTES: u32 = 1 << 31;
+/// QP numbers, SRQ numbers, PSNs and MSNs are 24 bits wide.
+pub const MAX_24_BITS: u32 = 0xff_ffff;
+const LRH_BYTES: u32 = 8;
+const BTH_BYTES: u32 = 12;
+const ICRC_BYTES: u32 = 4;
+const VCRC_BYTES: u32 = 2;
+/// The virtual lane of SMPs.
+const MANAGEMENT_VL: u8 = 15;
+/// The destination QP of every multicast packet.
+pub const MULTICAST_QPN: u32 = 0xff_ffff;
+
+/// Everything about a packet but the bytes of its payload.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Packet {
+    pub route: Route,
+    pub header: Header,
+}
+
+impl Packet {
+    /// The bytes of the packet, or of all in a burst, from the LRH to the invariant CRC.
+    #[inline]
+    pub fn link_bytes(&self) -> u64 {
+        let Self { route, header } = self;
+        let routing = LRH_BYTES + route.grh.map_or(0, |_| GRH_BYTES);
+        // A burst's later packets have the headers of a middle one, but for a last response's AETH.
+        let middle = Header {
+            body: if header.body.is_response() {
+                Body::ReadResponse
+            } else {
+                Body::Send(ImmOrInv::None)
+            },
+            bytes: 0,
+            first: false,
+            last: false,
+            ..*header
+        };
+        let second_aeth =
+            header.body == Body::ReadResponse && header.first && header.last && header.packets > 1;
+        u64::from(routing + header.transport_bytes() + 4 * u32::from(second_aeth))
+            + u64::from(header.packets.saturating_sub(1))
+                * u64::from(routing + middle.transport_bytes())
+    }
+}

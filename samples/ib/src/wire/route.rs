@@ -1,0 +1,53 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! How a packet is addressed: its local and global route headers, and its partition.
+
+use super::Header;
+
+/// A global identifier, in the order of the wire.
+pub type Gid = [u8; 16];
+
+/// The size of a global route header.
+pub const GRH_BYTES: u32 = 40;
+
+pub(super) const IP_VERSION: u32 = 6;
+pub(super) const NEXT_HEADER_IS_BTH: u8 = 0x1b;
+
+pub fn is_multicast_lid(lid: u16) -> bool {
+    (0xc000..0xffff).contains(&lid)
+}
+
+/// Where a packet comes from and goes to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Route {
+    pub destination_lid: u16,
+    pub source_lid: u16,
+    pub service_level: u8,
+    pub pkey: u16,
+    pub grh: Option<Grh>,
+}
+
+/// A global route header.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Grh {
+    pub traffic_class: u8,
+    pub flow_label: u32,
+    pub hop_limit: u8,
+    pub source: Gid,
+    pub destination: Gid,
+}
+
+impl Grh {
+    /// The header as it travels in front of `header`.
+    pub fn to_bytes(&self, header: &Header) -> [u8; GRH_BYTES as usize] {
+        let flow = (IP_VERSION << 28) | (u32::from(self.traffic_class) << 20) | self.flow_label;
+        let mut bytes = [0; GRH_BYTES as usize];
+        bytes[..4].copy_from_slice(&flow.to_be_bytes());
+        bytes[4..6].copy_from_slice(&(header.transport_bytes() as u16).to_be_bytes());
+        bytes[6] = NEXT_HEADER_IS_BTH;
+        bytes[7] = self.hop_limit;
+        bytes[8..24].copy_from_slice(&self.source);
+        bytes[24..].copy_from_slice(&self.destination);
+        bytes
+    }
+}
