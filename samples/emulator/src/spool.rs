@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Writing to a pipe from a thread of its own, so that a reader who stops does not stop the guests.
+//! Writing to a pipe from a separate thread, so that a stalled reader does not stall the guests.
 
 use std::{
     io::{self, Write},
@@ -9,9 +9,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// At the end, a reader who takes nothing for this long is given up on.
+/// Draining gives up if the reader takes nothing for this long.
 const IDLE_LIMIT: Duration = Duration::from_secs(1);
-/// And one who is merely slow, after this long.
+/// Draining gives up after this long in all.
 const DRAIN_LIMIT: Duration = Duration::from_secs(5);
 /// Small enough that a slow reader is seen to make progress.
 const CHUNK: usize = 4096;

@@ -5,14 +5,14 @@
 use ferro_ib::Nanos;
 use std::collections::VecDeque;
 
-/// The most work that is done before a command, so that it sees the effect of earlier doorbells.
+/// A command waits for the work of earlier doorbells, but for no more work than this.
 const MAX_WORK: u32 = 20 << 20;
-/// The most time, however slow that work is. The driver gives up after ten seconds.
+/// Nor for longer than this. The driver times out after ten seconds.
 const MAX_WAIT: Nanos = 500_000_000;
 
 #[derive(Clone, Copy, Default)]
 struct Node {
-    /// The count of turns by which the node's QPs, and those that they woke, have had theirs.
+    /// The value of `given` once the node's QPs, and those that they woke, have had their turns.
     horizon: u64,
     /// When its command began to wait, and the work that has been done since.
     command: Option<(Nanos, u32)>,
@@ -50,7 +50,7 @@ impl RunQueue {
         self.waiting.pop_front().inspect(|_| self.given += 1)
     }
 
-    /// Has the node's commands wait for every turn that is queued now.
+    /// Makes the node's commands wait for every turn that is queued now.
     #[inline]
     pub fn extend_horizon(&mut self, node: usize) {
         self.nodes[node].horizon = self.given + self.waiting.len() as u64;

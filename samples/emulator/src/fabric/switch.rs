@@ -25,7 +25,7 @@ use ferro_ib::{
 use std::collections::VecDeque;
 use tables::{Ports, Tables};
 
-/// Its external ports take the adapters' in order: each port of node 0, then of node 1, and so on.
+/// The external ports lead to the HCAs' ports in order: those of node 0, then of node 1, and so on.
 #[derive(Debug)]
 pub(super) struct Switch {
     guid: u64,
@@ -52,7 +52,7 @@ impl Switch {
         }
     }
 
-    /// Does a manager's work in advance: `lid` is the switch's own at port 0, else the adapter's.
+    /// Routes `lid` to `port` without a subnet manager. For port 0 it becomes the switch's own LID.
     pub fn preassign(&mut self, port: u8, lid: u16) {
         self.tables.preassign(lid, port);
         let own = &mut self.ports[usize::from(port)];
@@ -75,7 +75,7 @@ impl Switch {
         }
     }
 
-    /// Follows an external port's physical link, and tells the manager of a change.
+    /// Sets the state of an external port's link, and queues a trap if that has changed.
     pub fn set_link(&mut self, port: u8, up: bool) {
         if self.ports[usize::from(port)].set_link(up) {
             self.tables.port_state_change = true;

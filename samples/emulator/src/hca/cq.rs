@@ -21,7 +21,7 @@ pub(super) struct Cq {
     ring: DeviceRing,
     event_queue: u32,
     timestamps: bool,
-    /// The two arming words as they were at the last event.
+    /// The two arming words at the last completion event. Software arms the CQ by changing one.
     disarmed: (u32, u32),
     failed: bool,
 }
@@ -47,7 +47,7 @@ impl Cq {
         self.ring.index()
     }
 
-    /// Whether software has taken every entry before `end`.
+    /// Whether software has polled every CQE before `end`.
     pub fn is_consumed_to(&self, end: u32) -> bool {
         (self.ring.unconsumed())
             .is_ok_and(|unconsumed| unconsumed <= self.index().wrapping_sub(end))
@@ -70,7 +70,7 @@ impl Cq {
         }
     }
 
-    /// Adds an entry to a queue that has not failed. One that cannot take it fails for good.
+    /// Adds a CQE to a CQ that has not failed. An overrun fails the CQ permanently.
     pub fn push(
         &mut self,
         mut entry: Completion,
@@ -96,7 +96,8 @@ impl Cq {
         if !self.ring.produce(entry)? {
             return Err(BadRing);
         }
-        // Either software's poll after arming sees the entry, or these loads see the arming.
+        // Pairs with software's barrier: either its poll after arming sees the CQE, or these loads
+        // see the arming.
         fence(Ordering::SeqCst);
         let words = (
             self.ring.load(Word::ArmAny)?,

@@ -15,8 +15,8 @@ use std::collections::BTreeMap;
 /// What makes two events equal: the cookie, the kind and the port.
 type EventKey = (u64, u8, u8);
 
-/// Events that a full queue holds back. It has each at most once, and none of a dead object, so it
-/// cannot outgrow the object tables.
+/// The events that wait for room in a full queue. Equal events are merged and those of destroyed
+/// objects dropped, so it is bounded by the number of objects.
 #[derive(Debug, Default)]
 struct Backlog {
     in_order: BTreeMap<u64, EventKey>,
@@ -25,7 +25,7 @@ struct Backlog {
 }
 
 impl Backlog {
-    /// An equal event moves to the end, so that the last news of a port is the true one.
+    /// An equal event moves to the end, so that a port's last event matches its state.
     fn push(&mut self, event: EventKey) {
         self.remove(event);
         self.positions.insert(event, self.next_position);
@@ -66,7 +66,7 @@ impl EventQueue {
             || (self.ring.turn_doorbell_on()? && self.ring.produce(&event)?))
     }
 
-    /// Writes what was held back, as far as there is room. True if there was any.
+    /// Writes the backlog, as far as there is room. True if it wrote any.
     fn resume(&mut self) -> Result<bool, BadRing> {
         let mut wrote = false;
         while let Some((_, &event)) = self.backlog.in_order.first_key_value() {
@@ -90,13 +90,13 @@ impl EventQueue {
     }
 }
 
-/// Every event queue of an adapter.
+/// Every event queue of an HCA.
 #[derive(Debug, Default)]
 pub(super) struct Events {
     queues: [Option<EventQueue>; EVENT_QUEUES as usize],
     /// The vectors to raise, a bit each.
     pub interrupts: u32,
-    /// An event could not be written, so the device can no longer keep its promises.
+    /// An event queue is corrupt or unreachable, which is fatal for the HCA.
     pub broken: bool,
 }
 
@@ -132,7 +132,7 @@ impl Events {
         self.update(queue, EventQueue::resume);
     }
 
-    /// Drops what is held back for an object that is being destroyed.
+    /// Drops the backlog of an object that is being destroyed.
     pub fn forget(&mut self, cookie: u64) {
         for queue in self.queues.iter_mut().flatten() {
             queue.backlog.forget(cookie);

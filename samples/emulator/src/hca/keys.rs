@@ -1,13 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Memory keys: regions and windows, and the checks on every access through them.
+//! MRs and MWs, and the check of every access through an lkey or an rkey.
 
 mod rebind;
 
 use super::{
-    dma::{extent, Buffer, Order, Quota, Reservation},
+    dma::{extent, Buffer, Direction, Memory, Order, Quota, Reservation},
     limits::{REGIONS, REGION_BYTES},
     table::Table,
+    Payload,
 };
 use ferro_ib::wire::MemoryRange;
 
@@ -28,7 +29,7 @@ enum Backing {
     Free,
     Pages(Buffer),
     Bus,
-    /// Part of a mapped region, which cannot change or go while the window is bound.
+    /// Part of an MR, which cannot be modified or destroyed while the MW is bound.
     Window {
         region: u32,
         offset: u64,
@@ -46,7 +47,7 @@ pub struct Region {
     pub iova: u64,
     pub bytes: u64,
     backing: Backing,
-    /// A fast region's extents, so that its registrations never find the quota used up.
+    /// Extents reserved for a fast-registration MR, so that registering never exceeds the quota.
     reserved: Option<Reservation>,
     /// How many windows are bound to this region.
     windows: u32,
@@ -71,7 +72,7 @@ impl Region {
     }
 }
 
-/// Who presents a key.
+/// The QP that makes an access.
 #[derive(Clone, Copy, Debug)]
 pub struct Accessor {
     pub pd: u32,
@@ -98,6 +99,22 @@ pub(super) struct Translation<'a> {
 }
 
 impl Translation<'_> {
+    /// Fills this memory with the next bytes of `payload`.
+    #[inline]
+    pub(super) fn write(&self, payload: &mut Payload<'_>, memory: &Memory) -> Result<(), Cause> {
+        self.for_extents(|extent| Ok(payload.drain_into(memory, extent, self.order)?))
+    }
+
+    /// Adds this memory to an outgoing payload. It is probed now, so that the sender gets any error.
+    #[inline]
+    pub(super) fn lend(&self, payload: &mut Vec<Extent>, memory: &Memory) -> Result<(), Cause> {
+        self.for_extents(|extent| {
+            memory.probe(extent, Direction::Read)?;
+            payload.push(extent);
+            Ok(())
+        })
+    }
+
     #[inline]
     pub(super) fn for_extents(
         &self,
@@ -111,7 +128,7 @@ impl Translation<'_> {
     }
 }
 
-/// Every region and window of an adapter.
+/// Every region and window of an HCA.
 #[derive(Debug)]
 pub struct Keys {
     table: Table<Region>,
@@ -151,7 +168,7 @@ impl Keys {
         self.denial.take()
     }
 
-    /// Checks an access. One of no bytes needs no key.
+    /// Checks and translates an access. A zero-length one needs no valid key.
     #[inline]
     pub(super) fn translate(
         &self,
@@ -302,7 +319,7 @@ impl Keys {
         Ok(())
     }
 
-    /// The region with this key under any tag, provided that no window is bound to it.
+    /// The MR or MW with this key, ignoring the tag. Fails if an MW is bound to it.
     fn unbound(&mut self, key: u32) -> Result<&mut Region, Status> {
         match self.table.get_mut(key >> TAG_BITS) {
             Some(region) if region.windows == 0 => Ok(region),

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! How much an emulated adapter holds.
+//! How much an emulated HCA holds.
 
 /// Doorbell pages, the kernel's included.
 pub const DOORBELL_PAGES: u32 = 1024;

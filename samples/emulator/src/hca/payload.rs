@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! The bytes of a packet, wherever they are.
+//! A packet's payload, either copied or still in the sender's memory.
 
 use super::dma::{extent, BusError, Memory, Order};
 use ferro_abi::memory::Extent;
@@ -66,7 +66,7 @@ impl Payload<'_> {
         fits.then(|| self.to_vec().ok()?.try_into().ok().map(Mad))?
     }
 
-    /// A copy, for a packet that is not delivered at once.
+    /// A copy of the unread bytes.
     pub fn to_vec(&self) -> Result<Vec<u8>, BusError> {
         match *self {
             Self::Corrupt => Err(BusError),

@@ -18,9 +18,9 @@ const CAPABILITIES: u32 = (1 << 5) | (1 << 25);
 #[derive(Debug)]
 pub struct Port {
     pub managed: ManagedPort,
-    /// The port as it is when the adapter gets power.
+    /// The port's state at power-on.
     initial: ManagedPort,
-    /// The adapter's own numbers of the port's QP 0 and QP 1.
+    /// The QP numbers that the driver knows the port's QP 0 and QP 1 by.
     pub(super) management_qps: [Option<u32>; 2],
     pub counters: Counters,
 }
@@ -36,7 +36,7 @@ impl Port {
         }
     }
 
-    /// Undoes whatever the driver did. The link goes down, but what the manager set stays.
+    /// Undoes the driver's settings and takes the link down. The subnet manager's settings stay.
     pub(super) fn reset(&mut self) {
         self.managed.set_capabilities(CAPABILITIES);
         self.managed.set_enabled(true);

@@ -82,7 +82,7 @@ impl Hca {
         if self.commands.address % PAGE_BYTES as u64 != 0 {
             return self.fail();
         }
-        // The first number of a new table is that of the kernel's context.
+        // The first context gets number 0, which is the kernel's.
         self.contexts.insert(|_| ());
         self.state = DeviceState::Running;
     }

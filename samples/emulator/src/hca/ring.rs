@@ -117,7 +117,7 @@ impl DeviceRing {
         self.store(Word::DoorbellOff, doorbell_off.into())
     }
 
-    /// Promises to look at the ring again without a doorbell.
+    /// Tells software that the device polls the ring, and needs no doorbell.
     #[inline]
     pub fn turn_doorbell_off(&mut self) -> Result<(), BusError> {
         if !std::mem::replace(&mut self.doorbell_off, true) {
@@ -126,13 +126,14 @@ impl DeviceRing {
         Ok(())
     }
 
-    /// Asks for doorbells. True if they were off, so that the ring needs one more look.
+    /// Asks for doorbells. True if they were off, in which case the caller must poll once more.
     #[inline]
     pub fn turn_doorbell_on(&mut self) -> Result<bool, BusError> {
         let was_off = std::mem::replace(&mut self.doorbell_off, false);
         if was_off {
             self.store(Word::DoorbellOff, 0)?;
-            // Either software sees the cleared word, or the next look sees its index.
+            // Pairs with software's barrier: either it sees the cleared word, or the device's next
+            // poll sees its new index.
             fence(Ordering::SeqCst);
         }
         Ok(was_off)
@@ -166,7 +167,7 @@ impl DeviceRing {
         Ok(index)
     }
 
-    /// Gives software back the slots up to and including this one.
+    /// Frees the entries up to and including this one, for software to reuse.
     #[inline]
     pub fn release(&self, index: u32) -> Result<(), BusError> {
         self.store(Word::DeviceIndex, index.wrapping_add(1))
@@ -192,13 +193,13 @@ impl DeviceRing {
         Ok(true)
     }
 
-    /// Continues a completion queue in `new`.
+    /// Resizes a CQ: moves its unpolled entries to `new`.
     pub fn move_produced(&mut self, new: Self) -> Result<(), Status> {
         let count = self.unconsumed().map_err(|_| Status::WrongState)?;
         self.move_entries(new, self.index.wrapping_sub(count), count)
     }
 
-    /// Continues a work queue in `new`.
+    /// Resizes an SRQ: moves its posted entries to `new`.
     pub fn move_posted(&mut self, new: Self) -> Result<(), Status> {
         let count = self.posted().map_err(|_| Status::WrongState)?;
         self.move_entries(new, self.index, count)

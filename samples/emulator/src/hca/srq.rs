@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Resources receive queues.
+//! Shared receive queues.
 
 use super::{
     events::Events,
@@ -59,7 +59,7 @@ impl Srq {
         Ok(())
     }
 
-    /// Takes the next request. A bad index or entry fails the queue for good.
+    /// Takes the next WQE. A bad index or WQE fails the SRQ permanently.
     pub fn take(&mut self, events: &mut Events) -> Result<Option<Receive>, BadRing> {
         if self.failed {
             return Err(BadRing);

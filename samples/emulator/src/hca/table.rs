@@ -1,13 +1,13 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Objects by number.
+//! A table of objects, by their numbers.
 
 use std::ops::Range;
 
 /// Holds a limited count of objects, and finds them in constant time.
 ///
-/// Numbers are given out in turn, so one comes back as late as it can, and a stale one, in a packet
-/// or in another object, finds nothing. Memory follows the most objects that were alive at once.
+/// Numbers are allocated cyclically, so that one is reused as late as possible and a stale one
+/// finds nothing. Memory use follows the peak count of objects.
 #[derive(Debug)]
 pub(super) struct Table<T> {
     /// A power of two of them, at most half in use. A number's low bits choose its slot.
@@ -46,7 +46,7 @@ impl<T> Table<T> {
         Some(number)
     }
 
-    /// Numbers that differ in their low bits still do with one bit more, so none collide.
+    /// Doubles the table. Numbers that differed in their low bits still do, so none collide.
     fn grow(&mut self) {
         let empty = Vec::from_iter((0..2 * self.slots.len()).map(|_| None));
         for entry in std::mem::replace(&mut self.slots, empty)

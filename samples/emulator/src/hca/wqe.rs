@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Copying work queue entries out of their rings, and checking the copies.
+//! Copying WQEs out of their rings, and checking and decoding the copies.
 
 use super::{
     dma::{BusError, Memory},
@@ -118,7 +118,7 @@ pub(super) trait SgeList {
         &self,
         mut offset: u32,
         mut bytes: u32,
-        mut visit: impl FnMut(Sge) -> Result<(), Cause>,
+        mut visit: impl FnMut(MemoryRange) -> Result<(), Cause>,
     ) -> Result<(), Cause> {
         for sge in self.sges() {
             let sge = sge?;
@@ -127,10 +127,10 @@ pub(super) trait SgeList {
             (offset, bytes) = (offset - skip, bytes - length);
             if length > 0 {
                 let address = sge.address.checked_add(skip.into());
-                visit(Sge {
+                visit(MemoryRange {
                     address: address.ok_or(Cause::OutOfBounds)?,
+                    key: sge.key,
                     bytes: length,
-                    ..sge
                 })?;
             }
         }
@@ -138,8 +138,8 @@ pub(super) trait SgeList {
     }
 }
 
-/// The list of a send request, still in its ring. Software could have changed it since the request
-/// was fetched, so each use copies and checks it anew.
+/// The SGEs of a send WQE, still in its ring. Software could have changed them since the WQE was
+/// fetched, so each use copies and checks them again.
 pub(super) struct SendSges<'a> {
     memory: &'a Memory,
     address: u64,
@@ -168,7 +168,7 @@ impl SgeList for SendSges<'_> {
     }
 }
 
-/// A private copy of a receive request's list, whose slot in an SRQ is free again.
+/// A private copy of a receive WQE's SGEs, since an SRQ's entry is released at once.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct ReceiveSges {
     sges: [Sge; MAX_SGES as usize],

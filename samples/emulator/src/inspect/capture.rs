@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! A pcap file of ERF records, which is whole at every moment.
+//! A pcap file of ERF records, which stays valid even if the emulator is killed.
 //!
-//! SIGKILL can cut a write short, but only at the end of a page. So the file grows by filler
-//! records that end where pages do, and packets take the fillers' place afterwards.
+//! SIGKILL can cut a write short, but only at a page boundary. So the file first grows by padding
+//! records that end at page boundaries, and the packets then overwrite those.
 
 use crate::{fabric::Frame, spool::Spool};
 use ferro_ib::Nanos;
@@ -16,10 +16,10 @@ const ERF_INFINIBAND: u8 = 21;
 const ERF_PADDING: u8 = 48;
 const ERF_VARYING_LENGTH: u8 = 1 << 2;
 const PCAP_HEADER: usize = 16;
-/// Both headers of a record. Records end on multiples of this, so no header crosses a page.
+/// The pcap and ERF headers. Records are padded to a multiple of this, so no header crosses a page.
 const HEADERS: usize = 32;
 const PAGE: usize = 4096;
-/// With one more packet, a batch still fits in one filler.
+/// A batch of this size plus one packet still fits in one padding record.
 const BATCH: usize = 56 << 10;
 const SECOND: Nanos = 1_000_000_000;
 /// How far a pipe's reader may fall behind.
@@ -79,7 +79,7 @@ impl Capture {
         Self::new(Sink::File { file, limit }, epoch)
     }
 
-    /// Into a FIFO, which need have no reader yet.
+    /// Into a FIFO, which need not have a reader yet.
     pub fn to_pipe(path: PathBuf, epoch: Nanos) -> io::Result<Self> {
         let spool = Spool::new(PIPE_BACKLOG, || File::options().write(true).open(path));
         Self::new(Sink::Pipe(spool), epoch)
@@ -158,14 +158,14 @@ impl Capture {
         if self.written % PAGE + length <= PAGE {
             return write(0, &self.batch);
         }
-        let mut fillers = Vec::with_capacity(length);
-        while fillers.len() < length {
-            let start = fillers.len();
+        let mut padding = Vec::with_capacity(length);
+        while padding.len() < length {
+            let start = padding.len();
             let bytes = (PAGE - (self.written + start) % PAGE).min(length - start);
-            fillers.extend(self.headers(ERF_PADDING, bytes, 0));
-            fillers.resize(start + bytes, 0);
+            padding.extend(self.headers(ERF_PADDING, bytes, 0));
+            padding.resize(start + bytes, 0);
         }
-        write(0, &fillers)?;
+        write(0, &padding)?;
         write(0, &self.headers(ERF_PADDING, length, 0))?;
         write(HEADERS, &self.batch[HEADERS..])?;
         write(0, &self.batch[..HEADERS])

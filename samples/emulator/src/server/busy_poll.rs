@@ -1,30 +1,30 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Whether to wait awake for the next request.
+//! Adaptive busy polling for the next WQE.
 //!
-//! That pays when its poster has a core of its own. When it needs this thread's core, waiting only
-//! holds it up. Nothing tells the two apart but trying, so each QP has a history of how waiting
-//! went after its requests. In a ping-pong on two cores it succeeds after one end and not the other.
+//! Polling pays when the posting guest has a core of its own. When the guest needs this thread's
+//! core, polling only delays it. Only trying tells the two apart, so each QP has a history of how
+//! polling went after its requests.
 
 use crate::fabric::Fabric;
 use ferro_ib::Nanos;
 
-/// How long to wait. An emulated guest answers a message in a few microseconds.
+/// How long to poll. An emulated guest answers a message within a few microseconds.
 const POLL_TIME: Nanos = 20_000;
-/// After this many failures in a row, one chance in 2 to this power is taken.
+/// After this many failures in a row, the backoff stays at 2 to this power.
 const MAX_FAILURES: u8 = 7;
-/// QPs that share a history only spoil each other's guesses.
+/// QPs are hashed onto this many histories. A collision costs only speed.
 const HISTORIES: usize = 64;
 
 #[derive(Clone, Copy, Default)]
 struct History {
     failures: u8,
-    /// Chances to let pass before the next try.
+    /// How many more opportunities to skip.
     skips_left: u8,
 }
 
 impl History {
-    /// Runs `wait` unless it has kept failing, and says whether it found work.
+    /// Runs `wait` unless it is backing off, and says whether it found work.
     fn attempt(&mut self, wait: impl FnOnce() -> bool) -> bool {
         if self.skips_left > 0 {
             self.skips_left -= 1;
@@ -48,12 +48,12 @@ impl BusyPoller {
         Self([History::default(); HISTORIES])
     }
 
-    /// Waits for more work if that has paid after the last requester's, and says whether it came.
+    /// Polls for more work if that has paid after the last requester, and says whether it came.
     pub fn poll(&mut self, fabric: &mut Fabric, now: impl Fn() -> Nanos) -> bool {
         let Some((node, qpn)) = fabric.take_last_requester() else {
             return false;
         };
-        // Nodes number their QPs alike, so each starts at another history.
+        // Nodes number their QPs alike, so the node is part of the hash.
         self.0[(qpn as usize + 13 * node) % HISTORIES].attempt(|| spin(fabric, now))
     }
 }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! One adapter as a vfio-user PCI function: the protocol's commands.
+//! One HCA as a vfio-user PCI function: the protocol's commands.
 
 use super::{
     pci::{bar_bytes, Config, CONFIG_BYTES},
@@ -84,10 +84,10 @@ pub(super) struct Function {
     vectors: [Option<OwnedFd>; EVENT_QUEUES as usize],
     /// Vectors that were raised before they had an eventfd.
     pending: u32,
-    /// By device and inode. Behind an IOMMU each page comes with its own descriptor of one file.
+    /// The mapped files, by device and inode. Behind an IOMMU, each page brings a descriptor.
     files: HashMap<(u64, u64), Weak<Mapping>>,
     has_shared_memory: bool,
-    /// For the log: the latest thing that was wrong with the guest's memory.
+    /// The latest problem with the guest's memory, for the log.
     pub memory_error: Option<String>,
 }
 
@@ -111,7 +111,8 @@ impl Function {
                 .filter(|_| self.pending & (1 << number) != 0)
             {
                 self.pending &= !(1 << number);
-                // Only a counter that is full refuses, and it has an interrupt pending anyway.
+                // This fails only if the eventfd's counter is full, when an interrupt is pending
+                // anyway.
                 _ = rustix::io::write(eventfd, 1u64.as_bytes());
             }
         }
@@ -213,8 +214,8 @@ impl Function {
         hca.memory().map(range).map_err(|_| Errno::INVAL)
     }
 
-    /// A range without a file stays out of reach. That is right for a ROM or a frame buffer, but
-    /// QEMU names the guest's RAM before those.
+    /// Checks a range that came without a file, and so cannot be used for DMA. That is fine for a
+    /// ROM or a frame buffer, but not for RAM, which QEMU maps first.
     fn check_unshared(&mut self, flags: u32, address: u64, bytes: u64) -> Result<(), Errno> {
         if flags & WRITABLE == 0 || (self.has_shared_memory && bytes < SMALLEST_DIMM) {
             return Ok(());
@@ -255,7 +256,7 @@ impl Function {
     }
 }
 
-/// Answers the questions whose answers never change.
+/// Answers the commands that only query constants.
 fn describe(command: u16, body: &[u8], reply: &mut Vec<u8>) -> Result<(), Errno> {
     let index = parse::<[u32; 3]>(body).map(|([_, _, index], _)| index);
     match command {

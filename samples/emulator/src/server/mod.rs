@@ -1,10 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Serves the fabric's adapters to QEMU over vfio-user, a socket each.
+//! Serves the fabric's HCAs to QEMU over vfio-user, a socket each.
 //!
-//! One thread does everything: it waits for a socket or the next timer, takes what has arrived,
-//! runs the fabric for a quantum and raises interrupts. So there is no lock, no hand-over between
-//! a doorbell and its work, and no DMA in flight while an unmap or a reset is handled.
+//! One thread does everything: it waits for a socket or the next timer, handles what has arrived,
+//! runs the fabric for a quantum and raises interrupts. So there is no lock, no thread switch
+//! between a doorbell and its work, and no DMA in flight during an unmap or a reset.
 
 mod busy_poll;
 mod control;
@@ -31,7 +31,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// While there is work, the sockets are looked at this often.
+/// While there is work, the sockets are polled at this interval.
 const SOCKET_INTERVAL: Nanos = 30_000;
 
 /// One vfio-user connection.
@@ -57,8 +57,8 @@ impl Guest {
         Ok(open)
     }
 
-    /// Takes no more requests, and answers those already sent. QEMU would wait for such an answer
-    /// until its timeout, with the guest standing still.
+    /// Answers the requests already sent, and accepts no more. Without a reply, QEMU would stall
+    /// the guest until its timeout.
     fn shut_down(mut self, hca: &mut Hca) -> io::Result<()> {
         let Self { socket, function } = &mut self;
         socket.stream.shutdown(Shutdown::Read)?;
@@ -66,13 +66,13 @@ impl Guest {
         socket.flush()
     }
 
-    /// Raises the interrupts that the adapter has for it.
+    /// Delivers the HCA's pending interrupts.
     pub fn interrupt(&mut self, hca: &mut Hca) {
         self.function.raise(hca.take_interrupts());
     }
 }
 
-/// An adapter's socket. It has one guest at a time, and takes another when that one has gone.
+/// An HCA's socket. It has one guest at a time, and takes another when that one has gone.
 struct Slot {
     listener: UnixListener,
     guest: Option<Guest>,
@@ -82,7 +82,7 @@ impl Slot {
     fn interest(&self) -> PollFd<'_> {
         match &self.guest {
             None => PollFd::new(&self.listener, PollFlags::IN),
-            // Nothing more is read until the replies have left, which bounds them.
+            // Reading pauses until the replies have been sent, which bounds their buffer.
             Some(Guest { socket, .. }) if socket.has_output() => {
                 PollFd::new(&socket.stream, PollFlags::OUT)
             }
@@ -90,7 +90,7 @@ impl Slot {
         }
     }
 
-    /// Does what the socket is ready for. False if the guest has gone.
+    /// Accepts a guest, or serves the present one. False if the guest has gone.
     fn serve(&mut self, hca: &mut Hca) -> io::Result<bool> {
         if let Some(guest) = &mut self.guest {
             return guest.serve(hca);
@@ -166,7 +166,7 @@ pub fn serve(
         output::print(inspector.take_log());
     }
     for (node, slot) in slots.into_iter().enumerate() {
-        // It fails only for a guest that has gone too.
+        // This fails only if the guest has already disconnected.
         _ = slot.guest.map(|guest| guest.shut_down(fabric.hca(node)));
     }
     output::print(inspector.finish());

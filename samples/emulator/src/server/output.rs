@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! The emulator's standard output and error, which never make it wait.
+//! The emulator's standard output and error. Writing to them never blocks.
 
 use crate::spool::Spool;
 use std::{
@@ -15,10 +15,10 @@ const BACKLOG: usize = 16 << 20;
 
 static STDOUT: LazyLock<Spool> = LazyLock::new(|| Spool::new(BACKLOG, || Ok(io::stdout())));
 static STDERR: LazyLock<Spool> = LazyLock::new(|| Spool::new(BACKLOG, || Ok(io::stderr())));
-/// Lines that found the backlog full, and that the reader has yet to hear of.
+/// How many lines were dropped because the backlog was full, since the last warning.
 static LOST: AtomicU64 = AtomicU64::new(0);
 
-/// Prints lines for the user. The guests go on if nobody listens.
+/// Prints lines for the user.
 pub(super) fn print(lines: Vec<String>) {
     for line in lines {
         let lost = LOST.swap(0, Relaxed);
@@ -36,7 +36,7 @@ pub(super) fn log(message: std::fmt::Arguments<'_>) {
     _ = STDERR.write(format!("ferro-emulator: {message}\n").as_bytes());
 }
 
-/// Gives the readers a short while to take what is left.
+/// Waits briefly for the readers to take what is left.
 pub(super) fn drain() {
     STDOUT.drain();
     STDERR.drain();

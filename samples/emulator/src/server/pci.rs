@@ -37,7 +37,7 @@ impl Config {
         let bar = |number: u32| FIRST_BAR + 4 * number as usize;
         let address_bits = |number| !(bar_bytes(number) as u32 - 1);
         let (memory_64, link_x16_8gt) = (0b100, (16 << 4) | 3);
-        // Each register with its first value and its writable bits.
+        // Each register's offset, reset value and writable bits.
         let registers = [
             (0x00, id, 0),
             // Has capabilities; memory decoding, bus mastering and error reporting can be set.

@@ -14,7 +14,7 @@ use std::{
 };
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-/// The longest message. Also how much is read at once, which bounds a flooding guest's turn.
+/// The longest message, and the most that is read at once, so that no guest can starve others.
 const BUFFER_BYTES: usize = 64 << 10;
 pub(super) const MAX_FDS: usize = 8;
 
@@ -78,7 +78,7 @@ impl Socket {
         Ok(())
     }
 
-    /// Reads once, and has `serve` append the reply to each whole message. False at the end.
+    /// Reads once, and has `serve` append the reply to each complete message. False at end of file.
     pub fn receive(
         &mut self,
         mut serve: impl FnMut(Message<'_>, &mut Vec<u8>) -> Result<(), Errno>,
@@ -97,7 +97,8 @@ impl Socket {
                 break;
             };
             rest = after;
-            // A read stops at the write that carried descriptors, so they are its last message's.
+            // The kernel ends a read at a write that carried descriptors, so they belong to the
+            // last message read.
             if rest.is_empty() {
                 self.fds.append(&mut new_fds);
             }
@@ -138,7 +139,7 @@ impl Socket {
 }
 
 impl Drop for Socket {
-    /// Closing on unread bytes gives the client ECONNRESET, and on that QEMU 11 aborts.
+    /// Closing with unread bytes gives the client ECONNRESET, which aborts QEMU 11.
     fn drop(&mut self) {
         if self.stream.shutdown(Shutdown::Read).is_ok() {
             _ = io::copy(&mut self.stream, &mut io::sink());

@@ -25,7 +25,7 @@ fn messages_cost_no_allocation_once_the_queues_have_grown() {
                     a.post(request(opcode, b.at(0)), &[a.sge(0, bytes)]);
                 }
                 let ((), usage) = heap::measure(|| a.node.subnet.run_for(SECOND));
-                assert_eq!(a.statuses(), [Ended::Success; 16]);
+                assert_eq!(a.statuses(), [WcStatus::Success; 16]);
                 usage.allocations
             });
             assert!(counts[0] > 0, "allocations are not counted");

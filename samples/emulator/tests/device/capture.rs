@@ -75,7 +75,7 @@ fn exercise(a: &End, b: &End) {
             };
             assert_eq!(
                 a.perform(header, &[a.sge(0, bytes)]),
-                Ended::Success,
+                WcStatus::Success,
                 "{opcode:?}"
             );
         }
@@ -288,7 +288,7 @@ fn xrc_flush_and_atomic_write_have_these_bytes() {
     ] {
         assert_eq!(
             a.perform(request(opcode, remote), &[a.sge(0, bytes)]),
-            Ended::Success
+            WcStatus::Success
         );
     }
     let expected = [
@@ -340,7 +340,7 @@ fn a_capture_ends_whole_at_its_limit() {
     let (a, b) = user_pair(QpType::Rc);
     let file = tap_up_to(&a, 1 << 20);
     a.write_to(&b, 2 << 20);
-    assert_eq!(a.statuses(), [Ended::Success]);
+    assert_eq!(a.statuses(), [WcStatus::Success]);
     let bytes = fs::metadata(&file).unwrap().len();
     assert!(((1 << 20) - 1200..=1 << 20).contains(&bytes), "{bytes}");
     assert!(packets(&file).len() > 900);

@@ -120,7 +120,7 @@ fn the_largest_message_and_region_work() {
     a.post(request(Op::Write, remote), &[local, a.sge(0, 1)]);
     assert_eq!(
         a.statuses(),
-        [Ended::Success, Ended::Success, Ended::LocalLength]
+        [WcStatus::Success, WcStatus::Success, WcStatus::LocalLength]
     );
     assert!(a.read(0, BUFFER) == noise(BUFFER as usize, 1));
 }
@@ -214,7 +214,7 @@ fn a_stopped_device_leaves_memory_alone() {
         a.write(0, &[1; 8]);
         assert_ne!(
             a.perform(request(Op::Write, b.at(0)), &[a.sge(0, 8)]),
-            Ended::Success
+            WcStatus::Success
         );
         b.node.interrupts();
         assert_eq!((b.read(0, 8), b.node.state()), (vec![0; 8], state));

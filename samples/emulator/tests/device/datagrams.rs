@@ -30,7 +30,7 @@ fn the_first_40_bytes_are_the_grh_if_there_is_one() {
         b.receive(1, &[b.sge(0, 45)]);
         assert_eq!(
             a.perform(request(Op::Send, datagram), &[a.sge(0, 5)]),
-            Ended::Success
+            WcStatus::Success
         );
         let [got] = b.completions().try_into().unwrap();
         assert_eq!((got.bytes, got.source_qpn, got.source_lid), (45, a.qpn, 1));
@@ -59,12 +59,15 @@ fn a_datagram_that_does_not_match_is_dropped_and_counted() {
         (|_| {}, 3, Counter::DroppedPkey),
         (|_| {}, 9, Counter::DroppedPkey),
     ];
-    for (spoil, pkey_index, counter) in cases {
+    for (mutate, pkey_index, counter) in cases {
         let (a, b) = tuned(QpType::Ud, |attributes| attributes.pkey_index = pkey_index);
         let mut datagram = to(&b);
-        spoil(&mut datagram);
+        mutate(&mut datagram);
         b.receive(1, &[b.sge(0, 40)]);
-        assert_eq!(a.perform(request(Op::Send, datagram), &[]), Ended::Success);
+        assert_eq!(
+            a.perform(request(Op::Send, datagram), &[]),
+            WcStatus::Success
+        );
         assert_eq!((b.statuses(), b.node.counter(counter)), (vec![], 1));
     }
 }
@@ -77,12 +80,12 @@ fn a_failed_send_stops_only_the_send_queue() {
     a.post(request(Op::Send, to(&b)), &[]);
     assert_eq!(
         (a.statuses(), a.state()),
-        (vec![Ended::LocalLength, Ended::Flushed], QpState::Sqe)
+        (vec![WcStatus::LocalLength, WcStatus::Flushed], QpState::Sqe)
     );
-    assert_eq!(b.perform(request(Op::Send, to(&a)), &[]), Ended::Success);
-    assert_eq!(a.statuses(), [Ended::Success]);
+    assert_eq!(b.perform(request(Op::Send, to(&a)), &[]), WcStatus::Success);
+    assert_eq!(a.statuses(), [WcStatus::Success]);
     a.move_to(QpState::Rts);
-    assert_eq!(a.perform(request(Op::Send, to(&b)), &[]), Ended::Success);
+    assert_eq!(a.perform(request(Op::Send, to(&b)), &[]), WcStatus::Success);
 }
 
 #[test]

@@ -18,7 +18,7 @@ fn the_nth_request_ends_with_any_status() {
             [
                 (0, 0),
                 (status, Cause::Injected as u32),
-                (Ended::Flushed as u8, 0)
+                (WcStatus::Flushed as u8, 0)
             ]
         );
         assert_eq!(a.state(), QpState::Error);
@@ -35,11 +35,15 @@ fn so_does_a_receive() {
     }
     assert_eq!(
         b.statuses(),
-        [Ended::Success, Ended::LocalLength, Ended::Flushed]
+        [WcStatus::Success, WcStatus::LocalLength, WcStatus::Flushed]
     );
     assert_eq!(
         a.statuses(),
-        [Ended::Success, Ended::RemoteOperation, Ended::Flushed]
+        [
+            WcStatus::Success,
+            WcStatus::RemoteOperation,
+            WcStatus::Flushed
+        ]
     );
 }
 
@@ -47,8 +51,8 @@ fn so_does_a_receive() {
 fn the_kernels_qps_are_spared_unless_named() {
     let (a, b) = pair(QpType::Rc);
     for (spec, status) in [
-        ("complete", Ended::Success),
-        ("complete owner=kernel", Ended::General),
+        ("complete", WcStatus::Success),
+        ("complete owner=kernel", WcStatus::General),
     ] {
         a.fault(spec);
         a.write_to(&b, 8);
@@ -59,8 +63,8 @@ fn the_kernels_qps_are_spared_unless_named() {
 #[test]
 fn rnr_is_forced_although_a_receive_is_posted() {
     for (spec, status, naks) in [
-        ("rnr count=2", Ended::Success, 2),
-        ("rnr", Ended::RnrRetryExceeded, 3),
+        ("rnr count=2", WcStatus::Success, 2),
+        ("rnr", WcStatus::RnrRetryExceeded, 3),
     ] {
         let (a, b) = connect(users(QpType::Rc, false), |qp| qp.rnr_retry = 2);
         a.fault(spec);
@@ -94,7 +98,7 @@ fn a_failure_waits_for_a_qp_and_happens_once() {
     ends.0.fault("fail-qp");
     let (a, b) = connect(ends, |_| {});
     a.write_to(&b, 8);
-    assert_eq!(a.statuses(), [Ended::Flushed]);
+    assert_eq!(a.statuses(), [WcStatus::Flushed]);
     assert_eq!(b.state(), QpState::Rts);
 }
 
@@ -173,7 +177,7 @@ fn the_end_of_a_relaxed_write_lands_first_and_its_completion_last() {
     let (a, b) = relaxed_write(Access::RELAXED_ORDERING);
     assert_eq!(b.read(0, 3000), [&[0; 2992][..], &[1; 8]].concat());
     assert_eq!(a.cq.poll(), []);
-    assert_eq!(a.statuses(), [Ended::Success]);
+    assert_eq!(a.statuses(), [WcStatus::Success]);
     assert_eq!(b.read(0, 3000), [1; 3000]);
 
     let (a, b) = relaxed_write(Access::NONE);

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Packets that go no further, and the counters that tell of them.
+//! Dropped packets, and their counters.
 
 use crate::{fuzz::tap::Tap, user::*};
 use ferro_ib::wire::{Body, ImmOrInv};
@@ -21,7 +21,7 @@ fn every_packet_of_a_burst_is_counted() {
         a.bring_up(attributes);
         b.bring_up(a.attributes_of_peer());
         a.write_to(&b, 10 << 10);
-        assert_eq!(a.statuses(), [Ended::Success]);
+        assert_eq!(a.statuses(), [WcStatus::Success]);
         assert_eq!([&a, &b][node].node.counter(counter), 10, "{counter:?}");
     }
 }
@@ -65,7 +65,10 @@ fn uc_neither_sends_nor_takes_an_invalidation() {
     let (a, b) = pair(QpType::Uc);
     let tap = Tap::insert(&a.node.subnet);
     b.receive(1, &[]);
-    assert_eq!(a.perform(request(Op::Send, b.at(0)), &[]), Ended::Success);
+    assert_eq!(
+        a.perform(request(Op::Send, b.at(0)), &[]),
+        WcStatus::Success
+    );
     let mut frame = tap.held.take().remove(0).unwrap();
     frame.packet.header.body = Body::Send(ImmOrInv::Invalidate(b.key));
     tap.send(frame);
@@ -75,6 +78,6 @@ fn uc_neither_sends_nor_takes_an_invalidation() {
     a.post(request(Op::SendWithInvalidate, b.at(0)), &[]);
     assert_eq!(
         a.outcome(),
-        (Ended::LocalQpOperation, Some(Cause::BadOpcode))
+        (WcStatus::LocalQpOperation, Some(Cause::BadOpcode))
     );
 }

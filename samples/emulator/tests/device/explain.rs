@@ -5,7 +5,7 @@
 use crate::user::*;
 
 /// Connects with one end's attributes changed, and turns explanations on.
-fn askew(qp_type: QpType, change: fn(&mut QpAttributes, &mut QpAttributes)) -> (End, End) {
+fn near_miss(qp_type: QpType, change: fn(&mut QpAttributes, &mut QpAttributes)) -> (End, End) {
     let (a, b) = users(qp_type, false);
     let (mut ours, mut theirs) = (b.attributes_of_peer(), a.attributes_of_peer());
     change(&mut ours, &mut theirs);
@@ -48,7 +48,7 @@ fn a_wrong_attribute_is_named_with_both_values() {
         (|_, b| b.path_mtu = 2, "path_mtu is 512 bytes, which does not fit a packet of 1024"),
     ];
     for (change, line) in mistakes {
-        let (a, b) = askew(QpType::Rc, change);
+        let (a, b) = near_miss(QpType::Rc, change);
         a.write_to(&b, 4096);
         says(&a, &[line]);
     }
@@ -56,7 +56,7 @@ fn a_wrong_attribute_is_named_with_both_values() {
 
 #[test]
 fn a_range_is_set_against_its_region_and_one_flush_stands_for_all() {
-    let (a, b) = askew(QpType::Rc, |_, _| {});
+    let (a, b) = near_miss(QpType::Rc, |_, _| {});
     a.post(request(Op::Write, b.at(BUFFER - 4)), &[a.sge(0, 16)]);
     (0..3).for_each(|_| a.write_to(&b, 8));
     let (start, end) = (b.buffer, b.buffer + u64::from(BUFFER));
@@ -70,7 +70,7 @@ fn a_range_is_set_against_its_region_and_one_flush_stands_for_all() {
 }
 
 #[test]
-fn faults_own_up() {
+fn injected_failures_name_their_fault() {
     for (spec, line) in [
         (
             "drop node=1",
@@ -89,7 +89,7 @@ fn faults_own_up() {
             "GENERAL_ERR (vendor_err 0x50): a fault chose this outcome",
         ),
     ] {
-        let (a, b) = askew(QpType::Rc, |_, _| {});
+        let (a, b) = near_miss(QpType::Rc, |_, _| {});
         a.fault(spec);
         a.write_to(&b, 8);
         says(&a, &[line]);
@@ -98,7 +98,7 @@ fn faults_own_up() {
 
 #[test]
 fn lost_datagrams_are_told_once() {
-    let (a, b) = askew(QpType::Ud, |_, _| {});
+    let (a, b) = near_miss(QpType::Ud, |_, _| {});
     let send = |qkey| (0..3).for_each(|_| a.post(datagram_to(&b, Op::Send, qkey), &[a.sge(0, 64)]));
     send(5);
     says(
@@ -133,7 +133,7 @@ fn an_overrun_names_the_size_of_the_cq() {
 
 #[test]
 fn too_many_reads_are_explained_with_both_depths() {
-    let (a, b) = askew(QpType::Rc, |_, b| b.max_reads_in = 2);
+    let (a, b) = near_miss(QpType::Rc, |_, b| b.max_reads_in = 2);
     (0..3).for_each(|_| a.post(request(Op::Read, b.at(0)), &[a.sge(0, 8)]));
     says(
         &a,
@@ -143,7 +143,7 @@ fn too_many_reads_are_explained_with_both_depths() {
 
 #[test]
 fn an_endless_wait_gets_one_line() {
-    let (a, b) = askew(QpType::Rc, |_, _| {});
+    let (a, b) = near_miss(QpType::Rc, |_, _| {});
     a.post(request(Op::Send, b.at(0)), &[a.sge(0, 8)]);
     a.node.subnet.run_for(5 * SECOND);
     let line = "node0 QP 0x100: send of 8 bytes, wr_id 0x0, has waited 1 s: node1 QP 0x200 had no receive posted, and rnr_retry is 7";
@@ -152,10 +152,10 @@ fn an_endless_wait_gets_one_line() {
         .ask(Request::StalledQps)
         .starts_with(&line.replace("1 s", "6 s")));
     b.receive(0, &[b.sge(0, 8)]);
-    assert_eq!(a.statuses(), [Ended::Success]);
+    assert_eq!(a.statuses(), [WcStatus::Success]);
     assert_eq!(a.ask(Request::StalledQps), "");
 
-    let (a, b) = askew(QpType::Rc, |a, _| (a.timeout, a.destination_qpn) = (0, 7));
+    let (a, b) = near_miss(QpType::Rc, |a, _| (a.timeout, a.destination_qpn) = (0, 7));
     a.write_to(&b, 8);
     a.node.subnet.run_for(5 * SECOND);
     says(
@@ -166,16 +166,16 @@ fn an_endless_wait_gets_one_line() {
 
 #[test]
 fn the_flushes_of_an_ordinary_disconnect_get_no_line() {
-    let (a, _) = askew(QpType::Rc, |_, _| {});
+    let (a, _) = near_miss(QpType::Rc, |_, _| {});
     a.receive(0, &[]);
     a.move_to(QpState::Error);
-    assert_eq!(a.statuses(), [Ended::Flushed]);
+    assert_eq!(a.statuses(), [WcStatus::Flushed]);
     says(&a, &[]);
 }
 
 #[test]
 fn an_operand_that_is_out_of_range_is_given_with_its_range() {
-    let (a, b) = askew(QpType::Ud, |_, _| {});
+    let (a, b) = near_miss(QpType::Ud, |_, _| {});
     let path = Path {
         service_level: 16,
         ..b.path_to(1)

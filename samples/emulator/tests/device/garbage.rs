@@ -1,13 +1,13 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Seeded nonsense in rings and commands, beside a connection that must not imm_or_inv.
+//! Seeded nonsense in rings and commands, beside a connection that must not be affected.
 
 use crate::pair::*;
 use fastrand::Rng;
 use ferro_abi::registers::DeviceState;
 
 /// Overwrites a few fields' worth of bytes with values that tend to find edges.
-fn spoil(rng: &mut Rng, bytes: &mut [u8]) {
+fn mutate(rng: &mut Rng, bytes: &mut [u8]) {
     for _ in 0..rng.usize(..3) {
         let width = 1 << rng.usize(..4);
         let value = [0, u64::MAX, 1 << 31, rng.u64(..40), rng.u64(..)][rng.usize(..5)];
@@ -18,7 +18,7 @@ fn spoil(rng: &mut Rng, bytes: &mut [u8]) {
     }
 }
 
-fn post_nonsense(rng: &mut Rng, end: &End, peer: &End, window_key: u32) {
+fn post_garbage(rng: &mut Rng, end: &End, peer: &End, window_key: u32) {
     let opcode = *rng.choice(Op::ALL).unwrap();
     let address = end.buffer;
     let mut header = match opcode {
@@ -49,14 +49,14 @@ fn post_nonsense(rng: &mut Rng, end: &End, peer: &End, window_key: u32) {
     };
     (header.count, header.immediate_or_key) = (2, window_key);
     let mut sges = [end.sge(0, 8), end.sge(8, rng.u32(..2) * 3000)];
-    spoil(rng, header.as_mut_bytes());
-    spoil(rng, sges.as_mut_bytes());
+    mutate(rng, header.as_mut_bytes());
+    mutate(rng, sges.as_mut_bytes());
     end.sends.push(&header, sges.as_bytes());
     end.ring(&end.sends);
 
     let (mut header, mut sges) = (with!(ReceiveHeader { sges: 1 }), [peer.sge(0, 4000)]);
-    spoil(rng, header.as_mut_bytes());
-    spoil(rng, sges.as_mut_bytes());
+    mutate(rng, header.as_mut_bytes());
+    mutate(rng, sges.as_mut_bytes());
     peer.receives.push(&header, sges.as_bytes());
     if rng.u8(..20) == 0 {
         let queue = rng
@@ -93,13 +93,13 @@ fn nonsense_in_rings_harms_only_its_own_queues() {
                     end.bring_up(peer.attributes_of_peer());
                 }
             }
-            (0..3).for_each(|_| post_nonsense(&mut rng, &a, &b, window_key));
+            (0..3).for_each(|_| post_garbage(&mut rng, &a, &b, window_key));
             a.node.subnet.run_for(2_000_000);
         }
         assert!(d.read(0, BUFFER).iter().all(|&byte| byte == 0));
         assert_eq!(
             c.perform(request(Op::Write, d.at(0)), &[c.sge(0, 8)]),
-            Ended::Success
+            WcStatus::Success
         );
     }
 }
@@ -181,9 +181,9 @@ fn nonsense_in_commands_is_answered() {
     let mut accepted = 0;
     for _ in 0..20_000 {
         let ((opcode, mut request), mut extents) = (rng.choice(&samples).unwrap().clone(), [page]);
-        spoil(&mut rng, &mut request);
-        // A ring over the command queue would be the driver's own undoing.
-        spoil(&mut rng, extents[0].bytes.as_mut_bytes());
+        mutate(&mut rng, &mut request);
+        // Keep rings off the command queue, which the test still needs.
+        mutate(&mut rng, extents[0].bytes.as_mut_bytes());
         let extents = &extents[..rng.usize(..2)];
         accepted += u32::from(a.node.run_raw(opcode as u16, &request, extents).is_ok());
     }

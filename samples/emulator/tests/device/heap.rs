@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! An allocator that keeps each thread's accounts.
+//! An allocator that counts each thread's allocations.
 
 #![allow(unsafe_code)]
 
@@ -45,13 +45,13 @@ struct Counting;
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         note(1, layout.size() as isize);
-        // SAFETY: The caller's promise.
+        // SAFETY: `System.alloc` needs a layout of non-zero size, as this method's contract does.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
         note(0, -(layout.size() as isize));
-        // SAFETY: The caller's promise; `alloc` took the block from the same allocator.
+        // SAFETY: The block and its layout come from `alloc`, which got it from `System`.
         unsafe { System.dealloc(block, layout) }
     }
 }

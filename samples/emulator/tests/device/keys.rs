@@ -14,7 +14,7 @@ fn create(end: &End, kind: RegionKind) -> u32 {
     end.node.run(request).unwrap().number
 }
 
-fn write_through(a: &End, address: u64, key: u32, bytes: u32) -> Ended {
+fn write_through(a: &End, address: u64, key: u32, bytes: u32) -> WcStatus {
     a.perform(
         request(Op::Write, with!(Remote { address, key })),
         &[a.sge(0, bytes)],
@@ -50,16 +50,16 @@ fn local_keys_are_checked_with_a_cause() {
             Cause::OutOfBounds,
         ),
     ];
-    for (spoil, cause) in cases {
+    for (mutate, cause) in cases {
         let (a, b) = pair(QpType::Rc);
         a.post(
             request(Op::Read, b.at(0)),
             &[Sge {
-                key: spoil(&a),
+                key: mutate(&a),
                 ..a.sge(0, 8)
             }],
         );
-        assert_eq!(a.outcome(), (Ended::LocalProtection, Some(cause)));
+        assert_eq!(a.outcome(), (WcStatus::LocalProtection, Some(cause)));
     }
 }
 
@@ -78,28 +78,34 @@ fn one_extent_spans_many_maps_and_an_unmap_takes_effect_at_once() {
     }
     let key = b.node.register(b.pd, base, 3 * PAGE, ALL_RIGHTS);
     a.write(0, &data);
-    assert_eq!(write_through(&a, base, key, 3 * 4096), Ended::Success);
+    assert_eq!(write_through(&a, base, key, 3 * 4096), WcStatus::Success);
     assert!(b.read(0, 3 * 4096) == Vec::from_iter(data.rchunks(4096)).concat());
 
     b.node.bus().unmap(base + PAGE, PAGE);
     a.write(0, &[0; 8]);
-    assert_eq!(write_through(&a, base + PAGE, key, 8), Ended::RemoteAccess);
+    assert_eq!(
+        write_through(&a, base + PAGE, key, 8),
+        WcStatus::RemoteAccess
+    );
     assert_eq!(b.read(4096, 8), data[4096..4104]);
 }
 
 #[test]
 fn an_unmap_cuts_a_hole_in_a_map() {
     let (a, b) = pair(QpType::Rc);
-    assert_eq!(write_through(&a, b.buffer, b.key, 3 * 4096), Ended::Success);
+    assert_eq!(
+        write_through(&a, b.buffer, b.key, 3 * 4096),
+        WcStatus::Success
+    );
     b.node.bus().unmap(b.buffer + PAGE, PAGE);
     a.write(0, &[7; 8]);
     for (offset, status) in [
-        (4088, Ended::Success),
-        (8192, Ended::Success),
-        (8184, Ended::RemoteAccess),
+        (4088, WcStatus::Success),
+        (8192, WcStatus::Success),
+        (8184, WcStatus::RemoteAccess),
     ] {
         assert_eq!(write_through(&a, b.at(offset).address, b.key, 8), status);
-        assert_eq!(b.read(offset, 8) == [7; 8], status == Ended::Success);
+        assert_eq!(b.read(offset, 8) == [7; 8], status == WcStatus::Success);
     }
 }
 
@@ -116,16 +122,16 @@ fn a_window_narrows_its_region_and_keeps_it_busy() {
         });
         assert_eq!(
             b.perform(request(Op::BindWindow, bind), &[]),
-            Ended::Success
+            WcStatus::Success
         );
         a.write(0, &[9; 51]);
         assert_eq!(
             write_through(&a, bind.address, bind.window_key, 50),
-            Ended::Success
+            WcStatus::Success
         );
         assert_eq!(
             write_through(&a, bind.address, bind.window_key, 51),
-            Ended::RemoteAccess
+            WcStatus::RemoteAccess
         );
         assert_eq!(b.read(99, 52), [&[0][..], &[9; 50], &[0]].concat());
         let destroy = |key| b.node.destroy(ObjectKind::Region, key).err();
@@ -158,19 +164,19 @@ fn a_fast_region_lives_from_registration_to_invalidation() {
     for tag in [1, 2] {
         assert_eq!(
             b.perform(fast_registration(&b, key + tag), &[]),
-            Ended::Success
+            WcStatus::Success
         );
         let data = noise(32, tag.into());
         a.write(0, &data);
         assert_eq!(
             write_through(&a, 0x7000_0ff0, key + tag, 32),
-            Ended::Success
+            WcStatus::Success
         );
         assert_eq!([b.read(0x2ff0, 16), b.read(0, 16)].concat(), data);
         b.receive(1, &[]);
         assert_eq!(
             a.perform(invalidation(Op::SendWithInvalidate, key + tag), &[]),
-            Ended::Success
+            WcStatus::Success
         );
         let [told] = b.completions().try_into().unwrap();
         assert_eq!(
@@ -180,7 +186,7 @@ fn a_fast_region_lives_from_registration_to_invalidation() {
     }
     assert_eq!(
         write_through(&a, 0x7000_0ff0, key + 2, 32),
-        Ended::RemoteAccess
+        WcStatus::RemoteAccess
     );
 }
 
@@ -193,10 +199,10 @@ fn a_fast_region_must_be_invalidated_between_registrations() {
         invalidation(Op::LocalInvalidate, key),
     );
     for header in [free, register, free, register] {
-        assert_eq!(a.perform(header, &[]), Ended::Success);
+        assert_eq!(a.perform(header, &[]), WcStatus::Success);
     }
     a.post(register, &[]);
-    assert_eq!(a.outcome(), (Ended::WindowBind, Some(Cause::KeyInUse)));
+    assert_eq!(a.outcome(), (WcStatus::WindowBind, Some(Cause::KeyInUse)));
 }
 
 #[test]
@@ -208,7 +214,7 @@ fn only_the_kernel_may_fast_register() {
     a.post(fast_registration(&a, create(&a, RegionKind::Fast)), &[]);
     assert_eq!(
         a.outcome(),
-        (Ended::LocalQpOperation, Some(Cause::BadOpcode))
+        (WcStatus::LocalQpOperation, Some(Cause::BadOpcode))
     );
 }
 
@@ -227,9 +233,9 @@ fn a_physical_region_reaches_memory_by_bus_address() {
             })],
         )
     };
-    assert_eq!(send(address), Ended::Success);
+    assert_eq!(send(address), WcStatus::Success);
     assert_eq!(b.read(0, 8), b"physical");
-    assert_eq!(send(RAM_BYTES - 4), Ended::LocalProtection);
+    assert_eq!(send(RAM_BYTES - 4), WcStatus::LocalProtection);
 }
 
 #[test]
@@ -247,10 +253,13 @@ fn a_refused_change_leaves_a_region_as_it_was() {
         b.node.run_with(request, &[extent(b.buffer, 8)]).err()
     };
     assert_eq!(modify(Access::REMOTE_WRITE), Some(Status::Invalid));
-    assert_eq!(write_through(&a, b.buffer, b.key, 100), Ended::Success);
+    assert_eq!(write_through(&a, b.buffer, b.key, 100), WcStatus::Success);
     assert_eq!(modify(ALL_RIGHTS), None);
-    assert_eq!(write_through(&a, 64, b.key, 8), Ended::Success);
-    assert_eq!(write_through(&a, b.buffer, b.key, 8), Ended::RemoteAccess);
+    assert_eq!(write_through(&a, 64, b.key, 8), WcStatus::Success);
+    assert_eq!(
+        write_through(&a, b.buffer, b.key, 8),
+        WcStatus::RemoteAccess
+    );
 }
 
 #[test]
@@ -272,7 +281,7 @@ fn a_fast_region_keeps_its_extents_when_users_take_all_the_rest() {
     }
     assert_eq!(
         a.perform(fast_registration(&a, key + 1), &[]),
-        Ended::Success
+        WcStatus::Success
     );
     let another = with!(CreateRegion {
         pd: a.pd,

@@ -67,7 +67,7 @@ fn a_queued_packet_keeps_the_data_that_it_was_sent_with() {
     with_cable(&b, |cable| cable.from_switch.timing = delay(2 * SECOND));
     a.write(0, &noise(5000, 1));
     a.write_to(&b, 5000);
-    assert_eq!(a.statuses(), [Ended::Success]);
+    assert_eq!(a.statuses(), [WcStatus::Success]);
     a.write(0, &noise(5000, 2));
     assert_eq!(b.read(0, 5000), [0; 5000]);
     a.node.subnet.run_for(2 * SECOND);
@@ -97,7 +97,7 @@ fn a_full_link_stops_its_sender_and_loses_nothing() {
         );
 
         first.subnet.run_for(60 * SECOND);
-        assert_eq!(b.statuses(), vec![Ended::Success; messages]);
+        assert_eq!(b.statuses(), vec![WcStatus::Success; messages]);
         assert_eq!(second.counter(Counter::OutOfSequence), 0);
     }
 }
@@ -130,7 +130,7 @@ fn a_blocked_qp_still_flushes_and_can_be_destroyed() {
     let sent = a.statuses().len();
     assert!(sent <= messages / 2);
     a.move_to(QpState::Error);
-    assert_eq!(a.statuses(), vec![Ended::Flushed; messages - sent]);
+    assert_eq!(a.statuses(), vec![WcStatus::Flushed; messages - sent]);
     first.destroy(ObjectKind::Qp, a.qpn).unwrap();
     first.subnet.run_for(2000 * SECOND);
     assert_eq!(second.counter(Counter::RxPackets), LINK_CAPACITY);
@@ -144,7 +144,7 @@ fn clearing_the_faults_frees_a_link_that_they_have_filled() {
     let messages = flood(&a, &b, 64 << 10);
     assert_eq!(b.statuses(), []);
     a.ask(Request::clear());
-    assert_eq!(b.statuses(), vec![Ended::Success; messages]);
+    assert_eq!(b.statuses(), vec![WcStatus::Success; messages]);
 }
 
 #[test]

@@ -152,7 +152,7 @@ fn uc_delivers_whole_messages_or_none() {
             header.immediate_or_key = id;
             a.post(header, &[a.sge(id * SLOT, bytes)]);
         }
-        assert_eq!(a.statuses(), [Ended::Success; MESSAGES as usize]);
+        assert_eq!(a.statuses(), [WcStatus::Success; MESSAGES as usize]);
         let received = b.completions();
         assert!(received.len() > 20, "seed {seed}");
         for completion in received {

@@ -15,11 +15,11 @@ mod garbage;
 mod heap;
 mod keys;
 
+mod command_latency;
 mod links;
 mod lossy;
 mod management;
 mod medium;
-mod neighbours;
 mod packet_faults;
 mod pair;
 mod polling;

@@ -182,7 +182,7 @@ fn data_flows_only_by_the_managers_tables_and_is_counted_in_words() {
     let mtu = 128 << a.query().path_mtu;
     assert_eq!(
         a.perform(request(Op::Write, b.at(0)), &[a.sge(0, 2 * mtu + 1)]),
-        Ended::Success
+        WcStatus::Success
     );
     let counters = b
         .node
@@ -200,7 +200,7 @@ fn data_flows_only_by_the_managers_tables_and_is_counted_in_words() {
     manager.ask(SWITCH, SET, LINEAR_TABLE, 0, &[0xff, 1, 0xff]);
     a.post(request(Op::Write, b.at(0)), &[]);
     a.node.subnet.run_for(600 * SECOND);
-    assert_eq!(a.statuses(), [Ended::RetryExceeded]);
+    assert_eq!(a.statuses(), [WcStatus::RetryExceeded]);
 }
 
 #[test]
@@ -279,7 +279,7 @@ fn only_qp_0_can_send_an_smp() {
             request(Op::Send, Datagram { path, ..datagram }),
             &[a.sge(0, 256)]
         ),
-        Ended::Success
+        WcStatus::Success
     );
     assert_eq!(a.node.counter(Counter::DroppedRefused), 1);
     assert_eq!(

@@ -6,7 +6,7 @@ use crate::user::*;
 use ferro_emulator::fabric::{Fabric, Lids};
 use ferro_ib::wire::mad::{class, method, Mad};
 
-const STORM: &[&str] = &[
+const PACKET_FAULTS: &[&str] = &[
     "drop probability=5%",
     "duplicate probability=5%",
     "reorder probability=5%",
@@ -15,9 +15,9 @@ const STORM: &[&str] = &[
 ];
 
 /// Returns the log and the report.
-fn weather(qp_type: QpType, seed: u64) -> (Vec<String>, String) {
+fn run_under_faults(qp_type: QpType, seed: u64) -> (Vec<String>, String) {
     let (a, b) = user_pair(qp_type);
-    a.faults_with_seed(seed, STORM);
+    a.faults_with_seed(seed, PACKET_FAULTS);
     let data = noise(400_000, seed);
     a.write(0, &data);
     a.write_to(&b, 400_000);
@@ -35,7 +35,7 @@ fn weather(qp_type: QpType, seed: u64) -> (Vec<String>, String) {
         );
     }
     a.node.subnet.run_for(60 * SECOND);
-    assert_eq!(a.statuses(), [Ended::Success; 202], "seed {seed}");
+    assert_eq!(a.statuses(), [WcStatus::Success; 202], "seed {seed}");
     assert!(
         b.read(0, 400_000) == data && a.read(500_000, 400_000) == data,
         "seed {seed}"
@@ -54,16 +54,17 @@ fn weather(qp_type: QpType, seed: u64) -> (Vec<String>, String) {
 #[test]
 fn rc_and_xrc_come_through_every_packet_fault_at_once() {
     for seed in 0..4 {
-        let (_, report) = weather([QpType::Rc, QpType::XrcInitiator][seed as usize % 2], seed);
+        let (_, report) =
+            run_under_faults([QpType::Rc, QpType::XrcInitiator][seed as usize % 2], seed);
         assert_eq!(report.matches(" fired ").count(), 5, "{report}");
     }
 }
 
 #[test]
 fn a_seed_decides_the_faults() {
-    let first = weather(QpType::Rc, 7);
-    assert_eq!(first, weather(QpType::Rc, 7));
-    assert_ne!(first.0[1..], weather(QpType::Rc, 8).0[1..]);
+    let first = run_under_faults(QpType::Rc, 7);
+    assert_eq!(first, run_under_faults(QpType::Rc, 7));
+    assert_ne!(first.0[1..], run_under_faults(QpType::Rc, 8).0[1..]);
 }
 
 #[test]
@@ -176,7 +177,7 @@ fn corruption_with_a_good_crc_changes_one_bit_unnoticed() {
     let (a, b) = user_pair(QpType::Rc);
     a.fault("corrupt crc=good count=1");
     a.write_to(&b, 3000);
-    assert_eq!(a.statuses(), [Ended::Success]);
+    assert_eq!(a.statuses(), [WcStatus::Success]);
     assert_eq!(
         b.read(0, 3000)
             .iter()
@@ -199,7 +200,11 @@ fn a_dead_link_costs_exactly_the_retries_and_the_rest_flush() {
             .iter()
             .map(|c| (c.status, c.timestamp - start)),
     );
-    let statuses = [Ended::RetryExceeded, Ended::Flushed, Ended::Flushed];
+    let statuses = [
+        WcStatus::RetryExceeded,
+        WcStatus::Flushed,
+        WcStatus::Flushed,
+    ];
     assert_eq!(
         ends,
         statuses.map(|status| (status as u8, 4 * (4096 << 12)))
@@ -232,7 +237,7 @@ fn the_report_warns_of_a_rule_that_never_fired() {
     let (a, b) = user_pair(QpType::Rc);
     a.faults_with_seed(9, &["drop nth=1", "drop opcode=read"]);
     a.write_to(&b, 8);
-    assert_eq!(a.statuses(), [Ended::Success]);
+    assert_eq!(a.statuses(), [WcStatus::Success]);
     assert_eq!(
         a.log(),
         [
@@ -259,7 +264,7 @@ fn a_request_with_a_bad_part_changes_nothing() {
 }
 
 #[test]
-fn a_fault_has_to_fire_unless_it_is_optional_or_left_to_chance() {
+fn a_fault_has_to_fire_unless_it_is_optional_or_has_a_probability() {
     for (spec, passes) in [
         ("drop nth=1", true),
         ("drop opcode=read", false),

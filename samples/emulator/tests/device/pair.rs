@@ -6,7 +6,7 @@ pub use crate::{driver::*, with};
 pub use ferro_abi::{
     cause::Cause,
     command::*,
-    completion::{Completion, CompletionFlags, CompletionStatus as Ended},
+    completion::{Completion, CompletionFlags, CompletionStatus as WcStatus},
     counters::Counter,
     event::{Event, EventKind::*},
     memory::{Access, RegionKind},
@@ -237,23 +237,23 @@ impl End {
         self.cq.poll()
     }
 
-    pub fn statuses(&self) -> Vec<Ended> {
+    pub fn statuses(&self) -> Vec<WcStatus> {
         let completions = self.completions().into_iter();
         completions
-            .map(|c| Ended::from_raw(c.status).unwrap())
+            .map(|c| WcStatus::from_raw(c.status).unwrap())
             .collect()
     }
 
     /// The status and the cause of the only completion.
     #[track_caller]
-    pub fn outcome(&self) -> (Ended, Option<Cause>) {
+    pub fn outcome(&self) -> (WcStatus, Option<Cause>) {
         let [only] = self.completions().try_into().unwrap();
-        let status = Ended::from_raw(only.status).unwrap();
+        let status = WcStatus::from_raw(only.status).unwrap();
         (status, Cause::from_raw(only.vendor_error))
     }
 
     #[track_caller]
-    pub fn perform(&self, header: SendHeader, sges: &[Sge]) -> Ended {
+    pub fn perform(&self, header: SendHeader, sges: &[Sge]) -> WcStatus {
         self.post(header, sges);
         self.outcome().0
     }

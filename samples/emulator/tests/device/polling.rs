@@ -8,7 +8,7 @@ fn post_write(from: &End, to: &End, bytes: u32) {
     from.post(request(Op::Write, to.at(0)), &[from.sge(0, bytes)]);
 }
 
-/// More pairs than an adapter polls.
+/// More pairs than an HCA polls.
 fn crowd() -> Vec<(End, End)> {
     let nodes = Subnet::boot();
     let end = |node| End::new(&nodes[node], QpType::Rc, Options::default());

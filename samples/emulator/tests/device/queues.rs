@@ -30,7 +30,7 @@ fn only_the_owners_page_rings_for_a_qp() {
     }
     assert_eq!(a.statuses(), []);
     a.ring(&a.sends);
-    assert_eq!(a.statuses(), [Ended::Success]);
+    assert_eq!(a.statuses(), [WcStatus::Success]);
 }
 
 #[test]
@@ -54,7 +54,7 @@ fn an_armed_cq_raises_one_event() {
             },
             &[],
         );
-        assert_eq!(b.statuses(), [Ended::Success]);
+        assert_eq!(b.statuses(), [WcStatus::Success]);
         let expected = with!(Event {
             cookie: b.cq.queue.address,
             kind: Completion as u8
@@ -75,7 +75,7 @@ fn an_overrun_cq_fails_with_its_qps_alone() {
     let end = |node| End::new(node, QpType::Rc, Options::default());
     let (bystander, peer) = connect((end(&a.node), end(&b.node)), |_| {});
     post_writes(&a, 0..9);
-    assert_eq!(a.statuses(), [Ended::Success; 4]);
+    assert_eq!(a.statuses(), [WcStatus::Success; 4]);
     assert_eq!(
         (a.node.events(), a.state()),
         (vec![CqError, QpFatal], QpState::Error)
@@ -84,7 +84,7 @@ fn an_overrun_cq_fails_with_its_qps_alone() {
     assert_eq!((a.statuses(), a.node.events()), (vec![], vec![]));
     assert_eq!(
         bystander.perform(request(Op::Write, peer.at(0)), &[]),
-        Ended::Success
+        WcStatus::Success
     );
 }
 
@@ -125,7 +125,10 @@ fn a_resized_srq_keeps_its_requests_and_reports_its_limit_once() {
     });
     (b.node.run_with(modification, &[b.receives.extent()])).unwrap();
     for id in 0..4 {
-        assert_eq!(a.perform(request(Op::Send, b.at(0)), &[]), Ended::Success);
+        assert_eq!(
+            a.perform(request(Op::Send, b.at(0)), &[]),
+            WcStatus::Success
+        );
         assert!(b
             .completions()
             .iter()
@@ -153,7 +156,7 @@ fn an_impossible_index_fails_its_queue() {
         b.receives.set(Word::SoftwareIndex, u32::MAX);
         assert_eq!(
             a.perform(request(Op::Send, b.at(0)), &[]),
-            Ended::RemoteOperation
+            WcStatus::RemoteOperation
         );
         assert_eq!(b.node.events(), events);
     }
@@ -166,7 +169,7 @@ fn a_reset_qp_starts_afresh() {
     for end in [&a, &b] {
         end.receive(1, &[]);
         end.move_to(QpState::Error);
-        assert_eq!(end.statuses().last(), Some(&Ended::Flushed));
+        assert_eq!(end.statuses().last(), Some(&WcStatus::Flushed));
         end.move_to(QpState::Reset);
         for (queue, off) in [(&end.sends, 0), (&end.receives, 1)] {
             assert_eq!(
@@ -181,7 +184,7 @@ fn a_reset_qp_starts_afresh() {
         b.modify(state, a.attributes_of_peer(), QpMask::NONE);
     }
     post_writes(&a, 0..2);
-    assert_eq!(a.statuses(), [Ended::Success; 2]);
+    assert_eq!(a.statuses(), [WcStatus::Success; 2]);
     assert_eq!(b.node.events(), [CommunicationEstablished]);
 }
 

@@ -24,7 +24,11 @@ fn too_many_reads_are_refused_however_soon_each_is_answered() {
                 a.node.subnet.run_for(MILLISECOND);
             }
         }
-        let ends = [Ended::Success, Ended::Success, Ended::RemoteInvalidRequest];
+        let ends = [
+            WcStatus::Success,
+            WcStatus::Success,
+            WcStatus::RemoteInvalidRequest,
+        ];
         assert_eq!(a.statuses(), ends);
         assert_eq!(b.node.counter(Counter::TxInvalidRequestNaks), 1);
     }
@@ -36,13 +40,13 @@ fn a_program_that_waits_or_fences_is_not_refused() {
     for _ in 0..20 {
         read(&a, &b, SendFlags::NONE);
         read(&a, &b, SendFlags::SIGNALED);
-        assert_eq!(a.statuses(), [Ended::Success]);
+        assert_eq!(a.statuses(), [WcStatus::Success]);
     }
     for _ in 0..20 {
         read(&a, &b, SendFlags::FENCE);
         read(&a, &b, SendFlags::SIGNALED);
     }
-    assert_eq!(a.statuses(), [Ended::Success; 20]);
+    assert_eq!(a.statuses(), [WcStatus::Success; 20]);
 }
 
 #[test]
@@ -51,7 +55,7 @@ fn a_requester_with_the_granted_depth_may_post_any_number() {
         (attributes.max_reads_in, attributes.max_reads_out) = (2, 2);
     });
     (0..50).for_each(|_| read(&a, &b, SendFlags::SIGNALED));
-    assert_eq!(a.statuses(), [Ended::Success; 50]);
+    assert_eq!(a.statuses(), [WcStatus::Success; 50]);
 }
 
 #[test]

@@ -34,7 +34,7 @@ fn every_size_and_alignment_arrives_intact() {
                 ];
                 assert_eq!(
                     a.perform(request(opcode, b.at(offset(&b))), &sges),
-                    Ended::Success
+                    WcStatus::Success
                 );
                 assert!(to.read(offset(to), bytes + 1) == [&data[..], &[0xee]].concat());
                 let lengths = Vec::from_iter(b.completions().iter().map(|c| c.bytes));
@@ -53,12 +53,15 @@ fn an_unsignalled_inline_send_holds_its_slot_until_a_later_completion() {
     b.receive(1, &[b.sge(0, 256)]);
     a.sends.push(&header, &noise(256, 1));
     a.ring(&a.sends);
-    assert_eq!((a.statuses(), b.statuses()), (vec![], vec![Ended::Success]));
+    assert_eq!(
+        (a.statuses(), b.statuses()),
+        (vec![], vec![WcStatus::Success])
+    );
     assert_eq!(b.read(0, 256), noise(256, 1));
     assert_eq!(a.sends.word(Word::DeviceIndex), 0);
     assert_eq!(
         a.perform(request(Op::Write, Remote::default()), &[]),
-        Ended::Success
+        WcStatus::Success
     );
     assert_eq!(a.sends.word(Word::DeviceIndex), 2);
 }
@@ -72,7 +75,7 @@ fn a_fence_waits_for_a_long_read() {
     let mut overwrite = request(Op::Write, b.at(bytes - 8));
     overwrite.flags |= SendFlags::FENCE;
     a.post(overwrite, &[a.sge(bytes, 8)]);
-    assert_eq!(a.statuses(), [Ended::Success; 2]);
+    assert_eq!(a.statuses(), [WcStatus::Success; 2]);
     assert!(a.read(0, bytes) == data);
 }
 
@@ -94,7 +97,7 @@ fn atomics_return_the_old_word() {
                 ..b.at(8)
             },
         );
-        assert_eq!(a.perform(header, &[a.sge(0, 8)]), Ended::Success);
+        assert_eq!(a.perform(header, &[a.sge(0, 8)]), WcStatus::Success);
         assert_eq!(
             [a.read(0, 8), b.read(8, 8)].concat(),
             [returned, left].as_bytes()
@@ -104,9 +107,9 @@ fn atomics_return_the_old_word() {
 
 #[test]
 fn a_refused_request_fails_both_ends_and_flushes_the_rest() {
-    use Ended::*;
+    use WcStatus::*;
     type Mistake = fn(&End) -> SendHeader;
-    let cases: [(Mistake, Ended, _); 5] = [
+    let cases: [(Mistake, WcStatus, _); 5] = [
         (
             |b| request(Op::Write, b.at(BUFFER - 7)),
             RemoteAccess,
@@ -177,7 +180,7 @@ fn a_refused_request_fails_both_ends_and_flushes_the_rest() {
 
 #[test]
 fn a_bad_receive_is_reported_in_its_completion() {
-    use Ended::*;
+    use WcStatus::*;
     for (offset, bytes, local, cause, remote) in [
         (
             0,
@@ -215,7 +218,7 @@ fn an_xrc_target_uses_the_named_srqs_pd_and_only_in_its_own_domain() {
     let other_pd = b.node.allocate(ObjectKind::Pd);
     let key = b.node.register(other_pd, b.buffer, 8, ALL_RIGHTS);
     let header = request(Op::Write, Remote { key, ..b.at(0) });
-    assert_eq!(a.perform(header, &[a.sge(0, 8)]), Ended::RemoteAccess);
+    assert_eq!(a.perform(header, &[a.sge(0, 8)]), WcStatus::RemoteAccess);
 
     let (a, b) = pair(QpType::XrcInitiator);
     let other_xrcd = b.node.allocate(ObjectKind::Xrcd);
@@ -223,15 +226,15 @@ fn an_xrc_target_uses_the_named_srqs_pd_and_only_in_its_own_domain() {
     let header = request(Op::Write, Remote { srq, ..b.at(0) });
     assert_eq!(
         a.perform(header, &[a.sge(0, 8)]),
-        Ended::RemoteInvalidRequest
+        WcStatus::RemoteInvalidRequest
     );
 }
 
 #[test]
 fn retries_take_the_time_that_the_attributes_imply() {
     for (link_up, status, time) in [
-        (false, Ended::RetryExceeded, 4 * (4096 << 10)),
-        (true, Ended::RnrRetryExceeded, 2 * 640_000),
+        (false, WcStatus::RetryExceeded, 4 * (4096 << 10)),
+        (true, WcStatus::RnrRetryExceeded, 2 * 640_000),
     ] {
         let (a, b) = tuned(QpType::Rc, |at| (at.retry_count, at.rnr_retry) = (3, 2));
         b.node.set_link(1, link_up);
@@ -255,7 +258,7 @@ fn a_stalled_emulator_causes_no_time_out() {
     while subnet.step().is_some() {
         subnet.now.set(subnet.now.get() + SECOND);
     }
-    assert_eq!(a.statuses(), [Ended::Success; 8]);
+    assert_eq!(a.statuses(), [WcStatus::Success; 8]);
 }
 
 #[test]
@@ -283,13 +286,13 @@ fn draining_waits_for_the_started_send_and_holds_later_ones() {
         (vec![], vec![], 1)
     );
     b.receive(1, &[]);
-    assert_eq!(a.statuses(), [Ended::Success]);
+    assert_eq!(a.statuses(), [WcStatus::Success]);
     assert_eq!(
         (a.node.events(), a.query().draining),
         (vec![SendQueueDrained], 0)
     );
     a.move_to(QpState::Rts);
-    assert_eq!(a.statuses(), [Ended::Success]);
+    assert_eq!(a.statuses(), [WcStatus::Success]);
 }
 
 #[test]
@@ -308,9 +311,9 @@ fn traffic_migrates_when_its_link_goes_down() {
         );
     }
     let write = || a.perform(request(Op::Write, b.at(0)), &[a.sge(0, 5000)]);
-    assert_eq!(write(), Ended::Success);
+    assert_eq!(write(), WcStatus::Success);
     a.node.set_link(1, false);
-    assert_eq!(write(), Ended::Success);
+    assert_eq!(write(), WcStatus::Success);
     assert_eq!(a.node.events(), [PortError, PathMigrated]);
     assert_eq!(b.node.events(), [PathMigrated]);
     assert_eq!((a.query().port, b.query().port), (2, 2));

@@ -60,7 +60,7 @@ impl Emulator {
         Client(stream)
     }
 
-    /// The emulator meets at once all that `meanwhile` does.
+    /// Stops the emulator while `meanwhile` runs, so that it finds all of that at once.
     fn paused(&self, meanwhile: impl FnOnce(Pid)) {
         let pid = Pid::from_child(&self.child);
         kill_process(pid, Signal::STOP).unwrap();

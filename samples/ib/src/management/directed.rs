@@ -1,10 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Directed routing, by which a manager reaches nodes that have no address yet.
+//! Directed routing, by which a subnet manager reaches nodes that have no LID yet.
 //!
-//! An SMP lists the port to leave each node by, and collects the ports that it came in by for its
-//! way back. The hop pointer says how far it has got. Its route may begin or end with a lid_routed_part
-//! that is routed by LID.
+//! An SMP lists each hop's egress port, and collects the ingress ports for its way back. The hop
+//! pointer says how far it has got. Its route may begin or end with a LID-routed part.
 
 use super::OutgoingMad;
 use crate::wire::mad::{Field, Mad, PERMISSIVE_LID};
@@ -12,7 +11,7 @@ use crate::wire::mad::{Field, Mad, PERMISSIVE_LID};
 /// The paths have room for this many hops, after an unused first entry.
 const MAX_HOPS: usize = 63;
 
-/// The hop pointer and the hop count, if they make sense.
+/// The hop pointer and the hop count, if they are valid.
 fn position(mad: &Mad) -> Option<(usize, usize)> {
     let (pointer, count) = (
         mad.get(Mad::HOP_POINTER) as usize,
@@ -25,12 +24,12 @@ fn point_to(mad: &mut Mad, pointer: usize) {
     mad.set(Mad::HOP_POINTER, pointer as u64);
 }
 
-/// The LID of the lid_routed_part at one end of the route, if there is such a lid_routed_part.
+/// The LID of the LID-routed part at one end of the route, if there is one.
 fn lid_routed_part(mad: &Mad, end: Field) -> Option<u16> {
     Some(mad.get(end) as u16).filter(|&lid| lid != PERMISSIVE_LID)
 }
 
-/// Notes that a request has come in by `port`, and says whether that is the end of its route.
+/// Records a request's ingress port, and says whether its route ends here.
 pub(super) fn arrive(mad: &mut Mad, port: u8) -> bool {
     match position(mad).filter(|_| mad.get(Mad::RETURNING) == 0) {
         Some((pointer, count))
@@ -45,7 +44,7 @@ pub(super) fn arrive(mad: &mut Mad, port: u8) -> bool {
     }
 }
 
-/// Starts a response on its way, and says whether its first step is a directed hop.
+/// Prepares a response's hop pointer, and says whether its first hop is directed.
 pub(super) fn start_return(mad: &mut Mad) -> bool {
     if lid_routed_part(mad, Mad::DIRECTED_DLID).is_some() {
         return false;

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! The management agents of a node, which are the same in an adapter and in the switch.
+//! The management agents (SMA and PMA), which are the same in an HCA and in a switch.
 
 pub mod directed;
 mod performance;
@@ -21,10 +21,10 @@ use crate::{
     Nanos,
 };
 
-/// The text by which a node introduces itself, padded with zeros.
+/// A NodeDescription, padded with zeros.
 pub type Description = [u8; Mad::SMP_DATA_BYTES];
 
-/// NodeInfo's codes.
+/// The NodeType of NodeInfo.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum NodeKind {
     Hca = 1,
@@ -42,7 +42,7 @@ pub struct NodeInfo {
     pub description: Description,
 }
 
-/// Why an agent refuses a request, by the status of its response.
+/// The status of the response to a request that has failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MadStatus {
     BadVersion = 0x04,
@@ -50,7 +50,7 @@ pub enum MadStatus {
     BadValue = 0x1c,
 }
 
-/// What is asked of an attribute.
+/// A Get or a Set of an attribute.
 #[derive(Clone, Copy, Debug)]
 pub struct Query {
     pub attribute: u16,
@@ -58,19 +58,19 @@ pub struct Query {
     pub is_set: bool,
 }
 
-/// What the agents manage.
+/// An HCA or a switch, as its agents see it.
 pub trait Node {
     fn info(&self) -> NodeInfo;
 
     fn managed_port(&mut self, number: u8) -> Option<&mut ManagedPort>;
 
-    /// Answers, in `data`, for a subnet attribute that only this kind of node has.
+    /// Executes a Get or a Set of an SMP attribute that only this kind of node has.
     fn own_attribute(&mut self, _query: Query, _data: &mut [u8]) -> Result<(), MadStatus> {
         Err(MadStatus::Unsupported)
     }
 }
 
-/// How a datagram reached a node.
+/// How a MAD reached a node.
 #[derive(Clone, Copy, Debug)]
 pub struct Origin {
     pub port: u8,
@@ -80,7 +80,7 @@ pub struct Origin {
 }
 
 impl Origin {
-    /// The port that holds the node's address and keys for this datagram.
+    /// The port whose LID and keys apply: the ingress port of an HCA, and port 0 of a switch.
     fn management_port(&self, node: &impl Node) -> u8 {
         match node.info().kind {
             NodeKind::Hca => self.port,
@@ -123,7 +123,7 @@ pub fn answer(node: &mut impl Node, origin: Origin, mut mad: Mad) -> Option<Mad>
     Some(mad)
 }
 
-/// Each port of an adapter has an M_Key of its own, which holds whichever port an SMP comes by.
+/// On an HCA, an SMP about another port needs the M_Key of that port as well.
 fn check_m_keys(
     node: &mut impl Node,
     origin: Origin,
@@ -144,10 +144,10 @@ fn check_m_keys(
     }
 }
 
-/// A datagram that a node sends by itself.
+/// A MAD that a node's agent sends.
 #[derive(Clone, Copy, Debug)]
 pub struct OutgoingMad {
-    /// The port that it leaves by. At a switch, port 0 means that its LID decides.
+    /// The egress port. At a switch, 0 leaves the choice to the forwarding table.
     pub port: u8,
     pub packet: Packet,
     pub mad: Mad,
@@ -165,7 +165,7 @@ impl OutgoingMad {
     }
 }
 
-/// Has the agents act on a datagram that came in `packet`, and returns what goes back.
+/// Has the agents process a MAD that came in `packet`, and returns the addressed response.
 pub fn serve(
     node: &mut impl Node,
     port: u8,
@@ -222,7 +222,7 @@ pub fn serve(
     })
 }
 
-/// The trap that a node's management_port port should send now, if one is due.
+/// The trap that a node should send from this port now, if one is due.
 pub fn due_trap(node: &mut impl Node, management_port: u8, now: Nanos) -> Option<OutgoingMad> {
     let kind = node.info().kind;
     let port = node.managed_port(management_port)?;

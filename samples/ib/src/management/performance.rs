@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! The performance management agent, and the link counters that it reports.
+//! The performance management agent (PMA), and the port counters that it reports.
 
 use super::{MadStatus, Node, NodeKind, Query};
 use crate::wire::{is_multicast_lid, mad::Field, Packet};
@@ -59,11 +59,11 @@ const EXTENDED_LAYOUT: Layout = &[
     (PortCounter::ReceivedMulticast, Field(512, 64), 7),
 ];
 
-/// The counters of a link's end. Each attribute is reset without disturbing the other.
+/// A port's counters. PortCounters and PortCountersExtended are reset independently.
 #[derive(Clone, Debug, Default)]
 pub struct PortCounters {
     totals: [u64; COUNTERS],
-    /// The totals at the last reset, for the narrow and the wide attribute.
+    /// The totals at the last reset of PortCounters, and of PortCountersExtended.
     baselines: [[u64; COUNTERS]; 2],
 }
 
@@ -93,7 +93,7 @@ impl PortCounters {
         );
     }
 
-    /// Only the data VL counts, so that a manager's sweeps do not blur a measurement.
+    /// SMPs are not counted, so that a subnet manager's sweeps do not disturb a measurement.
     #[inline]
     fn add_packet(
         &mut self,
@@ -110,7 +110,7 @@ impl PortCounters {
     }
 }
 
-/// Leaves the attribute as it is afterwards in `data`.
+/// Executes a Get or a Set, and leaves the attribute's new value in `data`.
 pub(super) fn answer(
     node: &mut impl Node,
     management_port: u8,
@@ -123,7 +123,7 @@ pub(super) fn answer(
         PORT_COUNTERS => (LAYOUT, 0),
         PORT_COUNTERS_EXTENDED => (EXTENDED_LAYOUT, 1),
         CLASS_PORT_INFO if !query.is_set => {
-            // Both versions are 1, and a response takes at most 4.096 us times two to the 18th.
+            // BaseVersion and ClassVersion are 1, and RespTimeValue is 18.
             Field(0, 16).set(data, 0x0101);
             Field(16, 16).set(data, EXTENDED_WIDTH_SUPPORTED);
             Field(59, 5).set(data, 18);

@@ -16,6 +16,8 @@ use crate::{
     Nanos,
 };
 
+use std::collections::BTreeSet;
+
 /// The length of a P_Key table.
 pub const PKEYS: u16 = 16;
 /// The length of a GUID table, and so of a GID table.
@@ -46,7 +48,7 @@ impl PortState {
 }
 
 /// A change to a port that software gets an asynchronous event for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum PortEvent {
     PortError,
     LidChange,
@@ -57,7 +59,7 @@ pub enum PortEvent {
     PortActive,
 }
 
-/// A key that a packet got wrong.
+/// The kind of key that was wrong in a packet.
 #[derive(Clone, Copy, Debug)]
 pub enum Violation {
     PKey,
@@ -76,14 +78,14 @@ pub struct ManagedPort {
     activates_itself: bool,
     /// Whether the link has been told to go down and train again.
     retraining: bool,
-    /// When the M_Key stops hiding the port, unless its holder shows up.
+    /// When the M_Key lease expires, unless an SMP with the right key comes first.
     lease_ends: Option<Nanos>,
-    /// What software has yet to hear of: a bit for each [`PortEvent`].
-    events: u32,
+    /// The events that software has yet to get.
+events: BTreeSet<PortEvent>,
 }
 
 impl ManagedPort {
-    /// A switch's port that has a cable and no address.
+    /// An external port of a switch, which has no LID.
     pub fn external() -> Self {
         Self {
             info: info::initial(),
@@ -94,11 +96,11 @@ impl ManagedPort {
             activates_itself: false,
             retraining: false,
             lease_ends: None,
-            events: 0,
+            events: BTreeSet::new(),
         }
     }
 
-    /// A port that gets an address, in the default partition.
+    /// An end port, in the default partition.
     pub fn addressed(guid: u64) -> Self {
         let mut port = Self::external();
         (port.guids[0], port.pkeys[0]) = (guid, 0xffff);
@@ -108,7 +110,7 @@ impl ManagedPort {
         port
     }
 
-    /// Does a manager's work in advance, and makes the port active whenever its link is up.
+    /// Configures the port without a subnet manager. It is then active whenever its link is up.
     pub fn preassigned(mut self, lid: u16, pkeys: &[u16]) -> Self {
         self.set(info::LID, lid.into());
         self.pkeys[..pkeys.len()].copy_from_slice(pkeys);
@@ -128,27 +130,10 @@ impl ManagedPort {
         field.set(&mut self.info, value);
     }
 
-    fn queue_event(&mut self, change: PortEvent) {
-        self.events |= 1 << change as u8;
-    }
+    
 
-    /// What has changed since the last call. A failure comes before the recovery from it.
-    pub fn take_events(&mut self) -> impl Iterator<Item = PortEvent> {
-        use PortEvent::*;
-        let changes = std::mem::take(&mut self.events);
-        let order = [
-            PortError,
-            LidChange,
-            PkeyChange,
-            GidChange,
-            SmChange,
-            ClientReregister,
-            PortActive,
-        ];
-        order
-            .into_iter()
-            .filter(move |&kind| changes & (1 << kind as u8) != 0)
-    }
+    /// The events since the last call. PortError comes before PortActive.
+    pub fn take_events(&mut self) -> BTreeSet<PortEvent> { std::mem::take(&mut self.events) }
 
     #[inline]
     pub fn state(&self) -> PortState {
@@ -160,8 +145,8 @@ impl ManagedPort {
             self.state() == PortState::Active,
             state == PortState::Active,
         ) {
-            (false, true) => self.queue_event(PortEvent::PortActive),
-            (true, false) => self.queue_event(PortEvent::PortError),
+            (false, true) => _ = self.events.insert(PortEvent::PortActive),
+            (true, false) => _ = self.events.insert(PortEvent::PortError),
             _ => {}
         }
         self.set(info::STATE, state as u64);
@@ -177,7 +162,7 @@ impl ManagedPort {
         self.state() == PortState::Armed || self.can_send(packet)
     }
 
-    /// The most payload that a packet on the link may have.
+    /// The link's MTU in bytes.
     #[inline]
     pub fn mtu(&self) -> u32 {
         128 << self.get(info::NEIGHBOUR_MTU)
@@ -197,7 +182,7 @@ impl ManagedPort {
         self.get(info::PHYSICAL_STATE) != info::DISABLED
     }
 
-    /// Allows or forbids the link. It follows once [`Self::set_link`] has heard from both ends.
+    /// Enables or disables the port. The link follows at the next [`Self::set_link`].
     pub fn set_enabled(&mut self, enabled: bool) {
         if enabled != self.is_enabled() {
             self.set(
@@ -212,7 +197,7 @@ impl ManagedPort {
         }
     }
 
-    /// Has the link go down, if only for a moment.
+    /// Takes the link down, to train again.
     pub fn retrain(&mut self) {
         self.retraining = true;
     }
@@ -221,7 +206,7 @@ impl ManagedPort {
         std::mem::take(&mut self.retraining)
     }
 
-    /// Follows the physical link, and says whether that has changed.
+    /// Sets the state of the physical link, and says whether that has changed.
     pub fn set_link(&mut self, up: bool) -> bool {
         if up == self.link_is_up() {
             return false;
@@ -262,14 +247,14 @@ impl ManagedPort {
         lid != 0 && lid - u16::from(self.path_bits(lid)) == self.lid()
     }
 
-    /// An empty entry has the prefix too: Linux takes the subnet's from the last one.
+    /// An empty entry has the subnet prefix too, since Linux reads the prefix from the last entry.
     pub fn gid(&self, index: u16) -> Option<Gid> {
         let guid = *self.guids.get(usize::from(index))?;
         let prefix = self.get(info::GID_PREFIX);
         Some(((u128::from(prefix) << 64) | u128::from(guid)).to_be_bytes())
     }
 
-    /// A port answers to its GUIDs under the link-local prefix too.
+    /// Whether this is one of the port's GIDs, under the subnet's prefix or the link-local one.
     pub fn has_gid(&self, gid: Gid) -> bool {
         let gid = u128::from_be_bytes(gid);
         let (prefix, guid) = ((gid >> 64) as u64, gid as u64);
@@ -283,7 +268,8 @@ impl ManagedPort {
         self.pkeys.get(usize::from(index)).copied()
     }
 
-    /// Whether a QP with this P_Key index may hear a packet: one of the two is a full member.
+    /// Whether a packet's P_Key matches this entry: the same partition, and at least one full
+    /// member.
     #[inline]
     pub fn shares_partition(&self, index: u16, pkey: u16) -> bool {
         self.pkey(index).is_some_and(|own| {
@@ -310,7 +296,7 @@ impl ManagedPort {
         self.set(violations, sum.min(violations.max()));
     }
 
-    /// Counts a packet that was dropped for its key, and tells the manager.
+    /// Counts a P_Key or Q_Key violation, and queues its trap.
     pub fn record_violation(&mut self, violation: Violation, packet: &Packet) {
         let counter = match violation {
             Violation::PKey => info::P_KEY_VIOLATIONS,
@@ -324,7 +310,7 @@ impl ManagedPort {
         self.get(info::CAPABILITIES) as u32
     }
 
-    /// Sets the capabilities that are not the agent's own.
+    /// Sets the capability mask. The agent's own bits stay set.
     pub fn set_capabilities(&mut self, capabilities: u32) {
         let capabilities = capabilities | AGENT_CAPABILITIES;
         if capabilities != self.capabilities() {
@@ -333,7 +319,7 @@ impl ManagedPort {
         }
     }
 
-    /// Tells the manager of new capabilities, or of a new node description.
+    /// Queues trap 144, for new capabilities or a new node description.
     pub fn trap_local_change(&mut self, description: bool) {
         let capabilities = self.capabilities();
         self.raise(Trap::LocalChange {

@@ -38,11 +38,11 @@ pub const CLIENT_REREGISTER: Field = Field(408, 1);
 pub const SUBNET_TIMEOUT: Field = Field(411, 5);
 pub const RESPONSE_TIME: Field = Field(419, 5);
 
-/// VLHighLimit; VLStallCount and HOQLife; LocalPhyErrors and OverrunErrors. Nothing stalls or
-/// fails here, so these are only kept.
+/// VLHighLimit; VLStallCount and HOQLife; LocalPhyErrors and OverrunErrors. These are stored, and
+/// have no effect.
 const STORED_ONLY: [Field; 3] = [Field(304, 8), Field(336, 8), Field(424, 8)];
 
-/// What only a port with an address has.
+/// The fields that a switch's external ports lack.
 const END_PORT_FIELDS: [Field; 12] = [
     M_KEY,
     GID_PREFIX,
@@ -72,7 +72,7 @@ const WIDTHS: u64 = 3;
 const SPEEDS: u64 = 7;
 const FIRST_MULTICAST_LID: u64 = 0xc000;
 
-/// A port that no manager has seen, with its link down.
+/// The PortInfo of an unconfigured port whose link is down.
 pub(super) fn initial() -> Record {
     let mut record = [0; 64];
     let values = [
@@ -98,7 +98,7 @@ pub(super) fn initial() -> Record {
     record
 }
 
-/// `current` with the plain values that a Set of `wanted` changes. States are not among them.
+/// `current` after a Set of `wanted`, except for the port's states.
 pub(super) fn merged(
     mut current: Record,
     wanted: &[u8],
@@ -113,7 +113,7 @@ pub(super) fn merged(
         return Err(MadStatus::BadValue);
     }
 
-    // In these, zero leaves the value alone. The link trains only as 4X QDR, and has one data VL.
+    // In these fields, zero means no change. The link trains only as 4X QDR, with one data VL.
     let enabling = |field: Field, supported: u64, needed: u64| match field.get(wanted) {
         all if all == field.max() => (field, supported, true),
         some => (field, some, some & needed != 0 && some & !supported == 0),

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! The subnet management agent's attributes that every node has.
+//! The subnet management agent (SMA): the attributes that every node has.
 
 use super::{port::MKeyAccess, MadStatus, Node, NodeKind, Origin, Query, PKEYS};
 use crate::wire::mad::Field;
@@ -11,14 +11,14 @@ const GUID_INFO: u16 = 0x14;
 const PORT_INFO: u16 = 0x15;
 const P_KEY_TABLE: u16 = 0x16;
 
-/// The port that a query of PortInfo is about. Zero is the one that it came by.
+/// The port that a query of PortInfo names. Zero is the management port.
 pub(super) fn named_port(query: Query) -> Option<u8> {
     // The top bit only says that the manager knows of extended speeds.
     let number = u8::try_from(query.modifier & !(1 << 31));
     number.ok().filter(|_| query.attribute == PORT_INFO)
 }
 
-/// Leaves the attribute as it is afterwards in `data`.
+/// Executes a Get or a Set, and leaves the attribute's new value in `data`.
 pub(super) fn answer(
     node: &mut impl Node,
     origin: Origin,
@@ -64,7 +64,7 @@ pub(super) fn answer(
             return outcome.unwrap_or(Ok(()));
         }
         // Both tables fit in their first block, and a switch has them at port 0 alone. The upper
-        // half of a P_KeyTable's modifier names a switch's port, and an adapter ignores it.
+        // half of a P_KeyTable's modifier names a switch's port, and an HCA ignores it.
         P_KEY_TABLE if query.modifier as u16 != 0 => return Err(MadStatus::BadValue),
         P_KEY_TABLE if query.modifier != 0 && info.kind == NodeKind::Switch => {
             return Err(MadStatus::BadValue)

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Traps: what a node tells its manager unasked.
+//! Traps: a node's unsolicited notices to its subnet manager.
 
 use super::{NodeKind, Violation};
 use crate::{
@@ -12,7 +12,7 @@ use crate::{
 };
 
 const NOTICE: u16 = 0x02;
-/// A trap is sent this often until it is repressed, but not for ever: there may be no manager.
+/// A trap is repeated at this interval until it is repressed, up to [`MAX_SENDS`] times.
 const INTERVAL: Nanos = 1_000_000_000;
 const MAX_SENDS: u8 = 8;
 
@@ -109,7 +109,7 @@ struct Pending {
 pub struct Traps {
     pending: Vec<Pending>,
     transactions: u64,
-    /// Bad packets may come in floods, so traps about them keep the interval even when repressed.
+    /// Key violations may come in floods, so their traps are rate-limited even when repressed.
     next_violation_trap: Nanos,
 }
 

@@ -41,9 +41,10 @@ impl From<Atomic> for Right {
 ///
 /// The transport never touches a payload. It tells the host where the outgoing one comes from and
 /// where the incoming one goes.
-pub trait Host {
-    /// Whatever the device needs to find a send WQE's buffers and to complete it.
-    type Wqe: Copy;
+pub trait Host: SendQueue + ReceiveQueue + RemoteAccess {}
+
+/// What all parts of a [`Host`] have.
+pub trait Device {
     /// The device's error code, which comes back in [`Cause::Device`].
     type Error: Into<u32>;
 
@@ -55,6 +56,12 @@ pub trait Host {
     fn raise(&mut self, event: Event);
     /// Makes the alternate path the primary one.
     fn migrate(&mut self);
+}
+
+/// The requester's side of a [`Host`].
+pub trait SendQueue: Device {
+    /// Whatever the device needs to find a send WQE's buffers and to complete it.
+    type Wqe: Copy;
 
     /// Takes the next send request. An error means that the send queue itself is corrupt.
     fn take_send(&mut self) -> Result<Option<Request<Self::Wqe>>, Self::Error>;
@@ -71,8 +78,11 @@ pub trait Host {
     fn complete_send(&mut self, request: &Request<Self::Wqe>, outcome: Result<(), Failure>);
     /// Flushes the next request of the send queue. False if there is none.
     fn flush_send(&mut self) -> bool;
+}
 
-    /// On XRC, selects the SRQ that supplies the receive requests and the PD of the calls below.
+/// The receive queue or SRQ of a [`Host`].
+pub trait ReceiveQueue: Device {
+    /// On XRC, selects the SRQ that supplies the receive requests and the PD for this packet.
     fn select_srq(&mut self, number: u32) -> Result<(), Self::Error>;
     /// Takes a receive request unless there is a current one, and returns the size of its buffers.
     fn take_receive(&mut self) -> Result<Option<u64>, Self::Error>;
@@ -89,7 +99,10 @@ pub trait Host {
     fn flush_receive(&mut self) -> bool;
     /// Learns why the responder rejects the incoming packet.
     fn request_rejected(&mut self, cause: Cause);
+}
 
+/// The memory of a [`Host`], as peers reach it through rkeys.
+pub trait RemoteAccess: Device {
     /// Checks an rkey without accessing memory.
     fn check(&mut self, target: MemoryRange, right: Right) -> Result<(), Self::Error>;
     /// Writes the incoming payload to the target.

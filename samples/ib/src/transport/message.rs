@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Putting sends, writes and datagrams together from their packets, on every service.
+//! Reassembly of sends, RDMA writes and datagrams from their packets, for every service.
 
 use super::{
     Cause, Data, Failure, Host, Right, Settings,
@@ -8,12 +8,12 @@ use super::{
 };
 use crate::wire::{Body, Header, ImmOrInv, MemoryRange, GRH_BYTES, MAX_MESSAGE_BYTES};
 
-/// Why a responder did not take a packet.
+/// Why a responder rejects a packet.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Rejection {
-    /// No receive request is posted. Nothing has changed.
+    /// No receive WQE is posted. Nothing has changed.
     Rnr,
-    /// The status is the one for a receive request that is held.
+    /// The status is the one that the current receive WQE, if any, completes with.
     Failed(Failure),
 }
 
@@ -31,7 +31,7 @@ impl Rejection {
     }
 }
 
-/// The message under way.
+/// The message being received.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Message {
     #[default]
@@ -74,7 +74,7 @@ impl Message {
     }
 }
 
-/// Checks that the QP itself allows an operation.
+/// Checks the QP's own access flags.
 pub(super) fn require(settings: &Settings, right: Right) -> Result<(), Rejection> {
     match settings.allows(right) {
         true => Ok(()),
@@ -127,7 +127,7 @@ fn write(
     if !length_fits {
         return Err(Rejection::invalid(Cause::PacketLength));
     }
-    // A write that could not finish changes nothing.
+    // Check the whole range first, so that a write with a bad length changes no memory.
     if !header.last {
         host.check(rest, Right::Write).map_err(Rejection::denied)?;
     }

@@ -14,7 +14,7 @@ mod responder;
 mod settings;
 mod status;
 
-pub use host::{Data, Host, Right};
+pub use host::{Data, Device, Host, ReceiveQueue, RemoteAccess, Right, SendQueue};
 pub use migration::{MigrationState, PathMatch};
 pub use request::Request;
 pub use requester::Wait;
@@ -58,9 +58,9 @@ pub struct Transition {
 pub enum Step {
     /// A packet to send, with the payload that the host was told to gather.
     Sent(Header),
-    /// Something that needs no packet. There may be more to do.
+    /// Progress without a packet. There may be more to do.
     Worked,
-    /// Nothing, until a doorbell, a packet, a modification or the deadline.
+    /// Nothing to do until a doorbell, a packet, a modify_qp or the deadline.
     Idle,
 }
 
@@ -166,7 +166,7 @@ impl<W: Copy> Endpoint<W> {
         self.fail_with_event(host, Event::QpFatal);
     }
 
-    /// Takes a packet, whose payload the host has.
+    /// Processes an incoming packet. The host has its payload.
     pub fn receive(&mut self, host: &mut impl Host<Wqe = W>, header: &Header, path: PathMatch) {
         if !self.is_receiving() {
             return host.add(Counter::DroppedQpState, header.packets);
@@ -191,8 +191,8 @@ impl<W: Copy> Endpoint<W> {
         }
     }
 
-    /// Runs the responder for one step. A payload has at most `burst` bytes, a power of two, or
-    /// one MTU if that is more. A QP that has failed still sends what it pending_ack, such as its NAK.
+    /// Runs the responder for one step. A payload has at most `burst` bytes, a power of two, or one
+    /// MTU if that is more. A QP that has failed still sends its pending responses and its NAK.
     pub fn respond(&mut self, host: &mut impl Host<Wqe = W>, burst: u32) -> Step {
         let (header, outcome) = self.responder.step(&self.settings, host, burst);
         if outcome.is_err() {
@@ -262,7 +262,7 @@ impl<W: Copy> Endpoint<W> {
             self.enter_error(host, failure);
         } else {
             (self.state, self.draining) = (QpState::Sqe, false);
-            self.requester.abandon(host, failure);
+            self.requester.fail_outstanding(host, failure);
         }
     }
 
@@ -273,15 +273,15 @@ impl<W: Copy> Endpoint<W> {
         }
     }
 
-    /// `failure` ends the oldest send request. Those still in the rings are flushed step by step.
+    /// The oldest send request completes with `failure`. Later steps flush the work queues.
     fn enter_error(&mut self, host: &mut impl Host<Wqe = W>, failure: Failure) {
         if self.state == QpState::Error {
             return;
         }
         (self.state, self.draining) = (QpState::Error, false);
-        self.requester.abandon(host, failure);
+        self.requester.fail_outstanding(host, failure);
         if host.has_receive() {
-            // A CQ that cannot take this has raised an event of its own.
+            // If the CQ is full, it has raised an event of its own.
             _ = host.complete_receive(Err(Failure::FLUSHED));
         }
         if self.settings.has_srq {

@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! The sending half of a QP: it turns requests into packets, and goes back when some are lost.
+//! The sending half of a QP: it turns requests into packets, and retransmits with go-back-N.
 //!
-//! PSNs are counted in 64 bits here, so they compare plainly; only packets have the wrapped ones.
+//! PSNs are counted in 64 bits here, so that they compare directly. Only packets have 24-bit PSNs.
 
 mod responses;
 
@@ -17,9 +17,9 @@ use crate::{
 };
 use std::collections::VecDeque;
 
-/// Requests under way at once.
+/// The most requests outstanding at once.
 const MAX_REQUESTS: usize = 64;
-/// Unacknowledged packets at which the requester pauses.
+/// The most unacknowledged packets.
 const WINDOW: u64 = 1024;
 const RNR_RETRY_FOREVER: u8 = 7;
 
@@ -29,7 +29,7 @@ pub struct Wait<W> {
     pub request: Request<W>,
     /// When the QP last made progress.
     pub since: Nanos,
-    /// Whether the peer has no receive for it. Otherwise the peer is silent.
+    /// Whether the peer has sent an RNR NAK. Otherwise it has not responded at all.
     pub got_rnr_nak: bool,
     /// Whether no retry count will end the wait.
     pub is_endless: bool,
@@ -39,7 +39,7 @@ pub struct Wait<W> {
 pub(super) enum Stop {
     /// The oldest request has failed.
     Failed(Failure),
-    /// No request can be blamed.
+    /// The send queue is corrupt, so no request can carry the error.
     CorruptQueue,
 }
 
@@ -61,14 +61,14 @@ struct Started<W> {
 enum Timer {
     Off,
     Response(Nanos),
-    /// Nothing is sent until then.
+    /// After an RNR NAK: nothing is sent until then.
     Rnr(Nanos),
 }
 
 #[derive(Debug)]
 pub(super) struct Requester<W> {
     started: VecDeque<Started<W>>,
-    /// The place in `started` of the request that `next` belongs to.
+    /// The index in `started` of the request that `next` belongs to.
     cursor: usize,
     /// The oldest PSN not yet acknowledged.
     unacknowledged: u64,
@@ -79,7 +79,7 @@ pub(super) struct Requester<W> {
     timer: Timer,
     retries: u8,
     rnr_retries: u8,
-    /// Set from going back until the next progress, so that one loss costs one retry.
+    /// Set from a retransmission until the next progress, so that one loss costs one retry.
     recovering: bool,
     /// While a packet is unacknowledged, the time of the last progress.
     waiting_since: Option<Nanos>,
@@ -134,7 +134,7 @@ impl<W: Copy> Requester<W> {
         })
     }
 
-    /// Does the next thing: sends at most `burst` bytes, or carries out a local request.
+    /// Takes one step: sends at most `burst` bytes, or executes a local request.
     pub fn step(
         &mut self,
         settings: &Settings,
@@ -142,7 +142,7 @@ impl<W: Copy> Requester<W> {
         may_fetch: bool,
         burst: u32,
     ) -> Result<Step, Stop> {
-        // The last packet borrowed its payload, so its request could not complete before now.
+        // The last packet's payload was read in place, so its request could not complete earlier.
         if !settings.service.is_reliable() {
             self.acknowledge(self.first_unsent, host);
         }
@@ -174,7 +174,7 @@ impl<W: Copy> Requester<W> {
     }
 
     /// Ends the oldest request with `failure`, and flushes the others that were started.
-    pub fn abandon(&mut self, host: &mut impl Host<Wqe = W>, mut failure: Failure) {
+    pub fn fail_outstanding(&mut self, host: &mut impl Host<Wqe = W>, mut failure: Failure) {
         for started in self.started.drain(..) {
             host.complete_send(&started.request, Err(failure));
             failure = Failure::FLUSHED;
@@ -182,7 +182,7 @@ impl<W: Copy> Requester<W> {
         *self = Self::starting_at(self.next_psn().get());
     }
 
-    /// Sends everything outstanding again, with a full set of retries.
+    /// Retransmits everything outstanding, with the retry count reset.
     pub fn restart(&mut self) {
         self.retries = 0;
         self.go_back();
@@ -206,7 +206,7 @@ impl<W: Copy> Requester<W> {
 
     fn must_wait(&self, settings: &Settings) -> bool {
         let Started { request, end, .. } = &self.started[self.cursor];
-        // Earlier requests may have to be sent again, under the keys that they were posted with.
+        // A local request may change a key that an earlier request needs for a retransmission.
         if request.is_local() {
             return self.cursor > 0;
         }
@@ -217,7 +217,7 @@ impl<W: Copy> Requester<W> {
                     || end - self.unacknowledged > Psn::HISTORY.into()))
     }
 
-    /// How many of the requests before the cursor wait for an response.
+    /// How many of the requests before the cursor wait for a response.
     fn awaiting_response(&self) -> usize {
         let earlier = self.started.range(..self.cursor);
         earlier.filter(|s| s.request.needs_response()).count()
@@ -259,7 +259,7 @@ impl<W: Copy> Requester<W> {
             bytes = request.next_burst(offset, settings.mtu(), burst);
             match host.gather(&request.wqe, offset, bytes) {
                 Ok(()) => {}
-                // It fails again, in its turn, once the earlier requests have completed.
+                // Completions are in order, so the error waits until this is the oldest request.
                 Err(_) if self.cursor > 0 => return Ok(Step::Idle),
                 Err(cause) => return Err(Failure::new(LocalProtection, cause)),
             }
@@ -283,7 +283,8 @@ impl<W: Copy> Requester<W> {
         }))
     }
 
-    /// Takes every PSN before `until` as received. False if that passes over a missing response.
+    /// Acknowledges every PSN before `until`. False if a read or an atomic there lacks its
+    /// response.
     fn acknowledge(&mut self, until: u64, host: &mut impl Host<Wqe = W>) -> bool {
         while self.unacknowledged < until {
             match self.started.front() {
@@ -303,7 +304,7 @@ impl<W: Copy> Requester<W> {
         (self.retries, self.rnr_retries, self.recovering) = (0, 0, false);
         self.waiting_since = (until < self.first_unsent).then(|| host.now());
         self.got_rnr_nak = false;
-        // The next step starts it again. A wait for its own turn must not count against the peer.
+        // The next step restarts the timer, so that time in the run queue does not count.
         self.timer = Timer::Off;
         if self.started.front().is_some_and(|s| s.end == until) {
             self.complete_oldest(host);
@@ -317,7 +318,7 @@ impl<W: Copy> Requester<W> {
         }
     }
 
-    /// Starts waiting for a response if one is due, unless the wait has started.
+    /// Starts the response timer if a packet is unacknowledged, unless it is running.
     fn start_timer(&mut self, settings: &Settings, now: Nanos) {
         if self.timer == Timer::Off && self.unacknowledged < self.next {
             let deadline = settings.timeout().map(|timeout| now + timeout);

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! The receiving half of a QP: it takes requests in order, and acknowledges or answers them.
+//! The receiving half of a QP: it executes requests in PSN order, and responds to them.
 
 mod response_queue;
 mod unreliable;
@@ -26,9 +26,9 @@ pub(super) struct Responder {
     msn: u32,
     message: Message,
     responses: ResponseQueue,
-    /// Goes out after the answers. A later one replaces it, which coalesces acknowledgements.
+    /// An ACK or NAK to send after the responses. A later one replaces it, which coalesces ACKs.
     pending_ack: Option<Syndrome>,
-    /// Whether the requester has been told to go back to `expected`.
+    /// Whether `expected` has been NAKed already.
     nak_sent: bool,
 }
 
@@ -44,7 +44,7 @@ impl Responder {
         self.expected
     }
 
-    /// Gives up the answers not yet sent, so that no memory is read any more.
+    /// Discards the unsent responses, so that no more memory is read.
     pub fn drop_responses(&mut self) {
         self.responses = ResponseQueue::default();
     }
@@ -87,7 +87,7 @@ impl Responder {
         let header = match self.responses.next(settings, host, burst) {
             Some(Ok(header)) => header,
             Some(Err(unreadable)) => {
-                // A stray duplicate may well outlive its key, and must not end the connection.
+                // A late duplicate may arrive after its rkey has gone, which is no error.
                 if !unreadable.is_duplicate {
                     self.drop_responses();
                     self.pending_ack = None;
@@ -148,7 +148,7 @@ impl Responder {
         Ok(())
     }
 
-    /// Carries out a request, and returns its response if it needs one.
+    /// Executes a request, and returns its response if an ACK will not do.
     fn execute(
         &mut self,
         settings: &Settings,
@@ -260,7 +260,7 @@ fn flush(
     Ok(Content::NOTHING)
 }
 
-/// Tells software of a failure, in the receive request that is held or else by an event.
+/// Reports a failure in the current receive WQE's completion, or else by an event.
 fn report_failure(host: &mut impl Host, failure: Failure) -> Nak {
     use Status::*;
     let (nak, event) = match failure.status {

@@ -54,18 +54,18 @@ impl Settings {
         }
     }
 
-    /// Adapters keep the limit as a power of two, so programs get away with zero.
+    /// Real HCAs store the limit as a power of two, so zero works as one and programs rely on it.
     pub(super) fn max_reads_out(&self) -> usize {
         self.max_reads_out.max(1).into()
     }
 
-    /// How long to wait for a response; `None` is for ever.
+    /// How long to wait for a response; `None` is forever.
     #[inline]
     pub(super) fn timeout(&self) -> Option<Nanos> {
         (self.timeout != 0).then(|| 4096 << self.timeout)
     }
 
-    /// A whole message of one packet, with no payload, to the connected peer.
+    /// The header of a one-packet message to the connected peer, with no payload.
     #[inline]
     pub(super) fn header(&self, body: Body, psn: Psn) -> Header {
         Header {

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Packets as the bytes that a link would carry.
+//! Serializing a packet.
 
 use super::{
     crc, Atomic, Body, Header, ImmOrInv, MemoryRange, Packet, Service, Syndrome, MANAGEMENT_VL,
@@ -58,7 +58,7 @@ impl Header {
                 address_and_key(out, target);
                 out.extend([addend, 0].map(u64::to_be_bytes).as_flattened());
             }
-            // The value is a payload, and so has the order of memory.
+            // The value is payload, so it is in memory order rather than big-endian.
             Body::Atomic(target, Atomic::Write(value)) => {
                 reth(out, MemoryRange { bytes: 8, ..target });
                 out.extend(value.to_le_bytes());

@@ -19,7 +19,7 @@ impl Service {
     }
 }
 
-/// Memory at the responder (RETH).
+/// A range of memory and its key, as in an RETH.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct MemoryRange {
     pub address: u64,
@@ -46,7 +46,7 @@ impl MemoryRange {
     }
 }
 
-/// What the last packet of a message may bring besides data (ImmDt or IETH).
+/// The ImmDt or IETH of a message's last packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ImmOrInv {
     None,
@@ -62,7 +62,7 @@ pub enum Atomic {
     Write(u64),
 }
 
-/// Why a responder refuses a request, by its code in the AETH.
+/// The NAK codes of the AETH.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Nak {
     Sequence = 0,
@@ -71,11 +71,11 @@ pub enum Nak {
     RemoteOperation = 3,
 }
 
-/// What an acknowledgement says (AETH).
+/// The syndrome of the AETH.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Syndrome {
     Ack,
-    /// The receiver is not ready, with the code of the time to wait.
+    /// With the RNR timer code.
     RnrNak(u8),
     Nak(Nak),
 }
@@ -84,7 +84,7 @@ pub enum Syndrome {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Body {
     Send(ImmOrInv),
-    /// Only a first packet has the target.
+    /// Only a first packet has an RETH. In later ones the range is zero.
     Write(MemoryRange, ImmOrInv),
     Read(MemoryRange),
     Atomic(MemoryRange, Atomic),
@@ -98,7 +98,7 @@ pub enum Body {
         source_qpn: u32,
         imm_or_inv: ImmOrInv,
     },
-    /// Also answers a flush or an atomic write, with no payload.
+    /// Also the response to a flush or an atomic write, with no payload.
     ReadResponse,
     AtomicResponse(u64),
     Acknowledge(Syndrome),
@@ -131,14 +131,16 @@ impl Body {
     }
 }
 
-/// The transport headers of a packet, or of a burst: consecutive packets of one message, each but
-/// the message's last one full, that travel as one.
+/// The transport headers of a packet, or of a burst.
+///
+/// A burst is consecutive packets of one message, handled as one to save work. It cannot be
+/// encoded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Header {
     pub service: Service,
     pub body: Body,
     pub destination_qpn: u32,
-    /// Of the first packet.
+    /// In a burst, the PSN of the first packet.
     pub psn: Psn,
     /// More than one in a burst.
     pub packets: u32,
@@ -153,14 +155,16 @@ pub struct Header {
     pub migrated: bool,
     /// In an XRC request, the SRQ at the target (XRCETH).
     pub srq: u32,
-    /// In a response, the count of messages that the responder has taken (AETH).
+    /// In a response, the message sequence number (AETH).
     pub msn: u32,
-    /// In a read, an atomic or a flush. No wire has it.
+    /// In a read, an atomic or a flush. It is not on the wire, and decodes as zero.
     pub read_depth: ReadDepth,
 }
 
-/// How many reads, atomics and flushes a slow link could have in flight at once. Ours are answered
-/// so soon that the responder's own count would hide a program that sends too many.
+/// How many reads, atomics and flushes would be outstanding on a real link.
+///
+/// On a link without delay each is answered before the next is sent, so the responder's own count
+/// would never catch a program that exceeds `max_dest_rd_atomic`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ReadDepth {
     /// This request included.
@@ -170,7 +174,7 @@ pub struct ReadDepth {
 }
 
 impl Header {
-    /// Whether the payload is cut into packets as a path of this MTU demands.
+    /// Whether the payload size and the packet count are right for this path MTU.
     pub fn fits(&self, mtu: u32) -> bool {
         match (self.first, self.last) {
             (_, false) => self.packets > 0 && self.packets.checked_mul(mtu) == Some(self.bytes),

@@ -7,11 +7,11 @@ use super::{Body, Header, ImmOrInv, Packet, Psn, Route, Service};
 /// The size of a MAD.
 pub const MAD_BYTES: usize = 256;
 
-/// The LID of a packet that is meant for whatever is at the other end of the link.
+/// The LID that any port accepts, for directed-route SMPs.
 pub const PERMISSIVE_LID: u16 = 0xffff;
-/// The QP of subnet management.
+/// QP 0, of the subnet management interface.
 pub const SMI_QPN: u32 = 0;
-/// The QP of all other management.
+/// QP 1, of the general services interface.
 pub const GSI_QPN: u32 = 1;
 /// The Q_Key of [`GSI_QPN`].
 pub const GSI_QKEY: u32 = 0x8001_0000;
@@ -70,7 +70,7 @@ pub mod method {
     pub const GET_RESPONSE: u8 = 0x81;
 }
 
-/// A management datagram. Any bytes are one.
+/// A management datagram (MAD). Its contents are not validated.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Mad(pub [u8; MAD_BYTES]);
 
@@ -79,7 +79,7 @@ impl Mad {
     pub const CLASS: Field = Field(8, 8);
     pub const CLASS_VERSION: Field = Field(16, 8);
     pub const METHOD: Field = Field(24, 8);
-    /// In a directed SMP: whether it is on its way back.
+    /// The direction bit of a directed-route SMP.
     pub const RETURNING: Field = Field(32, 1);
     pub const STATUS: Field = Field(33, 15);
     pub const HOP_POINTER: Field = Field(48, 8);

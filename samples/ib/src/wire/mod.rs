@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! InfiniBand packets, as parsed values. Addressing is kept apart from the transport's headers.
+//! InfiniBand packets: their parsed form, an encoder and a validating decoder.
 
 pub mod crc;
 mod decode;
@@ -43,7 +43,8 @@ impl Packet {
     pub fn link_bytes(&self) -> u64 {
         let Self { route, header } = self;
         let routing = LRH_BYTES + route.grh.map_or(0, |_| GRH_BYTES);
-        // A burst's later packets have the headers of a middle one, but for a last response's AETH.
+        // The later packets of a burst are sized as middle packets. A last read response adds an
+        // AETH.
         let middle = Header {
             body: if header.body.is_response() {
                 Body::ReadResponse

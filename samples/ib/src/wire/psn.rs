@@ -29,7 +29,7 @@ impl Psn {
         self.plus(MAX_24_BITS)
     }
 
-    /// How many steps forward lead from `earlier` to this.
+    /// The distance from `earlier` to this PSN, modulo 2^24.
     pub fn since(self, earlier: Self) -> u32 {
         self.0.wrapping_sub(earlier.0) & MAX_24_BITS
     }

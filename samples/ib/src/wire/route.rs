@@ -4,7 +4,7 @@
 
 use super::Header;
 
-/// A global identifier, in the order of the wire.
+/// A GID, in network byte order.
 pub type Gid = [u8; 16];
 
 /// The size of a global route header.
@@ -38,7 +38,7 @@ pub struct Grh {
 }
 
 impl Grh {
-    /// The header as it travels in front of `header`.
+    /// The encoded GRH of a packet with these transport headers.
     pub fn to_bytes(&self, header: &Header) -> [u8; GRH_BYTES as usize] {
         let flow = (IP_VERSION << 28) | (u32::from(self.traffic_class) << 20) | self.flow_label;
         let mut bytes = [0; GRH_BYTES as usize];

@@ -28,7 +28,7 @@ pub type Ports = u64;
 pub struct Tables {
     /// Every port, port 0 included.
     all: Ports,
-    /// By LID, the port to leave by. It grows by blocks as they are set.
+    /// The linear forwarding table: the egress port of each LID. It grows as blocks are set.
     linear: Vec<u8>,
     linear_top: u16,
     multicast: Vec<Ports>,
@@ -49,7 +49,7 @@ impl Tables {
         }
     }
 
-    /// Does a manager's work in advance. Nobody prunes multicast, so it goes everywhere.
+    /// Routes a LID without a subnet manager. Multicast then floods to every port.
     pub fn preassign(&mut self, lid: u16, port: u8) {
         self.linear_block(usize::from(lid) / 64)[usize::from(lid) % 64] = port;
         self.linear_top = self.linear_top.max(lid);
@@ -74,7 +74,7 @@ impl Tables {
         found.unwrap_or(0) & self.all
     }
 
-    /// Leaves the attribute as it is afterwards in `data`.
+    /// Executes a Get or a Set, and leaves the attribute's new value in `data`.
     pub fn answer(&mut self, query: Query, data: &mut [u8]) -> Result<(), MadStatus> {
         match query.attribute {
             SWITCH_INFO => self.switch_info(query.is_set, data),

@@ -43,7 +43,7 @@ impl Executor<'_> {
         created(table.insert(|_| ()))
     }
 
-    /// Objects name each other by number, so one that loses another fails when it needs it.
+    /// Objects refer to each other by number, so one still in use can go: its users then fail.
     pub(super) fn destroy(&mut self, request: &Destroy) -> Result<Done, Status> {
         let (number, resources) = (request.number, &mut self.hca.resources);
         let cookie = match ObjectKind::from_raw(request.kind).ok_or(Status::Invalid)? {

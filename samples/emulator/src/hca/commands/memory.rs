@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Commands about regions and windows.
+//! Commands about MRs and MWs.
 
 use super::{created, done, existing, Executor};
 use crate::hca::dma::{Buffer, Direction};

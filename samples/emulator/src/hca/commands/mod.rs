@@ -32,11 +32,11 @@ pub(super) struct CommandQueue {
     executed: u32,
     /// What [`AddExtents`] has gathered for the next command.
     pending: Option<Buffer>,
-    /// Until when a fault holds up the next command.
+    /// Until when a hook delays the next command.
     hung_until: Option<Nanos>,
 }
 
-/// A command's outcome: an error in the inner result is the command's, in the outer the queue's.
+/// The inner error is the command's status. The outer one means that the queue is unreachable.
 type Outcome = Result<Result<(), Status>, BusError>;
 
 impl CommandQueue {
@@ -95,7 +95,8 @@ impl Executor<'_> {
         let store = |offset: usize, value| self.hca.memory().store(slot + offset as u64, value);
         store(offset_of!(CommandHeader, status), status as u32)?;
         store(offset_of!(CommandHeader, done), self.hca.commands.executed)?;
-        // Either the driver's last look sees the count, or this load sees that it has stopped.
+        // Pairs with the driver's barrier: either its last poll sees `done`, or this load sees that
+        // it has stopped polling and needs an interrupt.
         fence(Ordering::SeqCst);
         let polling = slot + offset_of!(CommandHeader, polling) as u64;
         self.hca.resources.events.interrupts |=

@@ -47,7 +47,7 @@ impl Executor<'_> {
         created(qpn)
     }
 
-    /// The number that a management QP has on the wire. Only the kernel has them, one of each a port.
+    /// The wire number of a management QP. Only the kernel may create one, once for each port.
     fn check_special_qp(&self, request: &CreateQp, qp_type: QpType) -> Result<Option<u32>, Status> {
         let Some(number) = special_qpn(qp_type) else {
             return Ok(None);
@@ -156,7 +156,7 @@ impl Executor<'_> {
         let rule = transition::rule(qp_type, from, to).ok_or(Status::Invalid)?;
         let allowed = rule.allowed | transition::inert(qp_type);
         require(mask.contains(rule.required) && allowed.contains(mask))?;
-        // The QPs of a failed CQ stay out of service with it.
+        // A QP whose CQ has failed can only be reset or stay in ERR.
         let failed = |cq| {
             self.hca
                 .resources

@@ -1,12 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Buffers that are scattered over the bus.
+//! Scatter lists of bus addresses, and the quota on their length.
 
 use super::{extent, BusError};
 use ferro_abi::memory::Extent;
 use std::{cell::Cell, rc::Rc};
 
-/// How many more extents an adapter may hold, which bounds the memory that a guest can claim.
+/// How many more extents an HCA may hold. This bounds the host memory that a guest can claim.
 #[derive(Clone, Debug)]
 pub struct Quota(Rc<Cell<usize>>);
 
@@ -56,7 +56,7 @@ impl Drop for Reservation {
     }
 }
 
-/// An extent, by the offset in the buffer at which it ends.
+/// An extent's bus address, and the offset in the buffer at which it ends.
 #[derive(Clone, Copy, Debug)]
 struct Run {
     address: u64,
@@ -85,7 +85,8 @@ impl Buffer {
         self.start_of(self.runs.len())
     }
 
-    /// Whether an extent is not empty, and wraps neither the bus nor this buffer's length.
+    /// Whether an extent is not empty, and overflows neither a bus address nor this buffer's
+    /// length.
     pub fn can_take(&self, extent: Extent) -> bool {
         extent.bytes > 0
             && extent.address.checked_add(extent.bytes).is_some()
@@ -132,7 +133,7 @@ impl Buffer {
         Ok(extent(run.address + skip, run.end - offset))
     }
 
-    /// Calls `visit` with each extent of the `bytes` at `offset`, of which there are some.
+    /// Calls `visit` with each extent of the `bytes` at `offset`. `bytes` must not be zero.
     #[inline]
     pub fn for_extents<E: From<BusError>>(
         &self,

@@ -27,7 +27,8 @@ pub enum Order {
 /// `from` must be readable and `to` writable for `bytes`. They may overlap.
 #[inline]
 pub(super) unsafe fn copy(from: *const u8, to: *mut u8, bytes: usize, order: Order) {
-    // SAFETY: The caller's promise. The processor has AVX where that is used.
+    // SAFETY: Each function needs `from` readable and `to` writable for `bytes`, as this one does,
+    // and allows overlap. The AVX one is called only after the feature has been detected.
     unsafe {
         match order {
             Order::Ascending => forwards::<Wide>(from, to, bytes),
@@ -48,7 +49,8 @@ pub(super) unsafe fn copy(from: *const u8, to: *mut u8, bytes: usize, order: Ord
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx")]
 unsafe fn forwards_with_avx(from: *const u8, to: *mut u8, bytes: usize) {
-    // SAFETY: The caller's promise.
+    // SAFETY: `forwards` has this function's contract for `from`, `to` and `bytes`, and any bytes
+    // are a valid `__m256i`.
     unsafe { forwards::<std::arch::x86_64::__m256i>(from, to, bytes) }
 }
 
@@ -63,8 +65,8 @@ unsafe fn forwards<T: Copy>(from: *const u8, to: *mut u8, bytes: usize) {
     let width = size_of::<T>();
     let head = (to.addr().wrapping_neg() % width).min(bytes);
     let tail = bytes - (bytes - head) % width;
-    // SAFETY: The three ranges make up `0..bytes`, and the middle one is a whole number of words
-    // that are aligned in `to`.
+    // SAFETY: The three ranges partition `0..bytes`, for which the caller guarantees both pointers.
+    // `head` aligns the middle one in `to`, and `tail` makes it a whole number of words.
     unsafe {
         words::<u8>(from, to, head);
         words::<T>(
@@ -84,7 +86,8 @@ unsafe fn words<T: Copy>(from: *const T, to: *mut T, count: usize) {
     // The compiler unrolls no loop that has a fence in it.
     const BATCH: usize = 4;
     let batched = count - count % BATCH;
-    // SAFETY: The caller's promise; every index is below `count`.
+    // SAFETY: Every index is below `count`, since `batched` is a multiple of `BATCH` and at most
+    // `count`. The reads are unaligned ones, and the caller guarantees that `to` is aligned.
     unsafe {
         for first in (0..batched).step_by(BATCH) {
             let batch = from.add(first).cast::<[T; BATCH]>().read_unaligned();
@@ -106,7 +109,7 @@ unsafe fn words<T: Copy>(from: *const T, to: *mut T, count: usize) {
 unsafe fn store<T>(to: *mut T, word: T) {
     // Orders each store after the last. On x86 it takes no instruction.
     fence(Ordering::Release);
-    // SAFETY: The caller's promise.
+    // SAFETY: `write_volatile` needs `to` writable and aligned, which is this function's contract.
     unsafe { to.write_volatile(word) }
 }
 
@@ -125,7 +128,8 @@ mod tests {
             let order = [Order::Ascending, Order::Any][random.usize(..2)];
             let (mut to, mut expected) = ([0; 2200], [0; 2200]);
             expected[start..][..bytes].copy_from_slice(&from[skip..][..bytes]);
-            // SAFETY: The line above has checked both ranges.
+            // SAFETY: The slicing above has checked that both arrays have `bytes` from these
+            // offsets.
             unsafe {
                 copy(
                     from[skip..].as_ptr(),

@@ -20,7 +20,7 @@ use std::{
     sync::atomic::{AtomicU32, AtomicU64},
 };
 
-/// A whole file, mapped resources and writable.
+/// A whole file, mapped shared and writable.
 #[derive(Debug)]
 pub struct Mapping {
     base: *mut u8,
@@ -100,7 +100,7 @@ impl<'a> Span<'a> {
         }
     }
 
-    /// Copies as many bytes as both have, as do the next two.
+    /// Copies as many bytes as both sides have, as do [`Self::write`] and [`Self::copy_from`].
     #[inline]
     pub fn read(self, to: &mut [u8]) {
         // Volatile, so that the compiler cannot fetch a field again after it has been checked.
@@ -112,38 +112,42 @@ impl<'a> Span<'a> {
         };
         let (words, rest) = to[..bytes].split_at_mut(whole);
         for (index, word) in words.chunks_exact_mut(8).enumerate() {
-            // SAFETY: The span starts aligned, and has at least as many words as `words`.
+            // SAFETY: `words` is empty unless the span starts 8-byte aligned, and it is no longer
+            // than the span, which is mapped by the type's invariant.
             let value = unsafe { self.start.cast::<u64>().add(index).read_volatile() };
             word.copy_from_slice(&value.to_ne_bytes());
         }
         for (offset, byte) in (whole..).zip(rest) {
-            // SAFETY: The offset is below `bytes`, and so within the span.
+            // SAFETY: The offset is below `bytes`, and so within the span, which is mapped.
             *byte = unsafe { self.start.add(offset).read_volatile() };
         }
     }
 
     #[inline]
     pub fn write(self, from: &[u8], order: Order) {
-        // SAFETY: Both sides have this many bytes, and the span is writable.
+        // SAFETY: The count exceeds neither the slice nor the span, which is mapped writable by the
+        // type's invariant.
         unsafe { copy(from.as_ptr(), self.start, self.bytes.min(from.len()), order) }
     }
 
     #[inline]
     pub fn copy_from(self, from: Span<'_>, order: Order) {
-        // SAFETY: Both spans have this many bytes, and are readable and writable.
+        // SAFETY: The count exceeds neither span, and both are mapped readable and writable by the
+        // type's invariant. `copy` allows them to overlap.
         unsafe { copy(from.start, self.start, self.bytes.min(from.bytes), order) }
     }
 
     /// The first word, if it is whole and aligned.
     #[inline]
     pub fn word32(self) -> Option<&'a AtomicU32> {
-        // SAFETY: The word is aligned and mapped for `'a`. Only this thread reaches it from this
-        // process, since a `Mapping` is not `Sync`.
+        // SAFETY: `starts_with_word` has checked that 4 aligned bytes are in the span, which is
+        // mapped for `'a`. A `Mapping` is not `Sync`, so no other thread here accesses them.
         (self.starts_with_word(4)).then(|| unsafe { AtomicU32::from_ptr(self.start.cast()) })
     }
 
     pub fn word64(self) -> Option<&'a AtomicU64> {
-        // SAFETY: As in `word32`.
+        // SAFETY: `starts_with_word` has checked that 8 aligned bytes are in the span, which is
+        // mapped for `'a`. A `Mapping` is not `Sync`, so no other thread here accesses them.
         (self.starts_with_word(8)).then(|| unsafe { AtomicU64::from_ptr(self.start.cast()) })
     }
 

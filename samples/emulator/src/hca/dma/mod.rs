@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! The adapter's view of its guest's memory, by bus address.
+//! DMA: the HCA's access to its guest's memory, by bus address.
 
 mod buffer;
 mod copy;
@@ -20,7 +20,7 @@ use std::{
 };
 use zerocopy::{FromBytes, IntoBytes};
 
-/// Behind an IOMMU the guest decides how many there are. These cover 16 GiB page by page.
+/// Behind an IOMMU the guest decides how many ranges there are. This many map 16 GiB by pages.
 const MAX_RANGES: usize = 4 << 20;
 const CACHE_SLOTS: usize = 256;
 const PAGE_SHIFT: u32 = 12;
@@ -69,7 +69,7 @@ pub struct Memory {
     ranges: RefCell<BTreeMap<u64, DmaRange>>,
     /// The largest range, which without an IOMMU has most of the guest's memory.
     largest: RefCell<Option<DmaRange>>,
-    /// By page, the range that was last found there. These two are the only cached translations.
+    /// By page, the range last found there. This and `largest` are the only cached translations.
     cache: [RefCell<Option<DmaRange>>; CACHE_SLOTS],
     bus_master: Cell<bool>,
 }
@@ -107,7 +107,7 @@ impl Memory {
         Ok(())
     }
 
-    /// Takes a range away, whatever ranges it covers or cuts.
+    /// Unmaps these bytes, splitting any range that they partly cover.
     pub fn unmap(&self, address: u64, bytes: u64) {
         let Some(last) = bytes.checked_sub(1).map(|n| address.saturating_add(n)) else {
             return;
@@ -151,7 +151,7 @@ impl Memory {
         }
     }
 
-    /// Lends `access` as many of the `bytes` at `address` as lie in one range.
+    /// Calls `access` with as many of the `bytes` at `address` as lie in one range.
     #[inline(always)]
     fn with_span<T>(
         &self,
@@ -189,7 +189,7 @@ impl Memory {
         slot.clone().ok_or(BusError)
     }
 
-    /// Lends `access` each span of the extent in turn, with the count of bytes before it.
+    /// Calls `access` with each span of the extent, and the span's offset in the extent.
     #[inline(always)]
     fn for_spans(
         &self,
@@ -266,7 +266,7 @@ impl Memory {
         })
     }
 
-    /// Reads a word before anything that is read later.
+    /// Reads a word with acquire ordering.
     #[inline]
     pub fn load(&self, address: u64) -> Result<u32, BusError> {
         self.with_span(address, 4, Direction::Read, |span| {
@@ -274,7 +274,7 @@ impl Memory {
         })
     }
 
-    /// Writes a word after every earlier access.
+    /// Writes a word with release ordering.
     #[inline]
     pub fn store(&self, address: u64, value: u32) -> Result<(), BusError> {
         self.with_span(address, 4, Direction::Write, |span| {

@@ -92,9 +92,9 @@ impl Keys {
         Ok(())
     }
 
-    /// Frees a fast region or a window of type 2. One that is free already stays so.
+    /// Invalidates a fast-registered MR or a type 2 MW. Invalidating a free one succeeds.
     pub(in crate::hca) fn invalidate(&mut self, accessor: Accessor, key: u32) -> Result<(), Cause> {
-        // Software may retag a free key before it invalidates it, as the kernel's consumers do.
+        // The kernel's ULPs change a free key's tag before they invalidate it.
         if self
             .find_for_new_tag(key, accessor)
             .is_ok_and(can_be_invalidated)
@@ -115,7 +115,7 @@ impl Keys {
         Ok(())
     }
 
-    /// The region or window that may be given this key, whose tag may be new.
+    /// The MR or MW that may be given this key. The key's tag, its low byte, may be new.
     fn find_for_new_tag(&self, key: u32, accessor: Accessor) -> Result<&Region, Cause> {
         let region = self.table.get(key >> TAG_BITS).ok_or(Cause::UnknownKey)?;
         if region.pd != accessor.pd {

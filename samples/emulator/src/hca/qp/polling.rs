@@ -1,14 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Send queues that have just run empty, and that the adapter goes on looking at by itself.
+//! Polling of send queues that have just run empty.
 //!
-//! A doorbell costs its guest more than the work that it announces. So an empty queue keeps its
-//! doorbell off until the adapter is about to rest.
+//! A doorbell costs the guest more than the work that it announces. So an empty queue keeps its
+//! doorbell off until the emulator is about to sleep.
 
 use super::Qps;
 use crate::hca::ring::{BadRing, DeviceRing};
 
-/// Looking at this many takes less time than one doorbell.
+/// Polling this many queues takes less time than one doorbell.
 const MAX_POLLED: usize = 8;
 
 /// The numbers of the QPs whose send queues are polled.
@@ -16,7 +16,7 @@ const MAX_POLLED: usize = 8;
 pub struct PolledQueues(Vec<u32>);
 
 impl PolledQueues {
-    /// Takes the next entry of a QP's send queue. If there is none, the next will not be missed.
+    /// Takes the next WQE of a send queue. An empty queue is polled, or gets its doorbell back.
     #[inline]
     pub(super) fn take(&mut self, qpn: u32, ring: &mut DeviceRing) -> Result<Option<u32>, BadRing> {
         let is_polled = self.0.contains(&qpn);

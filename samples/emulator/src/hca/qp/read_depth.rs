@@ -1,10 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! The reads, atomics and flushes of a QP that software has yet to see the end of.
+//! The reads, atomics and flushes that have finished, but whose CQEs software has not yet polled.
 //!
-//! Such a request is read here long before the next is posted, where a real link would have
-//! both in flight. So it counts against the responder's depth for as long as software, when it
-//! posted the next, could not have known that it was over.
+//! On a link without delay, each finishes before the next is posted, where a real link would have
+//! both outstanding. So it counts against the responder's `max_dest_rd_atomic` for every request
+//! that software posted before it could have seen the completion.
 
 use crate::hca::cq::Cq;
 use ferro_abi::limits::MAX_OUTSTANDING_READS;
@@ -12,9 +12,9 @@ use std::collections::VecDeque;
 
 #[derive(Clone, Copy, Debug)]
 struct FinishedRead {
-    /// Software's index in the send queue when the answer came.
+    /// The send queue's producer index when the response arrived.
     posted: u32,
-    /// The CQ's index after the first completion that tells of it.
+    /// The CQ's producer index after the first CQE that covers this request.
     reported: Option<u32>,
 }
 
@@ -33,7 +33,7 @@ impl UnreapedReads {
         });
     }
 
-    /// Notes a send completion, which tells of the unsignalled requests before it too.
+    /// Records a send completion, which also covers the unsignaled requests before it.
     #[inline]
     pub fn report(&mut self, cq: impl Fn() -> Option<u32>) {
         let unreported = self.0.iter_mut().rev();
@@ -46,7 +46,7 @@ impl UnreapedReads {
         self.0.clear();
     }
 
-    /// How many may have been in flight when the request at `index` was posted.
+    /// How many would still have been outstanding when the WQE at `index` was posted.
     pub fn count(&mut self, index: u32, cq: &Cq) -> usize {
         let was_seen = |read: &FinishedRead| {
             index.wrapping_sub(read.posted) as i32 >= 0

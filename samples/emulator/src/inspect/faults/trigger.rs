@@ -21,12 +21,12 @@ pub(super) enum TriggerKind {
         position: Position,
         is_response: bool,
         has_payload: bool,
-        /// Of a management datagram.
+        /// The management class, if the packet is a MAD.
         class: Option<u8>,
     },
-    /// A work request is about to be carried out.
+    /// A WQE is about to be executed.
     Wqe(Queue),
-    /// A message needs a receive request.
+    /// An incoming message needs a receive WQE.
     FindReceive,
     RelaxedWrite,
     Command(Opcode),
@@ -102,7 +102,7 @@ impl Trigger {
                     has_payload: false, ..
                 },
             ) => false,
-            // How many acknowledgements there are depends on timing, so a count leaves them out.
+            // The number of ACKs depends on timing, so counting leaves responses out unless named.
             (
                 _,
                 TriggerKind::Packet {
@@ -123,7 +123,7 @@ impl Trigger {
                 wanted.queue.unwrap_or(Queue::Send) == queue
             }
             (Action::FailCommand(_) | Action::HangCommand(_), TriggerKind::Command(opcode)) => {
-                // The driver's health check sends this one by the clock.
+                // The driver's periodic health check sends QueryDevice, so that must be named.
                 wanted
                     .command
                     .map_or(opcode != Opcode::QueryDevice, |command| {

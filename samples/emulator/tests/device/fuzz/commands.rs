@@ -3,10 +3,10 @@
 //! Commands from node 0's driver, on objects that are in use.
 
 use super::{
+    fixture::Fixture,
     input::Input,
     mads::{any_mad, guard},
     posting::{rights, GROUP},
-    scene::Scene,
     side::{Side, ARENA, RAM},
 };
 use crate::pair::*;
@@ -17,13 +17,13 @@ use zerocopy::FromBytes;
 struct Numbers([Vec<u32>; 7]);
 
 impl Numbers {
-    fn of(scene: &Scene) -> Self {
-        let ends = [&scene.subjects[0], &scene.subjects[2]];
+    fn of(fixture: &Fixture) -> Self {
+        let ends = [&fixture.subjects[0], &fixture.subjects[2]];
         Self([
             ends.map(|end| end.context).into(),
-            vec![scene.sides[0].pd],
+            vec![fixture.sides[0].pd],
             vec![1],
-            scene.sides[0].areas.iter().map(|area| area.key).collect(),
+            fixture.sides[0].areas.iter().map(|area| area.key).collect(),
             ends.map(|end| end.cq.number).into(),
             ends.map(|end| end.srq).into(),
             ends.map(|end| end.qpn).into(),
@@ -36,20 +36,20 @@ impl Numbers {
 }
 
 pub fn run(input: &mut Input<'_>) -> usize {
-    let mut scene = Scene::new(input);
-    guard(&scene);
-    let (mut numbers, mut accepted) = (Numbers::of(&scene), 0);
+    let mut fixture = Fixture::new(input);
+    guard(&fixture);
+    let (mut numbers, mut accepted) = (Numbers::of(&fixture), 0);
     // The driver may give this region new rights.
-    let side = &mut scene.sides[0];
+    let side = &mut fixture.sides[0];
     side.buffers.push(side.read_only.clone());
     let mut has_physical_key = false;
     while !input.is_empty() {
         match input.below(16) {
             0..=9 => {
-                let (opcode, mut request, bytes) = command(input, &scene, &numbers);
-                input.spoil(&mut request);
-                let extents = extents(input, &scene.sides[0], bytes);
-                let Some(number) = execute(&scene, opcode, &request, &extents) else {
+                let (opcode, mut request, bytes) = command(input, &fixture, &numbers);
+                input.mutate(&mut request);
+                let extents = extents(input, &fixture.sides[0], bytes);
+                let Some(number) = execute(&fixture, opcode, &request, &extents) else {
                     continue;
                 };
                 accepted += 1;
@@ -59,17 +59,17 @@ pub fn run(input: &mut Input<'_>) -> usize {
                 has_physical_key |= opcode == Opcode::CreateRegion
                     && parse::<CreateRegion>(&request).kind == RegionKind::Physical as u8;
             }
-            10..=13 => scene.use_queues(input, false),
-            14 => scene.steer(input),
-            _ => submit_spoiled_header(input, &scene.sides[0].node),
+            10..=13 => fixture.use_queues(input, false),
+            14 => fixture.modify_subject(input),
+            _ => submit_mutated_header(input, &fixture.sides[0].node),
         }
         // Such a key lets work requests overwrite the command queue.
         if has_physical_key {
             break;
         }
     }
-    scene.sides[0].check_memory();
-    scene.check_bystanders();
+    fixture.sides[0].check_memory();
+    fixture.check_bystanders();
     accepted
 }
 
@@ -89,8 +89,8 @@ fn kind_made(opcode: Opcode, request: &[u8]) -> Option<ObjectKind> {
 }
 
 /// Returns the first word of the reply. A modification that is refused must change nothing.
-fn execute(scene: &Scene, opcode: Opcode, request: &[u8], extents: &[Extent]) -> Option<u32> {
-    let node = &scene.sides[0].node;
+fn execute(fixture: &Fixture, opcode: Opcode, request: &[u8], extents: &[Extent]) -> Option<u32> {
+    let node = &fixture.sides[0].node;
     let query = || match opcode {
         Opcode::ModifyQp => {
             let qp = parse::<ModifyQp>(request).qp;
@@ -102,7 +102,7 @@ fn execute(scene: &Scene, opcode: Opcode, request: &[u8], extents: &[Extent]) ->
         }
         _ => None,
     };
-    scene.settle();
+    fixture.settle();
     let before = query();
     let reply = node.run_raw(opcode as u16, request, extents);
     if reply.is_err() && before.is_some() {
@@ -115,12 +115,12 @@ fn bytes_of(value: impl Layout) -> Vec<u8> {
     value.as_bytes().to_vec()
 }
 
-fn submit_spoiled_header(input: &mut Input<'_>, node: &Node) {
+fn submit_mutated_header(input: &mut Input<'_>, node: &Node) {
     let mut header = with!(CommandHeader {
         extents: input.pick(&[0, 1, 1024, 1025]),
         extents_address: input.pick(&[2 * PAGE, RAM - 8, u64::MAX - 8]),
     });
-    input.spoil(header.as_mut_bytes());
+    input.mutate(header.as_mut_bytes());
     // These extents could be anywhere, so nothing is made of them.
     header.opcode = input.pick(&[Opcode::QueryDevice as u16, 0, 0xffff]);
     let slot = node.submit(header, &[0; 8]);
@@ -134,7 +134,7 @@ fn extents(input: &mut Input<'_>, side: &Side, bytes: u64) -> Vec<Extent> {
     let pieces = (0..bytes).step_by(PAGE as usize);
     let mut extents = Vec::from_iter(pieces.map(|at| extent(page(), PAGE.min(bytes - at))));
     extents.extend(input.rarely().then(|| extent(side.arena, PAGE)));
-    input.spoil(extents.as_mut_bytes());
+    input.mutate(extents.as_mut_bytes());
     extents.retain(|extent| {
         let end = extent.address.saturating_add(extent.bytes);
         end > RAM || (extent.address >= side.arena && end <= side.arena + ARENA)
@@ -143,7 +143,7 @@ fn extents(input: &mut Input<'_>, side: &Side, bytes: u64) -> Vec<Extent> {
 }
 
 /// A likely request, and the size of the buffer that it needs.
-fn command(input: &mut Input<'_>, scene: &Scene, numbers: &Numbers) -> (Opcode, Vec<u8>, u64) {
+fn command(input: &mut Input<'_>, fixture: &Fixture, numbers: &Numbers) -> (Opcode, Vec<u8>, u64) {
     use ObjectKind::*;
     let (opcode, port) = (input.pick(Opcode::ALL), input.pick(&[1, 2]));
     let (depth, cookie) = (input.pick(&[8, 1, 32, 64]), input.byte().into());
@@ -213,7 +213,7 @@ fn command(input: &mut Input<'_>, scene: &Scene, numbers: &Numbers) -> (Opcode, 
             let changes = RegionChanges(input.below(8) as u32);
             buffer = input.pick(&[PAGE, 1, 9000]) * u64::from(changes.0 % 2);
             raw!(ModifyRegion {
-                iova: input.pick(&scene.sides[0].areas).address,
+                iova: input.pick(&fixture.sides[0].areas).address,
                 bytes: buffer,
                 pd: numbers.pick(input, Pd),
                 access: rights(input),
@@ -277,7 +277,7 @@ fn command(input: &mut Input<'_>, scene: &Scene, numbers: &Numbers) -> (Opcode, 
         Opcode::ModifyQp => {
             let (subject, to) = (input.pick(&[0, 2]), input.pick(QpState::ALL));
             let wanted = input.pick(&[QpMask::NONE, QpMask::KNOWN]);
-            let mut request = scene.modification(subject, to, wanted);
+            let mut request = fixture.modification(subject, to, wanted);
             if input.rarely() {
                 (request.qp, request.from) = (numbers.pick(input, Qp), input.below(4) as u8);
                 request.mask = QpMask(input.mostly(request.mask.0.into()) as u32);

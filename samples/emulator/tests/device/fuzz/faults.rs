@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Fault specs, plans and control requests, and then traffic under the known_faults that were accepted.
+//! Fault specs, plans and control requests, and then traffic under the accepted faults.
 
-use super::{input::Input, scene::Scene};
+use super::{fixture::Fixture, input::Input};
 use crate::pair::*;
 use ferro_control::{
     fault::{Action, Fault, Faults, Plan, Source, StateChange},
@@ -24,7 +24,7 @@ const NUMBERS: [&str; 10] = [
 ];
 const TIMES: [&str; 7] = ["1ms", "0s", "1ns", "20 µs", "86400s", "1e30s", "nanms"];
 const PROBABILITIES: [&str; 6] = ["0.5", "1", "0", "30 %", "nan", "1e-400"];
-/// Rules that suit most traffic, which few random ones do.
+/// Faults that match most traffic, which few random ones do.
 const BROAD: [&str; 8] = [
     "relax",
     "drop probability=20%",
@@ -37,31 +37,31 @@ const BROAD: [&str; 8] = [
 ];
 
 pub fn run(input: &mut Input<'_>) -> usize {
-    let mut scene = Scene::new(input);
+    let mut fixture = Fixture::new(input);
     // A link may flap 10,000 times in no time.
-    scene.max_quanta = 20_000;
+    fixture.max_quanta = 20_000;
     // A fault may choose the bystanders too.
-    scene.sides[1].add_queues(&scene.bystanders.0);
-    scene.sides[1].add_queues(&scene.bystanders.1);
+    fixture.sides[1].add_queues(&fixture.bystanders.0);
+    fixture.sides[1].add_queues(&fixture.bystanders.1);
     let (mut accepted, mut known_faults) = (0, Vec::new());
     while !input.is_empty() {
         match input.below(16) {
-            0 | 1 => accepted += usize::from(control_request(input, &scene, &mut known_faults)),
-            2 if !known_faults.iter().any(stops_commands) => scene.steer(input),
+            0 | 1 => accepted += usize::from(control_request(input, &fixture, &mut known_faults)),
+            2 if !known_faults.iter().any(stops_commands) => fixture.modify_subject(input),
             3 => {
                 // It may hang, so nothing waits for it.
                 let opcode = input.pick(&[Opcode::QueryPort, Opcode::QueryDevice]) as u16;
-                let node = &scene.sides[input.below(2)].node;
+                let node = &fixture.sides[input.below(2)].node;
                 node.submit(with!(CommandHeader { opcode }), &[1, 0, 0, 0, 0, 0, 0, 0]);
-                scene.settle();
+                fixture.settle();
             }
-            _ => scene.use_queues(input, false),
+            _ => fixture.use_queues(input, false),
         }
     }
-    scene.wait(4);
-    scene.subnet.ask(&Request::clear()).unwrap();
-    scene.sides.iter().for_each(|side| side.check_memory());
-    scene.check_reboot();
+    fixture.wait(4);
+    fixture.subnet.ask(&Request::clear()).unwrap();
+    fixture.sides.iter().for_each(|side| side.check_memory());
+    fixture.check_reboot();
     accepted
 }
 
@@ -73,7 +73,11 @@ fn stops_commands(fault: &Fault) -> bool {
 }
 
 /// A request is carried out whole, or refused with a reason and without any effect.
-fn control_request(input: &mut Input<'_>, scene: &Scene, known_faults: &mut Vec<Fault>) -> bool {
+fn control_request(
+    input: &mut Input<'_>,
+    fixture: &Fixture,
+    known_faults: &mut Vec<Fault>,
+) -> bool {
     let (mut faults, mut clear, known) = (Faults::default(), false, known_faults.len());
     loop {
         match input.below(8) {
@@ -105,12 +109,12 @@ fn control_request(input: &mut Input<'_>, scene: &Scene, known_faults: &mut Vec<
             "its text means something else"
         );
     }
-    let report = || scene.subnet.ask(&Request::Report).unwrap();
+    let report = || fixture.subnet.ask(&Request::Report).unwrap();
     let before = report();
     let request = Request::Inject { faults, clear };
-    let outcome = scene.subnet.ask(&request);
+    let outcome = fixture.subnet.ask(&request);
     for query in [Request::Objects, Request::StalledQps] {
-        scene.subnet.ask(&query).unwrap();
+        fixture.subnet.ask(&query).unwrap();
     }
     if let Err(error) = &outcome {
         let message = format!("{error:#}");

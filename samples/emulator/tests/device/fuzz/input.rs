@@ -79,7 +79,7 @@ impl<'a> Input<'a> {
     }
 
     /// Changes any number of aligned fields, and most often none.
-    pub fn spoil(&mut self, bytes: &mut [u8]) {
+    pub fn mutate(&mut self, bytes: &mut [u8]) {
         while self.byte() % 4 == 3 {
             let width = 1 << self.below(4);
             let mut fields = bytes.chunks_exact_mut(width);

@@ -1,11 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Management datagrams, from QP 0, QP 1 and the driver, to both adapters and the switch.
+//! Management datagrams, from QP 0, QP 1 and the driver, to both HCAs and the switch.
 
 use super::{
+    fixture::Fixture,
     input::{Input, SECRET},
     posting::GROUP,
-    scene::Scene,
     tap::{frame, Tap},
 };
 use crate::pair::*;
@@ -39,35 +39,35 @@ pub fn run(input: &mut Input<'_>) -> usize {
         true => Fabric::new(2, 2, Lids::Unassigned),
         false => Fabric::new(2, 2, Lids::Static),
     };
-    let mut scene = Scene::of(input, fabric, [QpType::Smi, QpType::Gsi]);
+    let mut fixture = Fixture::of(input, fabric, [QpType::Smi, QpType::Gsi]);
     if is_guarded {
-        guard(&scene);
+        guard(&fixture);
     }
     while !input.is_empty() {
         match input.below(8) {
-            0..=3 => send(input, &mut scene),
+            0..=3 => send(input, &mut fixture),
             4 | 5 => {
                 let node = usize::from(!is_guarded && input.flag());
-                scene.successes += usize::from(process(input, &scene, node));
+                fixture.successes += usize::from(process(input, &fixture, node));
             }
-            6 => scene.use_queues(input, false),
-            _ => scene.wait(input.below(4)),
+            6 => fixture.use_queues(input, false),
+            _ => fixture.wait(input.below(4)),
         }
     }
-    for side in &scene.sides {
+    for side in &fixture.sides {
         let answer = ask(&side.node, 1, Mad::request(LID_ROUTED, GET, NODE_INFO));
         assert_eq!(answer.get(Mad::STATUS), 0);
     }
     if is_guarded {
-        return scene.check_all();
+        return fixture.check_all();
     }
-    scene.settle();
-    scene.sides.iter().for_each(|side| side.check_memory());
-    scene.successes
+    fixture.settle();
+    fixture.sides.iter().for_each(|side| side.check_memory());
+    fixture.successes
 }
 
 /// Gives node 1 and the switch an M_Key that no input has, so that none may change them.
-pub fn guard(scene: &Scene) {
+pub fn guard(fixture: &Fixture) {
     let setting = |lid: u16| {
         let mut mad = Mad::request(LID_ROUTED, SET, PORT_INFO);
         M_KEY.set(mad.data(), u64::from_le_bytes([SECRET; 8]));
@@ -77,13 +77,13 @@ pub fn guard(scene: &Scene) {
         mad
     };
     for (port, lid) in [(1, 2), (2, 258)] {
-        let answer = ask(&scene.sides[1].node, port, setting(lid));
+        let answer = ask(&fixture.sides[1].node, port, setting(lid));
         assert_eq!(answer.get(Mad::STATUS), 0);
     }
-    let (tap, mad) = (Tap::insert(&scene.subnet), setting(SWITCH_LID));
+    let (tap, mad) = (Tap::insert(&fixture.subnet), setting(SWITCH_LID));
     let packet = mad.packet(Route::of_smp(1, SWITCH_LID), 0);
     tap.send(frame(0, packet, mad.0.to_vec()));
-    scene.settle();
+    fixture.settle();
     let answer = Mad(tap.held.take()[0].payload[..].try_into().unwrap());
     assert_eq!(answer.get(Mad::STATUS), 0);
     tap.remove();
@@ -145,12 +145,12 @@ pub fn any_mad(input: &mut Input<'_>) -> Mad {
         let start = input.bytes(8);
         mad.data()[..start.len()].copy_from_slice(&start);
     }
-    input.spoil(mad.data());
-    input.spoil(&mut mad.0);
+    input.mutate(mad.data());
+    input.mutate(&mut mad.0);
     mad
 }
 
-fn send(input: &mut Input<'_>, scene: &mut Scene) {
+fn send(input: &mut Input<'_>, fixture: &mut Fixture) {
     let mad = any_mad(input);
     let lids = [SWITCH_LID, 2, 1, 258, 0, GROUP.1];
     let is_hop = mad.class() == DIRECTED && !input.rarely();
@@ -167,33 +167,37 @@ fn send(input: &mut Input<'_>, scene: &mut Scene) {
         qpn: is_general.into(),
         qkey: input.pick(&[GSI_QKEY, GSI_QKEY, QKEY]),
     });
-    input.spoil(datagram.as_mut_bytes());
+    input.mutate(datagram.as_mut_bytes());
     for subject in 0..4 {
-        scene.poll(subject);
-        let end = &scene.subjects[subject];
+        fixture.poll(subject);
+        let end = &fixture.subjects[subject];
         if end.receives.has_room() {
             end.receive(0, &[end.sge(512, 296)]);
         }
     }
     let subject = 2 * usize::from(is_general) + usize::from(input.rarely());
-    let end = &scene.subjects[subject];
+    let end = &fixture.subjects[subject];
     // A bad request leaves a datagram QP in SQE.
-    _ = (end.node).run(scene.modification(subject, QpState::Rts, QpMask::NONE));
+    _ = (end.node).run(fixture.modification(subject, QpState::Rts, QpMask::NONE));
     if end.sends.has_room() {
         end.write(0, &mad.0);
         let bytes = input.mostly(256) as u32;
         end.post(request(Op::Send, datagram), &[end.sge(0, bytes)]);
     }
-    scene.settle();
+    fixture.settle();
 }
 
 /// A response belongs to its request, and a Set that is refused changes nothing.
-fn process(input: &mut Input<'_>, scene: &Scene, node: usize) -> bool {
-    let (node, port, mad) = (&scene.sides[node].node, input.pick(&[1, 2]), any_mad(input));
+fn process(input: &mut Input<'_>, fixture: &Fixture, node: usize) -> bool {
+    let (node, port, mad) = (
+        &fixture.sides[node].node,
+        input.pick(&[1, 2]),
+        any_mad(input),
+    );
     // The agents take every attribute but SMInfo.
     let mut question = Mad::request(LID_ROUTED, GET, mad.attribute() & !0x20);
     question.set(Mad::MODIFIER, mad.get(Mad::MODIFIER));
-    scene.settle();
+    fixture.settle();
     let before = ask(node, port, question);
     let reply = node.run(with!(ProcessMad {
         mad: mad.0,

@@ -1,20 +1,20 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Fuzz targets. Each reads its input as a scene and a list of things to do in it, and panics if
+//! Fuzz targets. Each reads its input as a fixture and a list of things to do in it, and panics if
 //! the emulator breaks a promise. `fuzz/main.rs` runs them under libFuzzer.
 
 mod commands;
 mod decoder;
 mod faults;
+mod fixture;
 mod input;
 mod mads;
 mod packets;
 mod posting;
 mod registers;
-mod scene;
 mod side;
+mod software;
 pub mod tap;
-mod upkeep;
 mod wqes;
 
 use crate::heap;

@@ -3,9 +3,9 @@
 //! Packets: those of real traffic lost, repeated, reordered and changed, and others made up.
 
 use super::{
+    fixture::Fixture,
     input::Input,
     posting::{length, GROUP},
-    scene::Scene,
     tap::{frame, Tap},
 };
 use crate::pair::*;
@@ -15,52 +15,52 @@ use ferro_ib::wire::*;
 use std::fs::File;
 
 pub fn run(input: &mut Input<'_>) -> usize {
-    let mut scene = Scene::new(input);
-    let tap = Tap::insert(&scene.subnet);
+    let mut fixture = Fixture::new(input);
+    let tap = Tap::insert(&fixture.subnet);
     if input.rarely() {
         let capture = Capture::to_file(File::create("/dev/null").unwrap(), u64::MAX, 0).unwrap();
-        scene.subnet.inspector.borrow_mut().capture(capture);
+        fixture.subnet.inspector.borrow_mut().capture(capture);
     }
     while !input.is_empty() {
         match input.below(16) {
-            0..=6 => scene.use_queues(input, false),
-            7 => scene.steer(input),
+            0..=6 => fixture.use_queues(input, false),
+            7 => fixture.modify_subject(input),
             8..=10 => {
                 for _ in 0..input.pick(&[2, 1, 4]) {
-                    scene.settle();
+                    fixture.settle();
                     tap.held.take().into_iter().for_each(|held| tap.send(held));
                 }
             }
             11 | 12 => {
-                let made_up = make_up(input, &scene);
-                change_and_send(input, &scene, &tap, made_up);
+                let synthesized = synthesize(input, &fixture);
+                change_and_send(input, &fixture, &tap, synthesized);
             }
             _ => {
-                scene.settle();
+                fixture.settle();
                 let place = input.pick(&[0, 0, 1, 2]);
                 let held = match input.flag() {
                     true => tap.held.borrow().get(place).cloned(),
                     false => tap.held.borrow_mut().remove(place),
                 };
                 if let Some(held) = held.filter(|_| !input.rarely()) {
-                    change_and_send(input, &scene, &tap, held);
+                    change_and_send(input, &fixture, &tap, held);
                 }
             }
         }
     }
-    scene.settle();
+    fixture.settle();
     tap.remove();
-    (0..4).for_each(|subject| scene.check_drain(subject));
-    scene.check_all()
+    (0..4).for_each(|subject| fixture.check_drain(subject));
+    fixture.check_all()
 }
 
-fn change_and_send(input: &mut Input<'_>, scene: &Scene, tap: &Tap, mut frame: Frame) {
+fn change_and_send(input: &mut Input<'_>, fixture: &Fixture, tap: &Tap, mut frame: Frame) {
     while input.flag() {
-        change(input, scene, &mut frame.packet);
+        change(input, fixture, &mut frame.packet);
     }
     frame.payload.resize(frame.packet.header.bytes as usize, 4);
     // Whoever has a QP's number and its peer's address is that peer.
-    let bystanders = [scene.bystanders.0.qpn, scene.bystanders.1.qpn];
+    let bystanders = [fixture.bystanders.0.qpn, fixture.bystanders.1.qpn];
     let Packet { route, header } = frame.packet;
     if route.source_lid != 2
         || route.destination_lid != 2
@@ -68,14 +68,14 @@ fn change_and_send(input: &mut Input<'_>, scene: &Scene, tap: &Tap, mut frame: F
     {
         tap.send(frame);
     }
-    scene.settle();
+    fixture.settle();
 }
 
 /// A packet for a subject, with a PSN that it expects or has just used.
-fn make_up(input: &mut Input<'_>, scene: &Scene) -> Frame {
+fn synthesize(input: &mut Input<'_>, fixture: &Fixture) -> Frame {
     let subject = input.below(4);
-    let (end, node) = (&scene.subjects[subject], subject % 2);
-    let (now, body) = (end.query(), body(input, scene, node));
+    let (end, node) = (&fixture.subjects[subject], subject % 2);
+    let (now, body) = (end.query(), body(input, fixture, node));
     let psn = match body.is_response() {
         true => Psn::new(now.send_psn.into()).previous(),
         false => Psn::new(now.receive_psn.into()),
@@ -104,8 +104,8 @@ fn make_up(input: &mut Input<'_>, scene: &Scene) -> Frame {
     frame(1 - node, Packet { route, header }, Vec::new())
 }
 
-fn body(input: &mut Input<'_>, scene: &Scene, node: usize) -> Body {
-    let (side, bytes) = (&scene.sides[node], length(input));
+fn body(input: &mut Input<'_>, fixture: &Fixture, node: usize) -> Body {
+    let (side, bytes) = (&fixture.sides[node], length(input));
     let place = side.place(input, bytes);
     let target = MemoryRange {
         address: input.mostly(place.address),
@@ -150,14 +150,14 @@ fn body(input: &mut Input<'_>, scene: &Scene, node: usize) -> Body {
 }
 
 /// Gives one field any value that its bits on the wire can hold.
-fn change(input: &mut Input<'_>, scene: &Scene, Packet { route, header }: &mut Packet) {
+fn change(input: &mut Input<'_>, fixture: &Fixture, Packet { route, header }: &mut Packet) {
     let bits24 =
         |input: &mut Input<'_>, old: u32| input.instead_of(old.into()) as u32 & MAX_24_BITS;
     let lids = [1, 2, 257, 258, 1024, GROUP.1, 0xffff, 0];
     match input.below(16) {
         0 => header.psn = header.psn.plus(MAX_24_BITS - input.below(40) as u32),
         1 => header.psn = Psn::new(input.instead_of(header.psn.get().into())),
-        2 => header.body = body(input, scene, usize::from(route.destination_lid % 2 == 0)),
+        2 => header.body = body(input, fixture, usize::from(route.destination_lid % 2 == 0)),
         3 => header.bytes = input.instead_of(header.bytes.into()) as u32 % 0x4001,
         4 => header.packets = 1 + input.below(4) as u32,
         5 => header.first ^= true,
@@ -171,7 +171,7 @@ fn change(input: &mut Input<'_>, scene: &Scene, Packet { route, header }: &mut P
         13 => route.source_lid = input.pick(&lids),
         14 => route.pkey = input.pick(&[0x7fff, 0x8001, 1, 0]),
         _ => {
-            let node = &scene.sides[input.below(2)].node;
+            let node = &fixture.sides[input.below(2)].node;
             let own = node.run(with!(QueryGid { port: 1 })).unwrap().bytes;
             route.grh = Some(Grh {
                 destination: input.pick(&[own, GROUP.0]),

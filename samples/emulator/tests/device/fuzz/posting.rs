@@ -3,8 +3,8 @@
 //! Work requests that are nearly right.
 
 use super::{
+    fixture::Fixture,
     input::Input,
-    scene::Scene,
     side::{Area, Side, RAM},
 };
 use crate::pair::*;
@@ -66,7 +66,7 @@ impl Queue {
     }
 }
 
-impl Scene {
+impl Fixture {
     /// Binds a node's windows and registers its fast region, as far as its first subject can.
     pub fn bind_keys(&self, node: usize) {
         let (end, side) = (&self.subjects[node], &self.sides[node]);
@@ -103,7 +103,7 @@ impl Scene {
         for &header in &requests[..count] {
             end.post(header, &[]);
             self.settle();
-            assert_eq!(end.cq.poll()[0].status, Ended::Success as u8);
+            assert_eq!(end.cq.poll()[0].status, WcStatus::Success as u8);
         }
     }
 
@@ -189,8 +189,8 @@ impl Scene {
         let end = &self.subjects[subject];
         let (mut header, mut rest) = self.send_entry(input, subject);
         if spoiled {
-            input.spoil(header.as_mut_bytes());
-            input.spoil(&mut rest);
+            input.mutate(header.as_mut_bytes());
+            input.mutate(&mut rest);
         }
         // The kernel may register any page, and the checks of memory need to know which.
         if end.context == KERNEL_CONTEXT && header.opcode == Op::FastRegister as u8 {
@@ -212,8 +212,8 @@ impl Scene {
             sges: sges.len() as u16
         });
         if spoiled {
-            input.spoil(header.as_mut_bytes());
-            input.spoil(sges.as_mut_bytes());
+            input.mutate(header.as_mut_bytes());
+            input.mutate(sges.as_mut_bytes());
         }
         push(end, &end.receives, &header, sges.as_bytes());
     }

@@ -3,8 +3,8 @@
 //! vfio-user messages for node 0, and the registers and configuration space behind them.
 
 use super::{
+    fixture::Fixture,
     input::Input,
-    scene::Scene,
     side::{ram_of, RAM},
 };
 use crate::pair::*;
@@ -38,12 +38,12 @@ const ERROR: u32 = 1 << 5;
 struct Client {
     stream: UnixStream,
     guest: Guest,
-    /// False once a header has been spoiled, after which replies are anybody's guess.
+    /// False once a header has been corrupted, after which replies are unpredictable.
     is_in_step: bool,
 }
 
 impl Client {
-    fn connect(scene: &Scene) -> Self {
+    fn connect(fixture: &Fixture) -> Self {
         let (stream, far) = UnixStream::pair().unwrap();
         stream.set_nonblocking(true).unwrap();
         let mut client = Self {
@@ -52,19 +52,19 @@ impl Client {
             is_in_step: true,
         };
         let enable = [&access(CONFIG, 4, 1)[..], &[0b110]].concat();
-        client.call(scene, REGION_WRITE, &enable);
+        client.call(fixture, REGION_WRITE, &enable);
         client
     }
 
     /// Returns what comes back, or `None` if the emulator hangs up.
-    fn send(&mut self, scene: &Scene, bytes: &[u8], fds: &[OwnedFd]) -> Option<Vec<u8>> {
+    fn send(&mut self, fixture: &Fixture, bytes: &[u8], fds: &[OwnedFd]) -> Option<Vec<u8>> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(10))];
         let mut control = SendAncillaryBuffer::new(&mut space);
         let fds = Vec::from_iter(fds.iter().map(AsFd::as_fd));
         control.push(SendAncillaryMessage::ScmRights(&fds));
         let data = [IoSlice::new(bytes)];
         sendmsg(&self.stream, &data, &mut control, SendFlags::empty()).unwrap();
-        let mut fabric = scene.subnet.fabric.borrow_mut();
+        let mut fabric = fixture.subnet.fabric.borrow_mut();
         let is_open = self.guest.serve(fabric.hca(0)).unwrap_or(false);
         self.guest.interrupt(fabric.hca(0));
         let mut replies = Vec::new();
@@ -73,29 +73,29 @@ impl Client {
         is_open.then_some(replies)
     }
 
-    fn call(&mut self, scene: &Scene, command: u16, body: &[u8]) -> Vec<u8> {
+    fn call(&mut self, fixture: &Fixture, command: u16, body: &[u8]) -> Vec<u8> {
         let header = header(command, body, 0);
-        let reply = self.send(scene, &[header.as_bytes(), body].concat(), &[]);
+        let reply = self.send(fixture, &[header.as_bytes(), body].concat(), &[]);
         assert!(check_reply(header, reply.as_ref().unwrap()));
         reply.unwrap().split_off(size_of_val(&header))
     }
 
     /// Sends a message in two parts, and says whether it was carried out.
-    fn try_any(&mut self, input: &mut Input<'_>, scene: &Scene) -> Option<bool> {
-        let (command, mut body, fds) = message(input, scene);
-        input.spoil(&mut body);
+    fn try_any(&mut self, input: &mut Input<'_>, fixture: &Fixture) -> Option<bool> {
+        let (command, mut body, fds) = message(input, fixture);
+        input.mutate(&mut body);
         if input.rarely() {
             body.resize(input.below(64), 0);
         }
         let sound = header(command, &body, NO_REPLY * u32::from(input.rarely()));
         let mut header = sound;
         if input.rarely() {
-            input.spoil(header.as_mut_bytes());
+            input.mutate(header.as_mut_bytes());
         }
         self.is_in_step &= header == sound;
         let bytes = [header.as_bytes(), &body].concat();
         let (first, second) = bytes.split_at(bytes.len() - input.below(bytes.len()));
-        let replies = [(first, &fds[..]), (second, &[])].map(|(b, fds)| self.send(scene, b, fds));
+        let replies = [(first, &fds[..]), (second, &[])].map(|(b, fds)| self.send(fixture, b, fds));
         assert!(!self.is_in_step || replies.iter().all(Option::is_some));
         let reply = replies.into_iter().collect::<Option<Vec<_>>>()?.concat();
         Some(self.is_in_step && check_reply(header, &reply))
@@ -120,40 +120,40 @@ fn check_reply(request: [u32; 4], reply: &[u8]) -> bool {
 }
 
 pub fn run(input: &mut Input<'_>) -> usize {
-    let mut scene = Scene::new(input);
-    let (mut client, mut accepted) = (Client::connect(&scene), 0);
+    let mut fixture = Fixture::new(input);
+    let (mut client, mut accepted) = (Client::connect(&fixture), 0);
     while !input.is_empty() {
         match input.below(8) {
-            0..=4 => match client.try_any(input, &scene) {
+            0..=4 => match client.try_any(input, &fixture) {
                 Some(succeeded) => accepted += usize::from(succeeded),
                 None => {
-                    scene.subnet.fabric.borrow_mut().hca(0).power_cycle();
-                    client = Client::connect(&scene);
+                    fixture.subnet.fabric.borrow_mut().hca(0).power_cycle();
+                    client = Client::connect(&fixture);
                 }
             },
             5 => {
                 let (subject, opcode) = (input.below(4), Opcode::QueryDevice as u16);
-                scene.post_receive(input, subject ^ 1, false);
-                scene.post_send(input, subject, false);
+                fixture.post_receive(input, subject ^ 1, false);
+                fixture.post_send(input, subject, false);
                 if input.rarely() {
-                    (scene.sides[0].node).submit(with!(CommandHeader { opcode }), &[0; 8]);
+                    (fixture.sides[0].node).submit(with!(CommandHeader { opcode }), &[0; 8]);
                 }
             }
-            6 => _ = scene.poll(input.below(4)),
-            _ => scene.wait(input.below(3)),
+            6 => _ = fixture.poll(input.below(4)),
+            _ => fixture.wait(input.below(3)),
         }
     }
     if !client.is_in_step {
-        client = Client::connect(&scene);
+        client = Client::connect(&fixture);
     }
-    let identity = client.call(&scene, REGION_READ, &access(CONFIG, 0, 4));
+    let identity = client.call(&fixture, REGION_READ, &access(CONFIG, 0, 4));
     assert_eq!(identity[16..], *[VENDOR_ID, DEVICE_ID].as_bytes());
-    client.call(&scene, DEVICE_RESET, &[]);
+    client.call(&fixture, DEVICE_RESET, &[]);
     let at_reset = ram_of(0);
-    scene.wait(4);
-    scene.check_bystanders();
+    fixture.wait(4);
+    fixture.check_bystanders();
     assert!(ram_of(0) == at_reset, "memory changed after a reset");
-    scene.check_reboot();
+    fixture.check_reboot();
     accepted
 }
 
@@ -162,8 +162,8 @@ fn access(region: u32, offset: u64, bytes: u32) -> Vec<u8> {
 }
 
 /// An access to a register, and eight bytes to write there.
-fn any_access(input: &mut Input<'_>, scene: &Scene) -> Vec<u8> {
-    let end = &scene.subjects[input.pick(&[0, 2])];
+fn any_access(input: &mut Input<'_>, fixture: &Fixture) -> Vec<u8> {
+    let end = &fixture.subjects[input.pick(&[0, 2])];
     let doorbells = end.context as usize * PAGE as usize;
     let (region, offset, value) = input.pick(&[
         (DOORBELL_BAR, doorbells + QP_DOORBELL, end.qpn),
@@ -191,7 +191,7 @@ fn any_access(input: &mut Input<'_>, scene: &Scene) -> Vec<u8> {
     .concat()
 }
 
-fn message(input: &mut Input<'_>, scene: &Scene) -> (u16, Vec<u8>, Vec<OwnedFd>) {
+fn message(input: &mut Input<'_>, fixture: &Fixture) -> (u16, Vec<u8>, Vec<OwnedFd>) {
     let mut range = || {
         let address = input.below((RAM / PAGE) as usize) as u64 * PAGE;
         let bytes = input.pick(&[PAGE, 2 * PAGE, 100]);
@@ -200,10 +200,10 @@ fn message(input: &mut Input<'_>, scene: &Scene) -> (u16, Vec<u8>, Vec<OwnedFd>)
     let [address, bytes] = range();
     let mut fds = Vec::new();
     let (command, body) = match input.below(12) {
-        0..=3 => (REGION_WRITE, any_access(input, scene)),
-        4 | 5 => (REGION_READ, any_access(input, scene)),
+        0..=3 => (REGION_WRITE, any_access(input, fixture)),
+        4 | 5 => (REGION_READ, any_access(input, fixture)),
         6 => {
-            let writes = Vec::from_iter((0..input.below(5)).map(|_| any_access(input, scene)));
+            let writes = Vec::from_iter((0..input.below(5)).map(|_| any_access(input, fixture)));
             let count = writes.len() as u64;
             (
                 REGION_WRITE_MULTI,

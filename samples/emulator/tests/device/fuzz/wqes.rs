@@ -2,19 +2,19 @@
 
 //! Work queue entries and ring words, from programs and from the kernel.
 
-use super::{input::Input, scene::Scene};
+use super::{fixture::Fixture, input::Input};
 use crate::pair::*;
 use ferro_abi::registers::{DOORBELL_BAR, KERNEL_CONTEXT};
 
 pub fn run(input: &mut Input<'_>) -> usize {
-    let mut scene = Scene::new(input);
+    let mut fixture = Fixture::new(input);
     let mut has_sound_words = [true; 4];
     while !input.is_empty() {
         let subject = input.below(4);
-        let end = &scene.subjects[subject];
+        let end = &fixture.subjects[subject];
         match input.below(32) {
-            0..=26 => scene.use_queues(input, true),
-            27..=29 => scene.steer(input),
+            0..=26 => fixture.use_queues(input, true),
+            27..=29 => fixture.modify_subject(input),
             30 => {
                 use Word::*;
                 let queue = input.pick(&[&end.sends, &end.receives, &end.cq.queue]);
@@ -28,9 +28,9 @@ pub fn run(input: &mut Input<'_>) -> usize {
         }
     }
     for subject in (0..4).filter(|&subject| has_sound_words[subject]) {
-        scene.check_drain(subject);
+        fixture.check_drain(subject);
     }
-    scene.check_all()
+    fixture.check_all()
 }
 
 /// Changes an entry that the device may be in the middle of.
@@ -38,6 +38,6 @@ fn rewrite_entry(input: &mut Input<'_>, end: &End) {
     let queue = input.pick(&[&end.sends, &end.receives]);
     let address = queue.address + queue.ring.entry_offset(input.byte().into()) as u64;
     let mut entry = end.node.read(address, 128);
-    input.spoil(&mut entry);
+    input.mutate(&mut entry);
     end.node.write(address, &entry);
 }

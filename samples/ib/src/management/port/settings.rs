@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! What a manager may do to a port, and the M_Key that guards it.
+//! A subnet manager's changes to a port, and the M_Key that protects it.
 
 use super::{ManagedPort, PortEvent, PortState, GUIDS, PKEYS};
 use crate::{
@@ -14,7 +14,7 @@ use crate::{
 
 const SECOND: Nanos = 1_000_000_000;
 
-/// How much of a port an SMP may see.
+/// What an SMP may read of PortInfo.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum MKeyAccess {
     Full,
@@ -22,7 +22,7 @@ pub(crate) enum MKeyAccess {
 }
 
 impl ManagedPort {
-    /// What an SMP may see, or `None` if it is to be dropped.
+    /// Checks an SMP's M_Key. `None` if the SMP must be dropped.
     pub(in crate::management) fn check_m_key(
         &mut self,
         mad: &Mad,
@@ -64,7 +64,8 @@ impl ManagedPort {
         record
     }
 
-    /// Applies all of a Set of PortInfo, or none. A port without a cable keeps its states.
+    /// Applies all of a Set of PortInfo, or none. Port 0 of a switch has no cable, and keeps its
+    /// states.
     pub(in crate::management) fn set_port_info(
         &mut self,
         wanted: &[u8],
@@ -102,10 +103,10 @@ impl ManagedPort {
             .iter()
             .filter(|(field, _)| field.get(&before) != field.get(&merged))
         {
-            self.queue_event(*change);
+            self.events.insert(*change);
         }
         if info::CLIENT_REREGISTER.get(wanted) != 0 {
-            self.queue_event(PortEvent::ClientReregister);
+            self.events.insert(PortEvent::ClientReregister);
         }
         match state {
             Some(Down) => self.retrain(),
@@ -121,15 +122,15 @@ impl ManagedPort {
 
     pub(in crate::management) fn set_pkeys(&mut self, pkeys: [u16; PKEYS as usize]) {
         if std::mem::replace(&mut self.pkeys, pkeys) != pkeys {
-            self.queue_event(PortEvent::PkeyChange);
+            self.events.insert(PortEvent::PkeyChange);
         }
     }
 
-    /// The port's own GUID stays as it is.
+    /// Sets the alias GUIDs. The port's own, the first, is read-only.
     pub(in crate::management) fn set_guids(&mut self, mut guids: [u64; GUIDS as usize]) {
         guids[0] = self.guids[0];
         if std::mem::replace(&mut self.guids, guids) != guids {
-            self.queue_event(PortEvent::GidChange);
+            self.events.insert(PortEvent::GidChange);
         }
     }
 }

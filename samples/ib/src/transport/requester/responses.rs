@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! What a requester makes of acknowledgements and answers.
+//! The requester's handling of ACKs, NAKs, read responses and atomic responses.
 
 use super::{Requester, Timer, RNR_RETRY_FOREVER};
 use crate::{

@@ -11,10 +11,10 @@ use std::collections::VecDeque;
 
 const DEPTH: usize = MAX_OUTSTANDING_READS as usize;
 
-/// What an response says.
+/// What a response carries.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Content {
-    /// Read as it is sent.
+    /// The memory is read as each packet is sent.
     Memory(MemoryRange),
     Word(u64),
 }
@@ -34,7 +34,7 @@ impl Content {
     }
 }
 
-/// What is left to send of an response.
+/// What is left to send of a response.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Response {
     pub psn: Psn,
@@ -42,7 +42,7 @@ pub(super) struct Response {
     pub is_duplicate: bool,
     content: Content,
     srq: u32,
-    /// Counts no request after this one, which would tell the requester that those are done.
+    /// Excludes later requests, which the requester would otherwise take as complete.
     msn: u32,
     started: bool,
 }
@@ -68,7 +68,7 @@ impl Response {
 pub(super) struct ResponseQueue {
     /// In the order of their PSNs.
     unsent: VecDeque<Response>,
-    /// What the latest atomics returned, the newest first.
+    /// The results of the latest atomics, the newest first.
     results: VecDeque<(Psn, u64)>,
 }
 
@@ -93,7 +93,7 @@ impl ResponseQueue {
         result.map(|result| Content::Word(result.1))
     }
 
-    /// ResponseQueue a duplicate, in place of what is left of an earlier response to the same request.
+    /// Queues the response to a duplicate request, in place of the rest of an earlier one.
     pub fn repeat(
         &mut self,
         request: &Header,
@@ -117,7 +117,7 @@ impl ResponseQueue {
         }
     }
 
-    /// The next packet or burst. An error is an response whose memory could not be read.
+    /// The next packet or burst. An error is a response whose memory could not be read.
     pub fn next(
         &mut self,
         settings: &Settings,

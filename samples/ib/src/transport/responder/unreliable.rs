@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Receiving on UC and UD, where a bad or missing packet costs its message and no more.
+//! Receiving on UC and UD, where a bad or missing packet loses only its own message.
 
 use super::{report_failure, Failed, Responder};
 use crate::{
@@ -19,7 +19,7 @@ impl Responder {
         host: &mut impl Host,
         header: &Header,
     ) -> Result<(), Failed> {
-        // The receive request of a message that is given up stays held for the next one.
+        // An abandoned message's receive WQE is reused for the next message.
         if header.first {
             self.message = Message::None;
         } else if header.psn != self.expected || self.message == Message::None {
@@ -32,7 +32,7 @@ impl Responder {
             return Ok(());
         };
         self.message = Message::None;
-        // The rest of a burst goes the way of packets that come singly after a refused one.
+        // Count the rest of a burst as if its packets had arrived singly.
         host.add(Counter::OutOfSequence, header.packets.saturating_sub(1));
         let cause = match rejection {
             Rejection::Rnr => Some(Cause::NoReceive),
@@ -43,7 +43,7 @@ impl Responder {
             Rejection::Rnr => host.count(Counter::DroppedNoReceive),
             Rejection::Failed(failure) => match failure.status {
                 RemoteInvalidRequest | LocalAccess => host.count(Counter::DroppedRefused),
-                // The sender's mistake, so the QP goes on.
+                // The message was too long, which is the sender's error, so the QP stays up.
                 LocalLength => _ = report_failure(host, failure),
                 _ => {
                     report_failure(host, failure);

@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! What sound software does between its work requests.
+//! What a correct program does between its work requests: polling, events and modify_qp.
 
-use super::{input::Input, posting::GROUP, scene::Scene};
+use super::{fixture::Fixture, input::Input, posting::GROUP};
 use crate::pair::*;
 use ferro_abi::{
     registers::{CONTROL_BAR, EVENT_DOORBELL},
@@ -18,7 +18,7 @@ fn take<T: Layout>(queue: &Queue) -> Vec<T> {
     (queue.ring.used(device, software)).map_or_else(Vec::new, |_| queue.drain())
 }
 
-impl Scene {
+impl Fixture {
     pub fn poll(&mut self, subject: usize) -> Vec<Completion> {
         let entries: Vec<Completion> = take(&self.subjects[subject].cq.queue);
         let is_success = |entry: &&Completion| entry.qpn != 0 && entry.status == 0;
@@ -48,7 +48,7 @@ impl Scene {
             0..=5 => self.post_send(input, subject, spoiled),
             6..=8 => self.post_receive(input, subject, spoiled),
             9 => _ = self.settle(),
-            // This leaves doorbells off, as when the emulator waits awake.
+            // This leaves doorbells off, as when the emulator busy-polls.
             10 => _ = self.subnet.work(),
             11 => self.wait(input.below(10)),
             12 | 13 => _ = self.poll(subject),
@@ -102,7 +102,7 @@ impl Scene {
     }
 
     /// Changes a subject by commands, which may be refused.
-    pub fn steer(&self, input: &mut Input<'_>) {
+    pub fn modify_subject(&self, input: &mut Input<'_>) {
         let subject = input.below(4);
         let end = &self.subjects[subject];
         match input.below(8) {
@@ -151,7 +151,7 @@ impl Scene {
             .map(|entry| (entry.id, entry.status));
         self.take_events(subject % 2);
         assert!(
-            last == Some((MARKER, Ended::Flushed as u8)) || self.failed_cqs.contains(&cq),
+            last == Some((MARKER, WcStatus::Flushed as u8)) || self.failed_cqs.contains(&cq),
             "subject {subject} ends with {last:x?}"
         );
     }

@@ -26,12 +26,16 @@ fn check_transfer((a, b): &(End, End)) {
     a.node.subnet.run_for(0);
     for end in [a, b] {
         let statuses = Vec::from_iter(end.cq.poll().iter().map(|entry| entry.status));
-        assert_eq!(statuses, [Ended::Success as u8], "a sound pair has failed");
+        assert_eq!(
+            statuses,
+            [WcStatus::Success as u8],
+            "a sound pair has failed"
+        );
     }
     assert_eq!(b.read(0, 10), b"still here");
 }
 
-pub struct Scene {
+pub struct Fixture {
     pub subnet: Rc<Subnet>,
     pub sides: [Side; 2],
     /// Subject `n` is on node `n % 2`, and its peer is `n ^ 1`.
@@ -45,7 +49,7 @@ pub struct Scene {
     pub failed_cqs: Vec<(usize, u64)>,
 }
 
-impl Scene {
+impl Fixture {
     /// The input chooses the subjects' types.
     pub fn new(input: &mut Input<'_>) -> Self {
         use QpType::*;
@@ -85,7 +89,7 @@ impl Scene {
         sides.iter_mut().for_each(Side::add_regions);
         subnet.run_for(0);
         sides.iter_mut().for_each(Side::remember);
-        let scene = Self {
+        let fixture = Self {
             subnet,
             sides,
             subjects,
@@ -96,9 +100,9 @@ impl Scene {
             failed_cqs: Vec::new(),
         };
         if !input.rarely() {
-            (0..2).for_each(|node| scene.bind_keys(node));
+            (0..2).for_each(|node| fixture.bind_keys(node));
         }
-        scene
+        fixture
     }
 
     /// Does all that needs no time to pass, and says when there is more.
@@ -122,7 +126,7 @@ impl Scene {
         self.settle();
     }
 
-    /// Node 1 has not noticed, whatever became of node 0.
+    /// Node 1 still works, whatever has happened to node 0.
     pub fn check_bystanders(&self) {
         self.settle();
         self.sides[1].check_memory();

@@ -1,0 +1,112 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! A peer's RDMA writes, reads, atomics and invalidations.
+
+use super::QpHost;
+use crate::{
+    hca::{
+        convert,
+        dma::{Direction, Order},
+        keys::{Accessor, Translation},
+    },
+    hooks::{Override, QpStep},
+};
+use ferro_abi::{cause::Cause, memory::Access};
+use ferro_ib::{
+    transport::{RemoteAccess, Right},
+    wire::{Atomic, MemoryRange},
+};
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+
+impl QpHost<'_> {
+    fn remote_accessor(&self) -> Accessor {
+        Accessor {
+            is_remote: true,
+            ..self.local_accessor(self.xrc_srq.map_or(self.context.created.pd, |srq| srq.pd))
+        }
+    }
+
+    fn translate(&self, target: MemoryRange, right: Right) -> Result<Translation<'_>, Cause> {
+        let keys = &self.resources.keys;
+        keys.translate(self.remote_accessor(), target, convert::access(right))
+    }
+
+    /// Offers a write to an MR with relaxed ordering to the hooks. True if they had it deferred.
+    fn defer_write(&mut self, target: MemoryRange) -> Result<bool, Cause> {
+        let choice = self.intercept(QpStep::RelaxedWrite);
+        if choice.is_none() && self.resources.deferred.due().is_none() {
+            return Ok(false);
+        }
+        let (mut extents, memory) = (Vec::new(), &self.resources.memory);
+        let translation = self.translate(target, Right::Write)?;
+        translation.for_extents(|piece| {
+            extents.push(piece);
+            Ok(memory.probe(piece, Direction::Write)?)
+        })?;
+        let deferred = &mut self.resources.deferred;
+        deferred.make_way_for(&extents, memory);
+        let (Some(Override::Defer(time)), Some((packet, payload))) = (choice, self.incoming) else {
+            return Ok(false);
+        };
+        deferred.begin(self.qpn, self.resources.now + time);
+        deferred.write(&payload.to_vec()?, packet.header.last, &extents, memory)?;
+        Ok(true)
+    }
+}
+
+impl RemoteAccess for QpHost<'_> {
+    fn check(&mut self, target: MemoryRange, right: Right) -> Result<(), Cause> {
+        self.translate(target, right).map(drop)
+    }
+
+    fn write(&mut self, target: MemoryRange) -> Result<(), Cause> {
+        let (_, mut payload) = self.incoming.ok_or(Cause::BusError)?;
+        let mut translation = self.translate(target, Right::Write)?;
+        if translation.order == Order::Any || self.resources.deferred.due().is_some() {
+            match translation.order {
+                Order::Any if self.defer_write(target)? => return Ok(()),
+                Order::Any => {}
+                Order::Ascending => self.resources.deferred.flush(&self.resources.memory),
+            }
+            translation = self.translate(target, Right::Write)?;
+        }
+        translation.write(&mut payload, &self.resources.memory)
+    }
+
+    fn read(&mut self, target: MemoryRange) -> Result<(), Cause> {
+        let keys = &self.resources.keys;
+        let translation = keys.translate(self.remote_accessor(), target, Access::REMOTE_READ)?;
+        let outgoing = self.outgoing.as_mut().ok_or(Cause::BusError)?;
+        translation.lend(outgoing, &self.resources.memory)
+    }
+
+    fn atomic(&mut self, target: MemoryRange, operation: Atomic) -> Result<u64, Cause> {
+        let translation = self.translate(target, operation.into())?;
+        let (mut original, memory) = (0, &self.resources.memory);
+        translation.for_extents(|word| {
+            if word.bytes != 8 || word.address % 8 != 0 {
+                return Err(Cause::Misaligned);
+            }
+            original = memory.atomically(word.address, |word| execute(operation, word))?;
+            Ok(())
+        })?;
+        Ok(original)
+    }
+
+    fn invalidate(&mut self, key: u32) -> Result<(), Cause> {
+        let accessor = self.remote_accessor();
+        self.resources.keys.invalidate(accessor, key)
+    }
+}
+
+/// Returns the word's previous value.
+fn execute(operation: Atomic, word: &AtomicU64) -> u64 {
+    match operation {
+        Atomic::FetchAdd(addend) => word.fetch_add(addend, SeqCst),
+        Atomic::Write(value) => word.swap(value, SeqCst),
+        Atomic::CompareSwap { compare, swap } => {
+            let (Ok(found) | Err(found)) = word.compare_exchange(compare, swap, SeqCst, SeqCst);
+            found
+        }
+    }
+}
