@@ -66,10 +66,9 @@ impl Fabric {
     /// Time stands still between these calls, and must never go back.
     pub fn set_time(&mut self, now: Nanos) {
         self.subnet.now = now;
-        self.subnet
-            .hcas
-            .iter_mut()
-            .for_each(|hca| hca.resources.now = now);
+        for hca in &mut self.subnet.hcas {
+            hca.resources.now = now;
+        }
     }
 
     /// Works for one quantum, and says when there is more to do if no register is written.

@@ -218,17 +218,11 @@ impl Hca {
 
     /// Wakes the QPs whose timers have expired.
     pub fn expire_timers(&mut self) {
-        let Resources {
-            deferred,
-            memory,
-            now,
-            ..
-        } = &mut self.resources;
-        deferred
-            .expire(*now, memory)
-            .into_iter()
-            .for_each(|qpn| self.qps.wake(qpn));
-        self.qps.expire_timers(*now);
+        let resources = &mut self.resources;
+        for qpn in resources.deferred.expire(resources.now, &resources.memory) {
+            self.qps.wake(qpn);
+        }
+        self.qps.expire_timers(resources.now);
     }
 
     /// A QP's transport, and the host to run it against.
@@ -237,31 +231,23 @@ impl Hca {
         qpn: u32,
         hooks: &'a mut dyn Hooks,
     ) -> Option<(&'a mut Endpoint, QpHost<'a>)> {
-        let Qp {
-            endpoint, context, ..
-        } = self.qps.table.get_mut(qpn)?;
-        Some((
-            endpoint,
-            QpHost::new(self.identity.node, qpn, context, &mut self.resources, hooks),
-        ))
+        let (node, qp) = (self.identity.node, self.qps.table.get_mut(qpn)?);
+        let host = QpHost::new(node, qpn, &mut qp.context, &mut self.resources, hooks);
+        Some((&mut qp.endpoint, host))
     }
 
     /// Reports an event of a QP that is not running.
     fn report(&self, qpn: u32, event: QpEvent<'_>, hooks: &mut dyn Hooks) {
         if let Some(Qp { context, .. }) = self.qps.get(qpn) {
-            let (node, port, resources) =
-                (self.identity.node, context.attributes.port, &self.resources);
-            hooks.observe(
-                QpView {
-                    node,
-                    qpn,
-                    port,
-                    context,
-                    resources,
-                    incoming: None,
-                },
-                event,
-            );
+            let view = QpView {
+                node: self.identity.node,
+                qpn,
+                port: context.attributes.port,
+                context,
+                resources: &self.resources,
+                incoming: None,
+            };
+            hooks.observe(view, event);
         }
     }
 

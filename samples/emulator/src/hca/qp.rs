@@ -103,13 +103,8 @@ impl QpContext {
 
     /// The size of the buffers of the receive WQE that a message is filling.
     pub fn receive_capacity(&self) -> Option<u64> {
-        self.current_receive
-            .as_ref()?
-            .request
-            .sges
-            .as_ref()?
-            .bytes()
-            .ok()
+        let current = self.current_receive.as_ref()?;
+        current.request.sges.as_ref()?.bytes().ok()
     }
 
     /// Empties both queues and clears the attributes.

@@ -40,14 +40,12 @@ impl Hca {
         if !own.is_some_and(|own| own.admit_incoming(packet, matches!(payload, Payload::Corrupt))) {
             return 0;
         }
-        let (incoming, header) = (
-            Incoming {
-                port,
-                packet,
-                payload,
-            },
-            &packet.header,
-        );
+        let incoming = Incoming {
+            port,
+            packet,
+            payload,
+        };
+        let header = &packet.header;
         if is_multicast_lid(packet.route.destination_lid) {
             return self.receive_multicast(incoming, hooks);
         }
@@ -72,10 +70,8 @@ impl Hca {
         while let Some(member) = self.groups.member_after(&grh.destination, qpn) {
             qpn = member;
             let listens = |Qp { context, .. }: &Qp| {
-                let blocks_own = context
-                    .created
-                    .flags
-                    .contains(QpFlags::BLOCK_MULTICAST_LOOPBACK);
+                let blocks_own =
+                    (context.created.flags).contains(QpFlags::BLOCK_MULTICAST_LOOPBACK);
                 context.attributes.port == incoming.port
                     && !(blocks_own && is_loopback && source_qpn == qpn)
             };
@@ -133,15 +129,10 @@ impl Hca {
         }
         let own = self.resources.port(port);
         let qpn = own.and_then(|own| own.management_qps[packet.header.destination_qpn as usize]);
-        let is_receiving = |&qpn: &u32| {
-            self.qps
-                .get(qpn)
-                .is_some_and(|qp| qp.endpoint.is_receiving())
-        };
-        let Some(qpn) = qpn.filter(is_receiving) else {
-            self.port_mut(port)
-                .counters
-                .add(PortCounter::Vl15Dropped, is_smp.into());
+        let qp = qpn.and_then(|qpn| self.qps.get(qpn));
+        let Some(qpn) = qpn.filter(|_| qp.is_some_and(|qp| qp.endpoint.is_receiving())) else {
+            let counters = &mut self.port_mut(port).counters;
+            counters.add(PortCounter::Vl15Dropped, is_smp.into());
             return Err(Counter::DroppedUnknownQp);
         };
         let incoming = Incoming {
@@ -187,7 +178,7 @@ impl Hca {
     ) {
         let header = &incoming.packet.header;
         if !matches!(header.body, Body::Write(..) | Body::Acknowledge(_)) {
-            self.resources.deferred.flush(&self.resources.memory);
+            self.resources.flush_deferred_writes();
         }
         if let Some((endpoint, mut host)) = self.open(qpn, hooks) {
             host.port = incoming.port;

@@ -95,6 +95,11 @@ impl Resources {
         members.map(|(number, srq)| (number, srq.cq)).collect()
     }
 
+    #[inline]
+    pub(super) fn flush_deferred_writes(&mut self) {
+        self.deferred.flush(&self.memory);
+    }
+
     /// Writes a CQE, after any data that it makes visible.
     pub(super) fn complete(
         &mut self,
@@ -102,7 +107,7 @@ impl Resources {
         entry: Completion,
         solicited: bool,
     ) -> Result<(), Cause> {
-        self.deferred.flush(&self.memory);
+        self.flush_deferred_writes();
         let queue = (self.cqs.get_mut(cq).filter(|cq| !cq.has_failed())).ok_or(Cause::CqFailed)?;
         queue.push(entry, solicited, self.now, &mut self.events);
         if queue.has_failed() {

@@ -39,18 +39,8 @@ impl SendWqe {
         let (header, bytes) = (self.header, checked_bytes.unwrap_or(0));
         let (remote, datagram): (Remote, Datagram) =
             (transmute!(header.operands), transmute!(header.operands));
-        let Remote {
-            address,
-            key,
-            operand,
-            compare,
-            ..
-        } = remote;
-        let target = MemoryRange {
-            address,
-            key,
-            bytes,
-        };
+        let target = |bytes| MemoryRange::new(remote.address, remote.key, bytes);
+        let (compare, swap) = (remote.compare, remote.operand);
         let imm_or_inv = match self.opcode {
             SendWithImmediate | WriteWithImmediate => {
                 ImmOrInv::Immediate(header.immediate_or_key.to_le_bytes())
@@ -66,22 +56,19 @@ impl SendWqe {
                 imm_or_inv,
             }),
             Send | SendWithImmediate | SendWithInvalidate => Some(Body::Send(imm_or_inv)),
-            Write | WriteWithImmediate => Some(Body::Write(target, imm_or_inv)),
-            Read => Some(Body::Read(target)),
+            Write | WriteWithImmediate => Some(Body::Write(target(bytes), imm_or_inv)),
+            Read => Some(Body::Read(target(bytes))),
             CompareSwap => Some(Body::Atomic(
-                target,
-                Atomic::CompareSwap {
-                    compare,
-                    swap: operand,
-                },
+                target(bytes),
+                Atomic::CompareSwap { compare, swap },
             )),
-            FetchAdd => Some(Body::Atomic(target, Atomic::FetchAdd(operand))),
-            AtomicWrite => Some(Body::Atomic(target, Atomic::Write(operand))),
+            FetchAdd => Some(Body::Atomic(
+                target(bytes),
+                Atomic::FetchAdd(remote.operand),
+            )),
+            AtomicWrite => Some(Body::Atomic(target(bytes), Atomic::Write(remote.operand))),
             Flush => Some(Body::Flush {
-                target: MemoryRange {
-                    bytes: remote.flush_bytes,
-                    ..target
-                },
+                target: target(remote.flush_bytes),
                 placement: remote.flush_type,
                 level: remote.flush_level,
             }),
@@ -126,12 +113,8 @@ pub(super) trait SgeList {
             let length = bytes.min(sge.bytes - skip);
             (offset, bytes) = (offset - skip, bytes - length);
             if length > 0 {
-                let address = sge.address.checked_add(skip.into());
-                visit(MemoryRange {
-                    address: address.ok_or(Cause::OutOfBounds)?,
-                    key: sge.key,
-                    bytes: length,
-                })?;
+                let address = (sge.address.checked_add(skip.into())).ok_or(Cause::OutOfBounds)?;
+                visit(MemoryRange::new(address, sge.key, length))?;
             }
         }
         (bytes == 0).then_some(()).ok_or(Cause::BadLength)

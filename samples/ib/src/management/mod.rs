@@ -96,13 +96,13 @@ pub fn answer(node: &mut impl Node, origin: Origin, mut mad: Mad) -> Option<Mad>
         modifier: mad.get(Mad::MODIFIER) as u32,
         is_set: mad.method() == method::SET,
     };
-    let management_port = origin.management_port(node);
+    let own_port = origin.management_port(node);
     let access = match mad.is_smp() {
         true => check_m_keys(node, origin, query, &mad)?,
         false => port::MKeyAccess::Full,
     };
     if mad.method() == method::TRAP_REPRESS {
-        node.managed_port(management_port)?
+        node.managed_port(own_port)?
             .traps
             .repress(mad.get(Mad::TRANSACTION));
         return None;
@@ -115,7 +115,7 @@ pub fn answer(node: &mut impl Node, origin: Origin, mut mad: Mad) -> Option<Mad>
     } else if mad.is_smp() {
         subnet::answer(node, origin, access, query, mad.data())
     } else {
-        performance::answer(node, management_port, query, mad.data())
+        performance::answer(node, own_port, query, mad.data())
     };
     mad.set(Mad::METHOD, method::GET_RESPONSE.into());
     mad.set(Mad::RETURNING, (mad.class() == class::DIRECTED).into());
@@ -130,14 +130,12 @@ fn check_m_keys(
     query: Query,
     mad: &Mad,
 ) -> Option<port::MKeyAccess> {
-    let (management_port, is_hca) = (
+    let (own_port, is_hca) = (
         origin.management_port(node),
         node.info().kind == NodeKind::Hca,
     );
-    let access = node
-        .managed_port(management_port)?
-        .check_m_key(mad, origin)?;
-    let other = subnet::named_port(query).filter(|&number| is_hca && number != management_port);
+    let access = node.managed_port(own_port)?.check_m_key(mad, origin)?;
+    let other = subnet::named_port(query).filter(|&number| is_hca && number != own_port);
     match other.and_then(|number| node.managed_port(number)) {
         Some(port) => port.check_m_key(mad, origin),
         None => Some(access),
@@ -199,8 +197,8 @@ pub fn serve(
     if is_directed && directed::start_return(&mut response) {
         return Some(OutgoingMad::hop(port, response));
     }
-    let management_port = origin.management_port(node);
-    let own = node.managed_port(management_port)?;
+    let own_port = origin.management_port(node);
+    let own = node.managed_port(own_port)?;
     let back = Route {
         destination_lid: route.source_lid,
         source_lid: own.lid() | u16::from(own.path_bits(route.destination_lid)),
@@ -216,21 +214,16 @@ pub fn serve(
         ..route
     };
     Some(OutgoingMad {
-        port: management_port,
+        port: own_port,
         packet: response.packet(back, source_qpn),
         mad: response,
     })
 }
 
 /// The trap that a node should send from this port now, if one is due.
-pub fn due_trap(node: &mut impl Node, management_port: u8, now: Nanos) -> Option<OutgoingMad> {
+pub fn due_trap(node: &mut impl Node, own_port: u8, now: Nanos) -> Option<OutgoingMad> {
     let kind = node.info().kind;
-    let port = node.managed_port(management_port)?;
+    let port = node.managed_port(own_port)?;
     let mad = port.traps.due(now, kind, port.lid())?;
-    Some(OutgoingMad::smp(
-        management_port,
-        port.lid(),
-        port.sm_lid(),
-        mad,
-    ))
+    Some(OutgoingMad::smp(own_port, port.lid(), port.sm_lid(), mad))
 }

@@ -113,7 +113,7 @@ impl PortCounters {
 /// Executes a Get or a Set, and leaves the attribute's new value in `data`.
 pub(super) fn answer(
     node: &mut impl Node,
-    management_port: u8,
+    own_port: u8,
     query: Query,
     data: &mut [u8],
 ) -> Result<(), MadStatus> {
@@ -134,7 +134,7 @@ pub(super) fn answer(
     PORT_SELECT.set(data, selected);
     COUNTER_SELECT.set(data, resets);
     let number = match (selected, node.info().kind) {
-        (0, NodeKind::Hca) => management_port,
+        (0, NodeKind::Hca) => own_port,
         _ => selected as u8,
     };
     let counters = &mut node

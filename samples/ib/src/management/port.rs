@@ -81,7 +81,7 @@ pub struct ManagedPort {
     /// When the M_Key lease expires, unless an SMP with the right key comes first.
     lease_ends: Option<Nanos>,
     /// The events that software has yet to get.
-events: BTreeSet<PortEvent>,
+    events: BTreeSet<PortEvent>,
 }
 
 impl ManagedPort {
@@ -130,10 +130,10 @@ impl ManagedPort {
         field.set(&mut self.info, value);
     }
 
-    
-
     /// The events since the last call. PortError comes before PortActive.
-    pub fn take_events(&mut self) -> BTreeSet<PortEvent> { std::mem::take(&mut self.events) }
+    pub fn take_events(&mut self) -> BTreeSet<PortEvent> {
+        std::mem::take(&mut self.events)
+    }
 
     #[inline]
     pub fn state(&self) -> PortState {

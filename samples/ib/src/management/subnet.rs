@@ -26,12 +26,12 @@ pub(super) fn answer(
     query: Query,
     data: &mut [u8],
 ) -> Result<(), MadStatus> {
-    let (info, management_port) = (node.info(), origin.management_port(node));
+    let (info, own_port) = (node.info(), origin.management_port(node));
     match query.attribute {
         NODE_DESCRIPTION if !query.is_set => data.copy_from_slice(&info.description),
         NODE_INFO if !query.is_set => {
             let port_guid = node
-                .managed_port(management_port)
+                .managed_port(own_port)
                 .ok_or(MadStatus::BadValue)?
                 .guids[0];
             let values = [
@@ -55,7 +55,7 @@ pub(super) fn answer(
         }
         PORT_INFO => {
             let number = match named_port(query).ok_or(MadStatus::BadValue)? {
-                0 => management_port,
+                0 => own_port,
                 number => number,
             };
             let port = node.managed_port(number).ok_or(MadStatus::BadValue)?;
@@ -71,9 +71,7 @@ pub(super) fn answer(
         }
         GUID_INFO if query.modifier != 0 => return Err(MadStatus::BadValue),
         P_KEY_TABLE => {
-            let port = node
-                .managed_port(management_port)
-                .ok_or(MadStatus::BadValue)?;
+            let port = node.managed_port(own_port).ok_or(MadStatus::BadValue)?;
             if query.is_set {
                 port.set_pkeys(std::array::from_fn(|index| {
                     Field(16 * index, 16).get(data) as u16
@@ -82,9 +80,7 @@ pub(super) fn answer(
             write_table(data, 16, port.pkeys.map(u64::from));
         }
         GUID_INFO => {
-            let port = node
-                .managed_port(management_port)
-                .ok_or(MadStatus::BadValue)?;
+            let port = node.managed_port(own_port).ok_or(MadStatus::BadValue)?;
             if query.is_set {
                 port.set_guids(std::array::from_fn(|index| Field(64 * index, 64).get(data)));
             }

@@ -68,21 +68,7 @@ impl Settings {
     /// The header of a one-packet message to the connected peer, with no payload.
     #[inline]
     pub(super) fn header(&self, body: Body, psn: Psn) -> Header {
-        Header {
-            service: self.service,
-            body,
-            destination_qpn: self.destination_qpn,
-            psn,
-            packets: 1,
-            bytes: 0,
-            first: true,
-            last: true,
-            solicited: false,
-            migrated: false,
-            srq: 0,
-            msn: 0,
-            read_depth: Default::default(),
-        }
+        Header::new(self.service, body, self.destination_qpn, psn)
     }
 }
 

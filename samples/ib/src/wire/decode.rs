@@ -160,11 +160,6 @@ impl Reader<'_> {
         };
         require(is_valid, BadPayload)?;
         let header = Header {
-            service,
-            body,
-            destination_qpn,
-            psn,
-            packets: 1,
             bytes,
             first,
             last,
@@ -172,7 +167,7 @@ impl Reader<'_> {
             migrated: flags & 0x40 != 0,
             srq,
             msn,
-            read_depth: Default::default(),
+            ..Header::new(service, body, destination_qpn, psn)
         };
         Ok((header, pkey))
     }
@@ -188,20 +183,13 @@ impl Reader<'_> {
             0x07..=0x09 => Body::Write(MemoryRange::default(), self.imm_or_inv(operation)?),
             0x0c => Body::Read(self.reth()?),
             0x13 | 0x14 => {
-                let (address, key, bytes) = (self.u64()?, self.u32()?, 8);
+                let target = MemoryRange::new(self.u64()?, self.u32()?, 8);
                 let (swap, compare) = (self.u64()?, self.u64()?);
                 let atomic = match operation {
                     0x13 => Atomic::CompareSwap { compare, swap },
                     _ => Atomic::FetchAdd(swap),
                 };
-                Body::Atomic(
-                    MemoryRange {
-                        address,
-                        key,
-                        bytes,
-                    },
-                    atomic,
-                )
+                Body::Atomic(target, atomic)
             }
             0x1c => {
                 let [.., feth] = self.bytes::<4>()?;
@@ -242,11 +230,7 @@ impl Reader<'_> {
     }
 
     fn reth(&mut self) -> Result<MemoryRange> {
-        Ok(MemoryRange {
-            address: self.u64()?,
-            key: self.u32()?,
-            bytes: self.u32()?,
-        })
+        Ok(MemoryRange::new(self.u64()?, self.u32()?, self.u32()?))
     }
 
     fn imm_or_inv(&mut self, operation: u8) -> Result<ImmOrInv> {

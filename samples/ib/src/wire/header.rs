@@ -28,21 +28,24 @@ pub struct MemoryRange {
 }
 
 impl MemoryRange {
+    #[inline]
+    pub const fn new(address: u64, key: u32, bytes: u32) -> Self {
+        Self {
+            address,
+            key,
+            bytes,
+        }
+    }
+
     /// What is left after the first `bytes`.
     pub fn after(self, bytes: u32) -> Self {
-        Self {
-            address: self.address.wrapping_add(bytes.into()),
-            key: self.key,
-            bytes: self.bytes.saturating_sub(bytes),
-        }
+        let address = self.address.wrapping_add(bytes.into());
+        Self::new(address, self.key, self.bytes.saturating_sub(bytes))
     }
 
     /// The first `bytes`, or fewer if there are no more.
     pub fn first(self, bytes: u32) -> Self {
-        Self {
-            bytes: bytes.min(self.bytes),
-            ..self
-        }
+        Self::new(self.address, self.key, bytes.min(self.bytes))
     }
 }
 
@@ -174,6 +177,26 @@ pub struct ReadDepth {
 }
 
 impl Header {
+    /// A message of one packet, with no payload and no flags.
+    #[inline]
+    pub fn new(service: Service, body: Body, destination_qpn: u32, psn: Psn) -> Self {
+        Self {
+            service,
+            body,
+            destination_qpn,
+            psn,
+            packets: 1,
+            bytes: 0,
+            first: true,
+            last: true,
+            solicited: false,
+            migrated: false,
+            srq: 0,
+            msn: 0,
+            read_depth: ReadDepth::default(),
+        }
+    }
+
     /// Whether the payload size and the packet count are right for this path MTU.
     pub fn fits(&self, mtu: u32) -> bool {
         match (self.first, self.last) {

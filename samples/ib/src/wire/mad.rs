@@ -146,25 +146,13 @@ impl Mad {
             true => (SMI_QPN, 0),
             false => (GSI_QPN, GSI_QKEY),
         };
-        let header = Header {
-            service: Service::Ud,
-            body: Body::Datagram {
-                qkey,
-                source_qpn,
-                imm_or_inv: ImmOrInv::None,
-            },
-            destination_qpn,
-            psn: Psn::default(),
-            packets: 1,
-            bytes: MAD_BYTES as u32,
-            first: true,
-            last: true,
-            solicited: false,
-            migrated: true,
-            srq: 0,
-            msn: 0,
-            read_depth: Default::default(),
+        let body = Body::Datagram {
+            qkey,
+            source_qpn,
+            imm_or_inv: ImmOrInv::None,
         };
+        let mut header = Header::new(Service::Ud, body, destination_qpn, Psn::default());
+        (header.bytes, header.migrated) = (MAD_BYTES as u32, true);
         Packet { route, header }
     }
 }

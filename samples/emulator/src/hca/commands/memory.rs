@@ -3,7 +3,10 @@
 //! Commands about MRs and MWs.
 
 use super::{created, done, existing, Executor};
-use crate::hca::dma::{Buffer, Direction};
+use crate::hca::{
+    dma::{Buffer, Direction},
+    Resources,
+};
 use ferro_abi::command::{CreateRegion, Created, Done, ModifyRegion, RegionChanges, Status};
 
 impl Executor<'_> {
@@ -14,12 +17,8 @@ impl Executor<'_> {
     ) -> Result<Created, Status> {
         existing(self.hca.pds.get(request.pd))?;
         self.probe(&pages)?;
-        let resources = &mut self.hca.resources;
-        created(Some(resources.keys.create(
-            request,
-            pages,
-            &resources.quota,
-        )?))
+        let Resources { keys, quota, .. } = &mut self.hca.resources;
+        created(Some(keys.create(request, pages, quota)?))
     }
 
     pub(super) fn modify_region(

@@ -68,10 +68,7 @@ impl Executor<'_> {
         let index = (self.hca.commands.executed % COMMAND_SLOTS) as usize;
         let slot = self.hca.commands.address + (index * COMMAND_SLOT_BYTES) as u64;
         let header: CommandHeader = self.hca.memory().read(slot)?;
-        self.hca
-            .resources
-            .deferred
-            .flush(&self.hca.resources.memory);
+        self.hca.resources.flush_deferred_writes();
         let has_hung = self.hca.commands.hung_until.take().is_some();
         let opcode = Opcode::from_raw(header.opcode).filter(|_| !has_hung);
         let allowed = match opcode

@@ -53,13 +53,8 @@ impl Executor<'_> {
             return Ok(None);
         };
         require(request.context == KERNEL_CONTEXT && request.srq == NO_OBJECT)?;
-        match self
-            .hca
-            .resources
-            .port(request.port)
-            .ok_or(Status::Invalid)?
-            .management_qps[number as usize]
-        {
+        let port = (self.hca.resources.port(request.port)).ok_or(Status::Invalid)?;
+        match port.management_qps[number as usize] {
             Some(_) => Err(Status::Busy),
             None => Ok(Some(number)),
         }
@@ -157,13 +152,8 @@ impl Executor<'_> {
         let allowed = rule.allowed | transition::inert(qp_type);
         require(mask.contains(rule.required) && allowed.contains(mask))?;
         // A QP whose CQ has failed can only be reset or stay in ERR.
-        let failed = |cq| {
-            self.hca
-                .resources
-                .cqs
-                .get(cq)
-                .is_some_and(|cq| cq.has_failed())
-        };
+        let cqs = &self.hca.resources.cqs;
+        let failed = |cq| cqs.get(cq).is_some_and(|cq| cq.has_failed());
         let created = &qp.context.created;
         let in_service = !matches!(to, QpState::Reset | QpState::Error);
         require(!(in_service && (failed(created.send_cq) || failed(created.receive_cq))))?;

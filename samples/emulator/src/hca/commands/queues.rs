@@ -29,11 +29,8 @@ impl Executor<'_> {
         pages: Buffer,
     ) -> Result<Done, Status> {
         let ring = self.ring(EVENT_RING, request.ring, pages)?;
-        self.hca
-            .resources
-            .events
-            .create(request.number, ring)
-            .map(done)
+        let events = &mut self.hca.resources.events;
+        events.create(request.number, ring).map(done)
     }
 
     pub(super) fn create_cq(
@@ -42,12 +39,8 @@ impl Executor<'_> {
         pages: Buffer,
     ) -> Result<Created, Status> {
         require(CqFlags::KNOWN.contains(request.flags))?;
-        require(
-            self.hca
-                .resources
-                .events
-                .takes_completions(request.event_queue),
-        )?;
+        let events = &self.hca.resources.events;
+        require(events.takes_completions(request.event_queue))?;
         let ring = self.ring(COMPLETION_RING, request.ring, pages)?;
         created(self.hca.resources.cqs.insert(|_| Cq::new(request, ring)))
     }

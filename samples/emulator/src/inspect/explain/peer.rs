@@ -118,10 +118,7 @@ impl Diagnosis<'_> {
         let attributes = &qp.context.attributes;
         // A QP in RESET has no port yet.
         let port = attributes.port.max(1);
-        let route = hca
-            .resources
-            .port(port)?
-            .route(&attributes.path, attributes.pkey_index);
+        let route = (hca.resources.port(port)?).route(&attributes.path, attributes.pkey_index);
         Some(End {
             id,
             qp,
@@ -239,6 +236,7 @@ impl Diagnosis<'_> {
             QpType::XrcInitiator => QpType::XrcTarget,
             same => same,
         };
+        let port = self.subnet.port(peer.port);
         Err(if found != wanted {
             format!("{peer} is of type {found}, not {wanted}")
         } else if matches!(state, QpState::Reset | QpState::Init) {
@@ -251,11 +249,7 @@ impl Diagnosis<'_> {
                 "{peer} is on port {}, but dlid {} is port {}",
                 theirs.port, route.destination_lid, peer.port.port
             )
-        } else if !self
-            .subnet
-            .port(peer.port)
-            .shares_partition(theirs.pkey_index, route.pkey)
-        {
+        } else if !port.shares_partition(theirs.pkey_index, route.pkey) {
             format!(
                 "pkey_index {} here is P_Key {:#06x}, which does not go with P_Key {:#06x} at \
                  pkey_index {} of {peer}",

@@ -60,12 +60,9 @@ impl LinkFaults {
 impl Inspector {
     /// Carries out the state changes that are due, and returns when the next timed one is.
     pub(in crate::inspect) fn change_states(&mut self, subnet: &mut Subnet) -> Option<Nanos> {
-        self.injector.now = subnet.now();
-        if self
-            .injector
-            .next_timer()
-            .is_some_and(|at| at <= subnet.now())
-        {
+        let now = subnet.now();
+        self.injector.now = now;
+        if self.injector.next_timer().is_some_and(|at| at <= now) {
             self.injector.fire_timed(&timer_targets(subnet));
         }
         if !self.link_faults.0.is_empty() && self.link_faults.flap(subnet) {

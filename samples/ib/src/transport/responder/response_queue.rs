@@ -20,11 +20,7 @@ pub(super) enum Content {
 }
 
 impl Content {
-    pub const NOTHING: Self = Self::Memory(MemoryRange {
-        address: 0,
-        key: 0,
-        bytes: 0,
-    });
+    pub const NOTHING: Self = Self::Memory(MemoryRange::new(0, 0, 0));
 
     pub fn packets(self, mtu: u32) -> u32 {
         match self {

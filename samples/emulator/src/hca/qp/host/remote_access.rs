@@ -66,7 +66,7 @@ impl RemoteAccess for QpHost<'_> {
             match translation.order {
                 Order::Any if self.defer_write(target)? => return Ok(()),
                 Order::Any => {}
-                Order::Ascending => self.resources.deferred.flush(&self.resources.memory),
+                Order::Ascending => self.resources.flush_deferred_writes(),
             }
             translation = self.translate(target, Right::Write)?;
         }
