@@ -76,7 +76,7 @@ impl Node {
     }
 
     /// Starts a command with no input.
-    pub fn start(&self, argv: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Result<Running> {
+    pub fn start(&self, argv: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Result<Running<'_>> {
         self.start_interactive(argv).inspect(Running::close_stdin)
     }
 
@@ -84,7 +84,7 @@ impl Node {
     pub fn start_interactive(
         &self,
         argv: impl IntoIterator<Item = impl AsRef<OsStr>>,
-    ) -> Result<Running> {
+    ) -> Result<Running<'_>> {
         Running::start(self, argv.into_iter().map(|word| (&word).into()).collect())
     }
 

@@ -9,7 +9,7 @@ use anyhow::{ensure, Result};
 const EPROTONOSUPPORT: i32 = 93;
 const EOPNOTSUPP: i32 = 95;
 
-/// No features, version 1 and the reserved bytes: today's request, and today's reply.
+/// No features, version 1 and the reserved bytes: the current request and reply.
 const CURRENT: &str = "0000000000000000 01000000 00000000";
 
 /// A name, a request and the room for a reply; then the errno and what the driver writes.

@@ -10,7 +10,7 @@ use ferro_cluster::{Cluster, Output};
 
 const FEW: u64 = 100;
 const MANY: u64 = 3100;
-/// Connecting over TCP, and memory for per-message statistics, make a few calls more or fewer.
+/// Connecting over TCP, and memory for per-message statistics, vary the count by a few calls.
 const SLACK: u64 = 10;
 
 pub fn cases(harness: &mut Harness) -> Result<()> {

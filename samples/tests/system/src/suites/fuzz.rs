@@ -24,7 +24,7 @@ const TARGETS: [&str; 7] = [
 ];
 const SECONDS: u32 = 600;
 const LINES_SHOWN: usize = 30;
-/// Named, so that build scripts and macros are compiled without the flags.
+/// With an explicit target, cargo does not apply `RUSTFLAGS` to build scripts and macros.
 const TRIPLE: &str = "x86_64-unknown-linux-gnu";
 /// The development profile adds overflow checks and debug assertions.
 const RUSTFLAGS: &str = "-Copt-level=2 -Cdebuginfo=line-tables-only -Cpasses=sancov-module \

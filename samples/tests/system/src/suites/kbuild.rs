@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Building the module by hand, against a tree that cannot take it.
+//! Building the module by hand, against a kernel tree without Rust support.
 
 use crate::harness::Harness;
 use crate::support::output_of;

@@ -21,7 +21,7 @@ const COLDPLUG: &str = "/usr/lib/systemd/systemd-udevd --daemon
     udevadm trigger --action=add --subsystem-match=pci --attr-match=vendor=0x1af4
     udevadm settle --timeout=300";
 
-/// The debug kernel lacks what udev needs, which would run the same command.
+/// What udev would run. The debug kernel lacks features that udev needs.
 const BY_MODALIAS: &str = "modprobe $(cat /sys/bus/pci/devices/0000:01:00.0/modalias)";
 
 /// A system with the packages installed.
@@ -115,7 +115,7 @@ fn contents(Installed { system, .. }: &Installed) -> Result<()> {
     Ok(())
 }
 
-/// apt is shown a system that differs in one package, and must find a Ferro package broken.
+/// Edits one package in a copy of dpkg's status, and checks which dependency apt then finds unmet.
 fn dependencies(Installed { system, .. }: &Installed) -> Result<()> {
     for (edit, broken) in [
         ("", None),

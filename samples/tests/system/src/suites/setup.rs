@@ -12,7 +12,7 @@ use std::fs;
 use std::io::{BufRead, BufReader};
 use std::process::Command;
 
-/// Fills `cache` as runs do. `precious` beside it must survive, whatever leads there.
+/// Fills `cache` as runs do. `precious` beside it must survive, despite links to it.
 const FILL: &str = "mkdir -p precious cache/roots/a/usr cache/linux/7 cache/clones/b cache/cargo
     echo mine >precious/file; : >cache/.ferro-cache
     head -c 3000000 /dev/urandom >cache/roots/a/usr/big
@@ -93,7 +93,7 @@ fn clean_refusals() -> Result<()> {
     let before = listing(&user)?;
     for (preparation, arguments, cause) in [
         ("FERRO_CACHE=$PWD/home", "clean", "is not Ferro's cache"),
-        // A run must not make it one, either.
+        // Nor may a run turn it into Ferro's cache.
         ("FERRO_CACHE=$PWD/home", "build", "is not Ferro's cache"),
         ("mount --bind precious cache/linux/7", "clean", "unmount"),
         ("mount --bind precious cache/cargo", "clean", "unmount"),

@@ -8,7 +8,7 @@ use crate::support::static_subnet;
 use crate::support::traffic::{Flow, Pair};
 use anyhow::Result;
 
-/// Fewer than any of the programs posts receives for at the start, so UC and UD lose nothing.
+/// Every program posts more receives than this at the start, so UC and UD lose nothing.
 const MESSAGES: u64 = 200;
 
 /// Each with a message size. `-g` adds a GRH, `-N` posts with `ibv_wr_*`, `-t` reads timestamps.

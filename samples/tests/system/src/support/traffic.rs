@@ -64,7 +64,7 @@ impl Pair {
         }
     }
 
-    /// `checked_transfer`, which moves each size both ways with four kinds of request, comparing every byte.
+    /// `checked_transfer`, which moves and compares each size both ways, with four kinds of request.
     pub fn checked(transport: &str, iterations: u64, sizes: &[u64]) -> Self {
         let flow = sizes.iter().fold(Flow::default(), |sum, &size| {
             sum.and(Flow::new(4 * iterations, size))

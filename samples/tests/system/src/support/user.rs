@@ -48,7 +48,7 @@ impl User {
 
     /// Starts a script, whose mounts are its own. `$FERRO_SOURCE` is the clone.
     pub fn start(&self, script: &str, arguments: &[&str]) -> Result<Child> {
-        // This leaves the root for good. After a mere chroot, user namespaces would be refused.
+        // nsenter undoes the chroot, inside which the kernel refuses to create user namespaces.
         let mut command = Command::new("nsenter");
         command
             .args(["--mount=/proc/self/ns/mnt", "unshare", "--mount-proc"])

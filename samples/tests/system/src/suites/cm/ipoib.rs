@@ -11,10 +11,10 @@ use ferro_cluster::{Cluster, Node};
 
 const PINGS: u64 = 3;
 const STREAM_BYTES: u64 = 2 << 20;
-/// Of IPv4 and ICMP.
+/// The IPv4 and ICMP headers.
 const HEADER_BYTES: u64 = 28;
 
-/// On OpenSM's default broadcast group.
+/// The MTU of OpenSM's default broadcast group.
 const DATAGRAM_MTU: u64 = 2044;
 const CONNECTED_MTU: u64 = 65520;
 

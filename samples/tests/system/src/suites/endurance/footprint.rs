@@ -2,9 +2,9 @@
 
 //! What the guests' kernels, the program in each guest, the HCAs and the emulator hold.
 //!
-//! Objects, files, mappings, pinned pages and the program's heap are counted exactly, so a short run
-//! shows a leak of any size. The kernel's and the emulator's memory can only be read roughly, and a
-//! small leak there needs the long run.
+//! Objects, files, mappings, pinned pages and the program's heap are counted exactly, so a short
+//! run shows any leak that recurs with each connection. The kernel's and the emulator's memory can
+//! only be read roughly, and a small leak there needs the long run.
 
 use super::PROGRAM;
 use anyhow::{ensure, Context, Result};

@@ -58,7 +58,7 @@ impl System {
         output_of(&mut self.command(text))
     }
 
-    /// Every path, but for the package tools' own records.
+    /// Every path except the package tools' own records.
     pub fn files(&self) -> Result<BTreeSet<String>> {
         let found = self.shell(
             "find / -xdev -regextype egrep -regex '/var/(log|cache|lib/apt)|/var/lib/dpkg/[^/]*-old' \

@@ -57,7 +57,7 @@ pub fn perfquery(cluster: &Cluster) -> Result<()> {
         packets: down.packets + 50 * 3,
         words: down.words + 50 * (3 * FRAME + RETH + 10_004) / 4,
     };
-    // Each end of node1's link in both widths, and node0's port as node1 queries it.
+    // Both ends of node1's link, in 32-bit and 64-bit counters, and node0's port from node1.
     let views = [
         (second, String::new(), [up, down]),
         (second, "-x".into(), [up, down]),
@@ -66,7 +66,7 @@ pub fn perfquery(cluster: &Cluster) -> Result<()> {
         (second, format!("-x {} 1", lid(first)?), [down, up]),
     ];
 
-    // It reports, as a failure, what it clears: earlier cases' packets to absent managers.
+    // Earlier cases' packets to absent managers count as errors, so it exits non-zero here.
     second.shell("ibqueryerrors --clear-errors || true")?;
     for (node, arguments, _) in &views {
         node.shell(&format!("perfquery --Reset_only {arguments}"))?;

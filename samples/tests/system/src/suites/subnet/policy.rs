@@ -100,7 +100,7 @@ pub fn m_key(cluster: &Cluster) -> Result<()> {
     let query = |options| format!("smpquery {options} -D portinfo 0,1,2");
     let info = Printout::of(first, &query("--show_keys --m_key 0x1234"))?;
     info.shows(&["Mkey: 0x0000000000001234\n", "ProtectBits: 2\n"])?;
-    // Nor does the key hide a port from its own driver.
+    // The port's own driver needs no M_Key.
     port(second)?.shows(&["state 4: ACTIVE"])?;
     for options in ["-t 50", "-t 50 --m_key 0x4321"] {
         refused(first, &query(options), "port info query failed")?;

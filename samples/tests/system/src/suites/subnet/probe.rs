@@ -95,7 +95,7 @@ pub fn lid(node: &Node) -> Result<u64> {
     port(node)?.number("lid")
 }
 
-/// Fails unless the script fails, with `message` among its messages.
+/// Fails unless the script fails, with `message` in its output.
 pub fn refused(node: &Node, script: &str, message: &str) -> Result<()> {
     let script = format!("exec 2>&1; if {script}; then echo succeeded; exit 1; fi");
     Printout::of(node, &script)?.shows(&[message]).map(drop)
