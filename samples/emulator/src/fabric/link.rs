@@ -9,6 +9,10 @@ use std::{collections::BTreeMap, num::NonZeroU64};
 
 /// With this many packets queued, a link pushes back on its sender.
 pub const LINK_CAPACITY: u64 = 8192;
+/// How many frames a link holds back for the hooks. Beyond that, the earliest arrive early.
+///
+/// They do not count against [`LINK_CAPACITY`], so that delaying one QP does not stop the others.
+pub const MAX_DELAYED: u64 = 1 << 16;
 /// Further room for what is not flow-controlled, such as MADs. Beyond it, packets are discarded.
 const HEADROOM: u64 = 1024;
 
@@ -75,6 +79,7 @@ pub struct Timing {
 pub struct Ticket {
     pub arrival: Nanos,
     serial: u64,
+    is_delayed: bool,
 }
 
 /// A bounded queue of frames, in the order of their arrival times.
@@ -82,8 +87,8 @@ pub struct Ticket {
 pub struct Link {
     pub timing: Timing,
     queue: BTreeMap<Ticket, Frame>,
-    /// The packets in the queue. A burst counts as all of its packets.
-    packets: u64,
+    /// The queued packets without an extra delay, and those with one.
+    packets: [u64; 2],
     /// When the link will have sent the last frame's last bit.
     busy_until: Nanos,
     serial: u64,
@@ -95,19 +100,21 @@ impl Link {
     /// Whether a packet sent now would arrive at once. It then needs neither the queue nor a copy.
     #[inline]
     pub fn is_immediate(&self, now: Nanos) -> bool {
-        self.timing == Timing::default() && (self.packets == 0 || self.due(now).is_none())
+        self.timing == Timing::default() && self.due(now).is_none()
     }
 
     /// Whether a flow-controlled sender may send.
     #[inline]
     pub fn has_room(&self) -> bool {
-        self.packets < LINK_CAPACITY
+        self.packets[0] < LINK_CAPACITY && self.packets[1] <= MAX_DELAYED
     }
 
     /// Queues a frame, to arrive `extra_delay` later than the link's timing says. `None` if it had
     /// to be discarded.
     pub fn push(&mut self, frame: Frame, now: Nanos, extra_delay: Nanos) -> Option<Ticket> {
-        if self.packets >= LINK_CAPACITY + HEADROOM {
+        let is_delayed = extra_delay > 0;
+        let queued = &mut self.packets[usize::from(is_delayed)];
+        if *queued >= [LINK_CAPACITY, MAX_DELAYED][usize::from(is_delayed)] + HEADROOM {
             self.discards = self.discards.saturating_add(frame.packet.header.packets);
             return None;
         }
@@ -119,30 +126,18 @@ impl Link {
         let ticket = Ticket {
             arrival: self.busy_until + self.timing.delay + extra_delay,
             serial: self.serial,
+            is_delayed,
         };
-        self.packets += u64::from(frame.packet.header.packets);
+        *queued += u64::from(frame.packet.header.packets);
         self.queue.insert(ticket, frame);
         Some(ticket)
     }
 
     /// Takes a frame out of the queue, unless it has already arrived.
     pub fn remove(&mut self, ticket: Ticket) -> Option<Frame> {
-        (self.queue.remove(&ticket))
-            .inspect(|frame| self.packets -= u64::from(frame.packet.header.packets))
-    }
-
-    /// Makes every queued frame due, in the same order.
-    pub fn expedite(&mut self) {
-        for frame in std::mem::take(&mut self.queue).into_values() {
-            self.serial += 1;
-            self.queue.insert(
-                Ticket {
-                    arrival: 0,
-                    serial: self.serial,
-                },
-                frame,
-            );
-        }
+        let frame = self.queue.remove(&ticket)?;
+        self.packets[usize::from(ticket.is_delayed)] -= u64::from(frame.packet.header.packets);
+        Some(frame)
     }
 
     /// The frame that arrives next.
@@ -156,6 +151,8 @@ impl Link {
     /// The same, if its time has come.
     #[inline]
     pub(super) fn due(&self, now: Nanos) -> Option<(Ticket, &Frame)> {
-        self.front().filter(|(ticket, _)| ticket.arrival <= now)
+        let is_overfull = self.packets[1] > MAX_DELAYED;
+        self.front()
+            .filter(|(ticket, _)| ticket.arrival <= now || is_overfull)
     }
 }

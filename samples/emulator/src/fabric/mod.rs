@@ -12,7 +12,7 @@ mod run_queue;
 mod subnet;
 mod switch;
 
-pub use link::{Frame, Link, Source, Ticket, Timing, LINK_CAPACITY};
+pub use link::{Frame, Link, Source, Ticket, Timing, LINK_CAPACITY, MAX_DELAYED};
 pub use subnet::{Cable, Lids, Subnet};
 
 use crate::{

@@ -85,7 +85,6 @@ impl Inspector {
             self.link_faults = LinkFaults::default();
             for cable in &mut subnet.cables {
                 cable.is_unplugged = false;
-                cable.to_switch.expedite();
             }
         }
         self.poll(subnet);

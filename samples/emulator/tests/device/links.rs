@@ -4,7 +4,7 @@
 
 use crate::user::*;
 
-use ferro_emulator::fabric::{Cable, PortId, Timing, LINK_CAPACITY};
+use ferro_emulator::fabric::{Cable, PortId, Timing, LINK_CAPACITY, MAX_DELAYED};
 use std::num::NonZeroU64;
 
 /// The path MTU of the pairs here is 256 bytes, so that this is twice what a link queues.
@@ -125,7 +125,7 @@ fn qps_share_a_congested_link() {
 fn a_blocked_qp_still_flushes_and_can_be_destroyed() {
     let [first, second] = Subnet::boot();
     let (a, b) = uc_pair_on(&first, &second);
-    a.fault("delay time=1000s");
+    with_cable(&a, |cable| cable.to_switch.timing = delay(1000 * SECOND));
     let messages = flood(&a, &b, 64 << 10);
     let sent = a.statuses().len();
     assert!(sent <= messages / 2);
@@ -137,14 +137,26 @@ fn a_blocked_qp_still_flushes_and_can_be_destroyed() {
 }
 
 #[test]
-fn clearing_the_faults_frees_a_link_that_they_have_filled() {
+fn packets_that_a_fault_delays_stop_neither_timeouts_nor_other_qps() {
+    let (a, b) = user_pair(QpType::Rc);
+    a.fault("delay time=1000s transport=rc");
+    a.write_to(&b, 2 << 20);
+    assert_eq!(a.statuses(), [WcStatus::RetryExceeded]);
+    assert!(a.node.counter(Counter::TxPackets) >= LINK_CAPACITY);
+    let (c, d) = uc_pair_on(&a.node, &b.node);
+    let messages = flood(&c, &d, 64 << 10);
+    assert_eq!(d.statuses(), vec![WcStatus::Success; messages]);
+}
+
+#[test]
+fn past_their_limit_delayed_packets_arrive_early_and_in_order() {
     let [first, second] = Subnet::boot();
     let (a, b) = uc_pair_on(&first, &second);
     a.fault("delay time=1000s");
-    let messages = flood(&a, &b, 64 << 10);
-    assert_eq!(b.statuses(), []);
-    a.ask(Request::clear());
-    assert_eq!(b.statuses(), vec![WcStatus::Success; messages]);
+    (0..9).for_each(|_| a.write_to(&b, 2 << 20));
+    assert_eq!(a.statuses(), [WcStatus::Success; 9]);
+    assert_eq!(second.counter(Counter::RxPackets), 9 * 8192 - MAX_DELAYED);
+    assert_eq!(second.counter(Counter::OutOfSequence), 0);
 }
 
 #[test]

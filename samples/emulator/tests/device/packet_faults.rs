@@ -68,7 +68,7 @@ fn a_seed_decides_the_faults() {
 }
 
 #[test]
-fn a_qps_fates_depend_neither_on_its_psns_nor_on_other_traffic() {
+fn faults_depend_neither_on_a_qps_psns_nor_on_other_traffic() {
     let run = |psn, noisy| {
         let (a, b) = connect(users(QpType::Uc, false), |qp| {
             (qp.send_psn, qp.receive_psn) = (psn, psn)
@@ -233,7 +233,7 @@ fn links_go_and_come_as_told() {
 }
 
 #[test]
-fn the_report_warns_of_a_rule_that_never_fired() {
+fn the_report_warns_of_a_fault_that_never_fired() {
     let (a, b) = user_pair(QpType::Rc);
     a.faults_with_seed(9, &["drop nth=1", "drop opcode=read"]);
     a.write_to(&b, 8);

@@ -15,7 +15,11 @@ use ferro_abi::{
     range::OutOfRange,
     user::Refusal,
 };
-use std::{ffi::c_int, ptr};
+use std::{
+    ffi::c_int,
+    ptr,
+    sync::atomic::{AtomicU32, Ordering::Relaxed},
+};
 
 pub type Qp = Object<sys::verbs_qp, State>;
 
@@ -63,9 +67,10 @@ impl Qp {
     /// ERR, which accept WRs as RTS does.
     #[inline(always)]
     fn cached_state(&self) -> sys::ibv_qp_state {
-        // SAFETY: The header lives as long as `self`. libibverbs may store this aligned word during
-        // another thread's modify or query, but stores it whole.
-        unsafe { (&raw const (*self.ibv_qp()).state).read_volatile() }
+        // SAFETY: The header lives as long as `self`, and its state is an aligned 32-bit word.
+        // libibverbs may store to it from another thread, with a plain C assignment. That compiles
+        // to one aligned store, as a relaxed atomic one does.
+        unsafe { AtomicU32::from_ptr(&raw mut (*self.ibv_qp()).state) }.load(Relaxed)
     }
 
     #[inline(always)]
