@@ -26,13 +26,9 @@ pub fn one_line(error: clap::Error) -> anyhow::Error {
     }
     let text = error.to_string();
     let lines = text.trim_start_matches("error: ").lines().map(str::trim);
-    let cause =
-        lines.take_while(|line| !line.starts_with("Usage:") && !line.starts_with("For more"));
-    anyhow!(
-        "{}; see --help",
-        Vec::from_iter(cause)
-            .join(" ")
-            .trim_end()
-            .replace("  ", "; ")
-    )
+    let is_footer = |line: &str| line.starts_with("Usage:") || line.starts_with("For more");
+    let lines = lines.take_while(|line| !is_footer(line));
+    // That tip suggests `--`, which would run a mistyped option as the command.
+    let cause = Vec::from_iter(lines.filter(|line| !line.starts_with("tip: to pass"))).join(" ");
+    anyhow!("{}; see --help", cause.trim_end().replace("  ", "; "))
 }
