@@ -17,7 +17,7 @@ and in /usr/share/doc/ferro/Documentation once installed.";
 
 const ABOUT_RUN: &str = "\
 The command runs in the current directory, which the guests share. For example:
-  ferro run -- sh -c 'gcc -o prog prog.c -libverbs && ./prog'
+  ferro run --nodes 2 -- sh -c 'gcc -o /tmp/prog prog.c -lrdmacm -libverbs && /tmp/prog'
 
 The exit status is that of the first node whose command fails. Otherwise it is 124 if --timeout
 ran out, 125 if Ferro failed, a guest's kernel reported a bug or a fault never fired, and else 0.";

@@ -7,12 +7,13 @@ use crate::support::output_of;
 use anyhow::Result;
 use ferro_cluster::root::script;
 
-const CHECKS: [&str; 10] = [
+const CHECKS: [&str; 11] = [
     "rustfmt",
     "shellcheck",
     "spdx",
     "rst",
     "help",
+    "layers",
     "clippy",
     "rustdoc",
     "clippy-kernel",

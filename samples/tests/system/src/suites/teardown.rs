@@ -89,7 +89,7 @@ fn lose_device(cluster: &Cluster, victim: usize, loss: &DeviceLoss) -> Result<()
     in_sysfs(node, loss.recover)?;
     node.shell("ferro-up subnet")?;
     load.resume()?;
-    load.victim.request("bury")?;
+    load.victim.request("free-rings")?;
     load.check_progress()?;
     load.finish()
 }
@@ -101,7 +101,7 @@ fn end_emulator(cluster: &Cluster) -> Result<()> {
     load.both("lose-device")?;
     cluster
         .on_each(|node| storage::disconnect(node).and_then(|()| node.run(["rmmod", "ferro"])))?;
-    load.both("bury")?;
+    load.both("free-rings")?;
     load.finish()
 }
 

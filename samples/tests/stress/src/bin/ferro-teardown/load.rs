@@ -8,7 +8,7 @@
 //! - `stream`, `disk`: waits until that has checked some more data.
 //! - `lose-peer`: waits for the stream to fail while the device lives, and destroys it.
 //! - `lose-device`: waits for `DEVICE_FATAL` and a failed poll, and goes on using the rings.
-//! - `bury`: uses the rings once more, checks that the dead device wrote nothing, and frees them.
+//! - `free-rings`: uses the rings once more, checks that the dead device wrote nothing, and frees them.
 
 use crate::disk::Disk;
 use crate::stream::{DeadStream, Stream};
@@ -94,7 +94,7 @@ impl Load {
                 self.wait_for("polling's end", |load| Ok(load.stream()?.has_dead_cq))?;
                 self.dead_stream = self.stream.take().map(DeadStream::of).transpose()?;
             }
-            ("bury", "") => self
+            ("free-rings", "") => self
                 .dead_stream
                 .take()
                 .context("nothing has died")?
