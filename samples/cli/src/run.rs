@@ -9,6 +9,7 @@ mod terminal;
 use crate::args::RunArgs;
 use anyhow::{ensure, Result};
 use ferro_cluster::{build, root, Cluster, Node, Share};
+use ferro_control::args::{is_setting, FaultArgs};
 use ferro_control::{agent::Spawn, program::FAILED, Request, Shape};
 use std::io::{self, IsTerminal};
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -21,6 +22,11 @@ const REPORT_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Runs `argv` on every node, and returns the first non-zero status.
 pub fn run(args: RunArgs, argv: Vec<OsString>) -> Result<u8> {
+    let program = argv[0].to_string_lossy();
+    ensure!(
+        args.faults == FaultArgs::default() || !is_setting(&program),
+        "{program:?} is not a command; quote a fault's whole spec, as in --fault 'drop nth=1'"
+    );
     session(args, argv, false)
 }
 
@@ -122,6 +128,16 @@ mod tests {
     use super::*;
     use crate::args::{Cli, Command};
     use clap::Parser;
+
+    #[test]
+    fn an_unquoted_spec_is_refused_before_anything_boots() {
+        let cli = Cli::parse_from("ferro run --fault drop nth=1 -- true".split(' '));
+        let Some(Command::Run { args, command }) = cli.command else {
+            panic!("{cli:?}");
+        };
+        let error = run(args, command).unwrap_err().to_string();
+        assert!(error.contains("quote a fault's whole spec"), "{error}");
+    }
 
     #[test]
     fn options_that_need_the_hca_are_refused_without_it() {

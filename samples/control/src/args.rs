@@ -53,7 +53,7 @@ impl Args for FaultArgs {
         command.args([
             option(SPEC, "SPEC")
                 .action(ArgAction::Append)
-                .help("Inject a fault, such as 'drop probability=5%'; repeatable"),
+                .help("Inject a fault, such as 'drop probability=5%'; repeatable (Documentation/faults.rst)"),
             option(PLAN, "FILE")
                 .action(ArgAction::Append)
                 .value_parser(value_parser!(PathBuf))
@@ -100,7 +100,7 @@ impl FromArgMatches for FaultArgs {
 }
 
 /// Whether a word is `KEY=VALUE`, and so continues the spec before it.
-fn is_setting(word: &str) -> bool {
+pub fn is_setting(word: &str) -> bool {
     let key = word.split_once('=').map(|(key, _)| key);
     key.is_some_and(|key| key.chars().all(char::is_alphabetic))
 }

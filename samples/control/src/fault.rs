@@ -58,6 +58,18 @@ pub enum PacketAction {
     CorruptSilently,
 }
 
+impl PacketAction {
+    /// Whether the action would have no effect on a packet without payload, and so skips those.
+    pub fn needs_payload(self) -> bool {
+        match self {
+            Self::CorruptSilently => true,
+            Self::Drop | Self::Duplicate | Self::Delay(_) | Self::Reorder(_) | Self::Corrupt => {
+                false
+            }
+        }
+    }
+}
+
 /// A change to a link, an HCA or a queue, triggered by a timer or by a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum StateChange {

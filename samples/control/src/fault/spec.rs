@@ -7,7 +7,7 @@ use super::{
     StateChange,
 };
 use crate::Shape;
-use anyhow::{bail, ensure, Context, Result};
+use anyhow::{anyhow, bail, ensure, Context, Result};
 
 const MILLISECOND: Nanos = 1_000_000;
 const MAX_CYCLES: u64 = 10_000;
@@ -177,7 +177,9 @@ impl Builder {
             "node" => {
                 let lower = value.trim().to_lowercase();
                 let digits = lower.strip_prefix("node").unwrap_or(value);
-                let node = values::number(key, digits, 0..=self.shape.nodes as u64 - 1)?;
+                let nodes = self.shape.nodes as u64;
+                let node = values::number(key, digits, 0..=nodes - 1)
+                    .map_err(|error| anyhow!("{error} (the number of nodes is {nodes})"))?;
                 selector.node = Some(node as usize);
             }
             "port" => {

@@ -158,7 +158,9 @@ impl Injector {
     pub fn check_fired(&self) -> Result<()> {
         let still_active = || self.active.iter().find_map(ActiveFault::title_if_missed);
         match self.missed.clone().or_else(still_active) {
-            Some(title) => bail!("{title} had to fire; give it optional=yes if it need not"),
+            Some(title) => {
+                bail!("{title} had to fire; check its selectors, or give it optional=yes")
+            }
             None => Ok(()),
         }
     }

@@ -4,8 +4,8 @@
 //!
 //! A hook describes its event as a `Trigger`, the [`Injector`] decides which faults fire on it, and
 //! their actions are carried out: here for WQEs and commands, in `packets` for packets, and in
-//! `state` for links, HCAs and queues. A new kind of fault needs an arm in one of those, and one in
-//! `Trigger::is_kind_for`.
+//! `state` for links, HCAs and queues. A new kind of fault needs an arm in one of those, and a new
+//! `Action` also one in `Trigger::is_kind_for`.
 
 mod active;
 mod injector;

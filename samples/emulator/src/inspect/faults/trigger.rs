@@ -5,9 +5,7 @@
 use super::sequence::Position;
 use crate::inspect::qp_info::QpInfo;
 use ferro_abi::command::Opcode;
-use ferro_control::fault::{
-    values, Action, Class, Fault, Operation, PacketAction, Queue, StateChange,
-};
+use ferro_control::fault::{values, Action, Class, Fault, Operation, Queue, StateChange};
 use ferro_ib::wire::mad::class;
 use std::fmt;
 
@@ -96,12 +94,6 @@ impl Trigger {
             return false;
         }
         match (fault.action, self.kind) {
-            (
-                Action::Packet(PacketAction::CorruptSilently),
-                TriggerKind::Packet {
-                    has_payload: false, ..
-                },
-            ) => false,
             // The number of ACKs depends on timing, so counting leaves responses out unless named.
             (
                 _,
@@ -109,7 +101,9 @@ impl Trigger {
                     is_response: true, ..
                 },
             ) if fault.schedule.counts_events() && wanted.operation.is_none() => false,
-            (Action::Packet(_), TriggerKind::Packet { .. }) => true,
+            (Action::Packet(action), TriggerKind::Packet { has_payload, .. }) => {
+                has_payload || !action.needs_payload()
+            }
             (Action::State(change), TriggerKind::Packet { .. }) => {
                 self.node.is_some() && (change.targets_qp() || !fault.is_timed())
             }

@@ -222,7 +222,7 @@ fn one_seed_twice(caller: &Caller) -> Result<()> {
         ],
     )?;
     ensure_eq(first.matches("fault seed").count(), 1)?;
-    let error = "ferro: fault 2 (rnr) had to fire; give it optional=yes if it need not\n";
+    let error = "ferro: fault 2 (rnr) had to fire; check its selectors, or give it optional=yes\n";
     ensure_eq(
         run(
             &["--seed", "7", "--fault", "drop probability=0.03"],
