@@ -62,12 +62,18 @@ impl Subnet {
 
     /// Moves on every queued frame that is due.
     pub(super) fn drain_links(&mut self, hooks: &mut dyn Hooks) {
+        if self.are_links_empty() {
+            return;
+        }
         (1..self.cables.len()).for_each(|cable| self.drain_from_switch(cable, hooks));
         (0..self.cables.len()).for_each(|cable| self.drain_to_switch(cable, hooks));
     }
 
     /// When a queued frame can next move.
     pub(super) fn next_arrival(&self) -> Option<Nanos> {
+        if self.are_links_empty() {
+            return None;
+        }
         let fronts = self.cables.iter().enumerate().flat_map(|(index, cable)| {
             let inbound = cable.to_switch.front();
             [
@@ -76,6 +82,11 @@ impl Subnet {
             ]
         });
         fronts.flatten().map(|(ticket, _)| ticket.arrival).min()
+    }
+
+    #[inline]
+    fn are_links_empty(&self) -> bool {
+        (self.cables.iter()).all(|cable| cable.to_switch.is_empty() && cable.from_switch.is_empty())
     }
 
     /// Whether a packet from this cable must wait, because a link that it goes on to is full.

@@ -100,7 +100,12 @@ impl Link {
     /// Whether a packet sent now would arrive at once. It then needs neither the queue nor a copy.
     #[inline]
     pub fn is_immediate(&self, now: Nanos) -> bool {
-        self.timing == Timing::default() && self.due(now).is_none()
+        self.timing == Timing::default() && (self.is_empty() || self.due(now).is_none())
+    }
+
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        self.queue.is_empty()
     }
 
     /// Whether a flow-controlled sender may send.

@@ -41,8 +41,9 @@ impl Hca {
     }
 
     /// Raises asynchronous events for the changes to a port.
+    #[inline]
     pub fn raise_port_events(&mut self, port: u8) {
-        for event in self.port_mut(port).take_events() {
+        while let Some(event) = self.port_mut(port).take_event() {
             self.resources
                 .events
                 .raise_for_port(port, convert::port_event(event));

@@ -191,6 +191,9 @@ impl Hooks for Inspector {
     fn poll(&mut self, subnet: &mut Subnet) -> Option<Nanos> {
         self.forget_reset_hcas(subnet);
         self.packet_faults.expire(subnet.now());
+        if self.injector.is_idle() && self.link_faults.is_idle() && !self.explainer.is_enabled {
+            return None;
+        }
         let next_fault = self.change_states(subnet);
         let next_explanation = self.explainer.poll(subnet, &self.injector);
         self.collect_log();

@@ -222,6 +222,7 @@ pub fn serve(
 
 /// The trap that a node should send from this port now, if one is due.
 pub fn due_trap(node: &mut impl Node, own_port: u8, now: Nanos) -> Option<OutgoingMad> {
+    node.managed_port(own_port)?.traps.next_due()?;
     let kind = node.info().kind;
     let port = node.managed_port(own_port)?;
     let mad = port.traps.due(now, kind, port.lid())?;

@@ -130,9 +130,10 @@ impl ManagedPort {
         field.set(&mut self.info, value);
     }
 
-    /// The events since the last call. PortError comes before PortActive.
-    pub fn take_events(&mut self) -> BTreeSet<PortEvent> {
-        std::mem::take(&mut self.events)
+    /// The next event for software. PortError comes before PortActive.
+    #[inline]
+    pub fn take_event(&mut self) -> Option<PortEvent> {
+        self.events.pop_first()
     }
 
     #[inline]
@@ -178,6 +179,7 @@ impl ManagedPort {
         self.state() != PortState::Down
     }
 
+    #[inline]
     pub fn is_enabled(&self) -> bool {
         self.get(info::PHYSICAL_STATE) != info::DISABLED
     }
@@ -202,11 +204,13 @@ impl ManagedPort {
         self.retraining = true;
     }
 
+    #[inline]
     pub fn take_retraining(&mut self) -> bool {
         std::mem::take(&mut self.retraining)
     }
 
     /// Sets the state of the physical link, and says whether that has changed.
+    #[inline]
     pub fn set_link(&mut self, up: bool) -> bool {
         if up == self.link_is_up() {
             return false;

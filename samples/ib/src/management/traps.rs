@@ -153,6 +153,7 @@ impl Traps {
             .retain(|pending| pending.transaction != transaction);
     }
 
+    #[inline]
     pub fn next_due(&self) -> Option<Nanos> {
         self.pending.iter().map(|pending| pending.due).min()
     }

@@ -38,12 +38,14 @@ impl MemoryRange {
     }
 
     /// What is left after the first `bytes`.
+    #[inline]
     pub fn after(self, bytes: u32) -> Self {
         let address = self.address.wrapping_add(bytes.into());
         Self::new(address, self.key, self.bytes.saturating_sub(bytes))
     }
 
     /// The first `bytes`, or fewer if there are no more.
+    #[inline]
     pub fn first(self, bytes: u32) -> Self {
         Self::new(self.address, self.key, bytes.min(self.bytes))
     }
@@ -124,6 +126,7 @@ impl Body {
         )
     }
 
+    #[inline]
     pub fn imm_or_inv(&self) -> ImmOrInv {
         match *self {
             Self::Send(imm_or_inv)
@@ -198,6 +201,7 @@ impl Header {
     }
 
     /// Whether the payload size and the packet count are right for this path MTU.
+    #[inline]
     pub fn fits(&self, mtu: u32) -> bool {
         match (self.first, self.last) {
             (_, false) => self.packets > 0 && self.packets.checked_mul(mtu) == Some(self.bytes),
@@ -216,6 +220,7 @@ impl Header {
     }
 
     /// The size of a single packet from its BTH to its invariant CRC.
+    #[inline]
     pub fn transport_bytes(&self) -> u32 {
         let word_if = |present: bool| 4 * u32::from(present);
         let extensions = match self.body {

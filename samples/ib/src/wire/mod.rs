@@ -43,6 +43,10 @@ impl Packet {
     pub fn link_bytes(&self) -> u64 {
         let Self { route, header } = self;
         let routing = LRH_BYTES + route.grh.map_or(0, |_| GRH_BYTES);
+        let first = routing + header.transport_bytes();
+        if header.packets <= 1 {
+            return first.into();
+        }
         // The later packets of a burst are sized as middle packets. A last read response adds an
         // AETH.
         let middle = Header {
@@ -56,10 +60,8 @@ impl Packet {
             last: false,
             ..*header
         };
-        let second_aeth =
-            header.body == Body::ReadResponse && header.first && header.last && header.packets > 1;
-        u64::from(routing + header.transport_bytes() + 4 * u32::from(second_aeth))
-            + u64::from(header.packets.saturating_sub(1))
-                * u64::from(routing + middle.transport_bytes())
+        let second_aeth = header.body == Body::ReadResponse && header.first && header.last;
+        u64::from(first + 4 * u32::from(second_aeth))
+            + u64::from(header.packets - 1) * u64::from(routing + middle.transport_bytes())
     }
 }

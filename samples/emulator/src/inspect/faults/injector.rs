@@ -35,6 +35,7 @@ pub(in crate::inspect) struct Injector {
 
 impl Injector {
     pub fn inject(&mut self, plan: Plan, clear: bool, now: Nanos) -> Result<()> {
+        self.now = now;
         plan.check_room(if clear { 0 } else { self.active.len() })?;
         if clear {
             self.end(|_| true);
@@ -53,8 +54,8 @@ impl Injector {
     }
 
     #[inline]
-    pub(super) fn is_idle(&self) -> bool {
-        self.active.is_empty()
+    pub fn is_idle(&self) -> bool {
+        self.active.is_empty() && self.pending.is_empty()
     }
 
     /// Whether a packet could trigger any of the faults.

@@ -27,6 +27,10 @@ struct Flap {
 }
 
 impl LinkFaults {
+    pub fn is_idle(&self) -> bool {
+        self.0.is_empty()
+    }
+
     fn apply(&mut self, subnet: &mut Subnet, port: PortId, change: StateChange) {
         let cable = subnet.cable_of(port);
         subnet.cables[cable].is_unplugged = change != StateChange::LinkUp;
@@ -65,7 +69,7 @@ impl Inspector {
         if self.injector.next_timer().is_some_and(|at| at <= now) {
             self.injector.fire_timed(&timer_targets(subnet));
         }
-        if !self.link_faults.0.is_empty() && self.link_faults.flap(subnet) {
+        if self.link_faults.flap(subnet) {
             subnet.run_management(self);
         }
         // The traps that a change causes may trigger further changes.

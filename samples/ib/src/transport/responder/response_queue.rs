@@ -22,6 +22,7 @@ pub(super) enum Content {
 impl Content {
     pub const NOTHING: Self = Self::Memory(MemoryRange::new(0, 0, 0));
 
+    #[inline]
     pub fn packets(self, mtu: u32) -> u32 {
         match self {
             Self::Memory(target) => target.bytes.div_ceil(mtu).max(1),
@@ -70,10 +71,12 @@ pub(super) struct ResponseQueue {
 
 impl ResponseQueue {
     /// How many requests the requester must still be waiting for.
+    #[inline]
     pub fn outstanding(&self) -> usize {
         self.unsent.iter().filter(|a| !a.is_duplicate).count()
     }
 
+    #[inline]
     pub fn push(&mut self, request: &Header, content: Content, msn: u32) {
         if let Content::Word(word) = content {
             self.results.truncate(DEPTH - 1);
