@@ -12,11 +12,7 @@ use ferro_abi::{
 use ferro_ib::{
     management::{self, PortCounter, Violation},
     transport::PathMatch,
-    wire::{
-        is_multicast_lid,
-        mad::{GSI_QKEY, GSI_QPN},
-        Body, Packet, Service, MULTICAST_QPN,
-    },
+    wire::{is_multicast_lid, mad::GSI_QKEY, Body, Packet, MULTICAST_QPN},
 };
 
 /// A packet that has arrived at a port.
@@ -49,7 +45,7 @@ impl Hca {
         if is_multicast_lid(packet.route.destination_lid) {
             return self.receive_multicast(incoming, hooks);
         }
-        let outcome = match header.service == Service::Ud && header.destination_qpn <= GSI_QPN {
+        let outcome = match packet.is_mad() {
             true => self.receive_mad(incoming, hooks),
             false => self.receive_on(header.destination_qpn, incoming, hooks),
         };

@@ -12,7 +12,7 @@ use super::{
     traps::{Trap, Traps},
 };
 use crate::{
-    wire::{mad::Field, Gid, Packet},
+    wire::{mad::Field, mtu_bytes, Gid, Packet},
     Nanos,
 };
 
@@ -166,7 +166,7 @@ impl ManagedPort {
     /// The link's MTU in bytes.
     #[inline]
     pub fn mtu(&self) -> u32 {
-        128 << self.get(info::NEIGHBOUR_MTU)
+        mtu_bytes(self.get(info::NEIGHBOUR_MTU))
     }
 
     #[inline]

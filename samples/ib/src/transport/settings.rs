@@ -4,7 +4,7 @@
 
 use super::Right;
 use crate::{
-    wire::{Body, Header, Psn, Service, MAX_MTU},
+    wire::{mtu_bytes, Body, Header, Psn, Service, MAX_MTU},
     Nanos,
 };
 
@@ -50,7 +50,7 @@ impl Settings {
     pub(super) fn mtu(&self) -> u32 {
         match self.service {
             Service::Ud => MAX_MTU,
-            _ => 128 << self.path_mtu,
+            _ => mtu_bytes(self.path_mtu),
         }
     }
 

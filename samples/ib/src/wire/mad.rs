@@ -171,6 +171,12 @@ impl Route {
 }
 
 impl Packet {
+    /// Whether this is a datagram for QP 0 or QP 1.
+    #[inline]
+    pub fn is_mad(&self) -> bool {
+        self.header.service == Service::Ud && self.header.destination_qpn <= GSI_QPN
+    }
+
     /// Whether this is an SMP, which travels on VL 15 and crosses any link that is up.
     #[inline]
     pub fn is_subnet_management(&self) -> bool {

@@ -30,6 +30,12 @@ const MANAGEMENT_VL: u8 = 15;
 /// The destination QP of every multicast packet.
 pub const MULTICAST_QPN: u32 = 0xff_ffff;
 
+/// The bytes of an MTU, from its code: 1 is 256, and 5 is 4096.
+#[inline]
+pub fn mtu_bytes(code: impl Into<u64>) -> u32 {
+    128 << code.into()
+}
+
 /// Everything about a packet but the bytes of its payload.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Packet {

@@ -15,7 +15,7 @@ use ferro_abi::{
     work::{Bind, Datagram, Remote, SendOpcode},
 };
 use ferro_control::fault::{values, Operation};
-use ferro_ib::wire::{Body, Header, ImmOrInv, GRH_BYTES};
+use ferro_ib::wire::{mtu_bytes, Body, Header, ImmOrInv, GRH_BYTES};
 use zerocopy::transmute;
 
 /// What is wrong with a send WQE that failed without the peer's doing.
@@ -86,7 +86,7 @@ fn rejection_details(qp: QpView<'_>, header: &Header, cause: Cause) -> Option<St
         }
         (Cause::PacketLength, _) => format!(
             "path_mtu is {} bytes, which does not fit a packet of {}: both ends need the same",
-            128 << attributes.path_mtu,
+            mtu_bytes(attributes.path_mtu),
             header.packet_bytes()
         ),
         (Cause::TooManyReads, _) => format!(

@@ -18,7 +18,7 @@ use ferro_abi::{
 use ferro_control::fault::Owner;
 use ferro_ib::{
     management::PortState,
-    wire::{is_multicast_lid, mad::GSI_QPN, Body, Packet, Route},
+    wire::{is_multicast_lid, mad::GSI_QPN, mtu_bytes, Body, Packet, Route},
 };
 use std::{collections::HashMap, fmt, net::Ipv6Addr, time::Duration};
 
@@ -286,7 +286,7 @@ impl Diagnosis<'_> {
             ));
         }
         for port in [own.port, peer.port] {
-            self.check_mtu(port, "path_mtu", 128 << own.attributes.path_mtu)?;
+            self.check_mtu(port, "path_mtu", mtu_bytes(own.attributes.path_mtu))?;
         }
         (self.find_peer(&peer.route, own.id.1))
             .map_err(|reason| format!("the answers of {peer} go astray: {reason}"))?;

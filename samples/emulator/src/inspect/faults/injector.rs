@@ -35,7 +35,6 @@ pub(in crate::inspect) struct Injector {
 
 impl Injector {
     pub fn inject(&mut self, plan: Plan, clear: bool, now: Nanos) -> Result<()> {
-        self.now = now;
         plan.check_room(if clear { 0 } else { self.active.len() })?;
         if clear {
             self.end(|_| true);
@@ -122,11 +121,12 @@ impl Injector {
 
     fn end(&mut self, is_over: impl Fn(&ActiveFault) -> bool) {
         self.active.retain(|active| {
-            if is_over(active) {
+            let has_ended = is_over(active);
+            if has_ended {
                 self.ended.insert(active.number, active.report());
                 self.missed = self.missed.take().or(active.title_if_missed());
             }
-            !is_over(active)
+            !has_ended
         });
     }
 

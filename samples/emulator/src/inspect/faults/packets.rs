@@ -13,10 +13,7 @@ use crate::{
 };
 use ferro_abi::counters::Counter;
 use ferro_control::fault::{Action, PacketAction};
-use ferro_ib::{
-    wire::{mad::GSI_QPN, Psn, Service},
-    Nanos,
-};
+use ferro_ib::{wire::Psn, Nanos};
 use std::collections::HashMap;
 
 #[derive(Default)]
@@ -123,7 +120,7 @@ fn trigger_of(
     });
     let offset = header.psn.since(Psn::new(first_psn.into()));
     let sequence = &mut injector.sequences.entry(origin).or_default()[usize::from(is_response)];
-    let is_mad = header.service == Service::Ud && header.destination_qpn <= GSI_QPN;
+    let is_mad = frame.packet.is_mad();
     Trigger {
         kind: TriggerKind::Packet {
             position: sequence.record(Psn::new(offset.into())),
