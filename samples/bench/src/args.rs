@@ -10,10 +10,10 @@ use std::{fmt, path::PathBuf};
 #[derive(Debug, Parser)]
 #[command(bin_name = "ferro bench", args_override_self = true)]
 pub struct Args {
-    /// What to measure [default: everything]
+    /// What to measure [default: everything but setup]
     #[arg(value_name = "PART")]
     parts: Vec<Part>,
-    /// Samples of each figure, 1 to 100 [default: 3, and 1 for sizes]
+    /// Samples of each figure, 1 to 100 [default: 3, and 1 for sizes and setup]
     #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..=100))]
     rounds: Option<u8>,
     /// Also write the results as JSON
@@ -44,6 +44,10 @@ pub enum Part {
     Control,
     /// the emulator's process
     Cost,
+    /// from typing a command to its end
+    Start,
+    /// the same from a bundle, and from an empty cache
+    Setup,
 }
 
 impl Part {
@@ -63,14 +67,21 @@ impl Args {
     /// The selected parts, once each and in order.
     pub fn parts(&self) -> Result<Vec<Part>> {
         let mut parts = Part::value_variants().to_vec();
-        parts.retain(|part| self.parts.is_empty() || self.parts.contains(part));
+        // `setup` downloads everything again.
+        parts.retain(|part| {
+            self.parts.contains(part) || (self.parts.is_empty() && *part != Part::Setup)
+        });
         let can_plot = self.plots.is_none() || parts.contains(&Part::Sizes);
         ensure!(can_plot, "--plots draws the part sizes, so name that too");
         Ok(parts)
     }
 
     pub fn rounds(&self, part: Part) -> usize {
-        let default = if part == Part::Sizes { 1 } else { 3 };
+        let default = if matches!(part, Part::Sizes | Part::Setup) {
+            1
+        } else {
+            3
+        };
         self.rounds.unwrap_or(default).into()
     }
 }
@@ -87,7 +98,8 @@ mod tests {
 
     #[test]
     fn parts_run_once_each_and_in_order() {
-        assert_eq!(parse("").unwrap().parts().unwrap(), Part::value_variants());
+        let all_but_setup = Part::value_variants().strip_suffix(&[Part::Setup]);
+        assert_eq!(parse("").unwrap().parts().unwrap(), all_but_setup.unwrap());
         let args = parse("cost floors --json out peers cost").unwrap();
         assert_eq!(
             args.parts().unwrap(),

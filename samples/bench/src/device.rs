@@ -4,7 +4,7 @@
 
 use crate::results::FERRO;
 use anyhow::{Context, Result};
-use ferro_cluster::{Counters, Node};
+use ferro_cluster::{runtime, Counters, Node};
 
 /// From the address block for benchmarks (RFC 2544). Each is on a dummy interface of its own.
 const RXE_ADDRESS: &str = "198.18.0.1";
@@ -45,7 +45,10 @@ impl Device {
         let load = match self {
             Self::Ferro => return Ok(()),
             Self::Rxe => "modprobe rdma_rxe",
-            Self::Siw => "modprobe rdma_ucm; insmod /opt/ferro/siw.ko",
+            Self::Siw => {
+                node.write_file("/tmp/siw.ko", &std::fs::read(runtime::file("siw/siw.ko")?)?)?;
+                "modprobe rdma_ucm; insmod /tmp/siw.ko"
+            }
         };
         let (name, address) = (self.name(), self.server());
         node.shell(&format!(

@@ -18,12 +18,13 @@ mod samples;
 mod scale;
 mod sizes;
 mod speed;
+mod start;
 mod table;
 mod testbed;
 
 use anyhow::{Context, Result};
 use args::{Args, Part};
-use ferro_cluster::{build, root, Config};
+use ferro_cluster::{build, Config};
 use results::Section;
 use std::{fs, path::Path, process::ExitCode, time::Instant};
 
@@ -35,14 +36,17 @@ fn bench(args: &Args) -> Result<()> {
     let parts = args.parts()?;
     args.json.as_deref().map(check_writable).transpose()?;
     if let Some(directory) = &args.plots {
-        fs::create_dir_all(root::host_path(directory)?)
+        fs::create_dir_all(directory)
             .with_context(|| format!("cannot make the directory {directory:?}"))?;
         for sweep in &sizes::SWEEPS {
             check_writable(&directory.join(sweep.file))?;
         }
     }
     if !args.no_build && parts != [Part::Floors] {
-        build::for_config(&Config::default())?;
+        build::for_config(&Config {
+            test_programs: true,
+            ..Config::default()
+        })?;
     }
     if parts.contains(&Part::Peers) || parts.contains(&Part::Sizes) {
         build::parts(&[build::Part::Siw])?;
@@ -60,6 +64,8 @@ fn bench(args: &Args) -> Result<()> {
             Part::Scale => scale::measure(rounds),
             Part::Control => control::measure(rounds),
             Part::Cost => cost::measure(rounds),
+            Part::Start => start::start(rounds),
+            Part::Setup => start::setup(rounds),
         };
         let section = section.with_context(|| format!("cannot measure {part}"))?;
         eprintln!("ferro: {part}: took {} s", started.elapsed().as_secs());
@@ -85,16 +91,15 @@ fn bench(args: &Args) -> Result<()> {
 
 /// Finds a bad path before a long run, and leaves the file as it is.
 fn check_writable(file: &Path) -> Result<()> {
-    let path = root::host_path(file)?;
-    let result = match path.exists() {
-        true => fs::File::options().append(true).open(&path).map(drop),
-        false => fs::File::create_new(&path).and_then(|_| fs::remove_file(&path)),
+    let result = match file.exists() {
+        true => fs::File::options().append(true).open(file).map(drop),
+        false => fs::File::create_new(file).and_then(|_| fs::remove_file(file)),
     };
     result.with_context(|| format!("cannot write {file:?}"))
 }
 
 fn write(file: &Path, text: &str) -> Result<()> {
-    fs::write(root::host_path(file)?, text).with_context(|| format!("cannot write {file:?}"))
+    fs::write(file, text).with_context(|| format!("cannot write {file:?}"))
 }
 
 /// Counts a part's rounds, and announces each as it starts.

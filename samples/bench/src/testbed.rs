@@ -16,8 +16,12 @@ pub struct Testbed {
 
 impl Testbed {
     pub fn start(nodes: usize, devices: &[Device]) -> Result<Self> {
-        let mut config = Config::default();
-        (config.nodes, config.subnet_manager) = (nodes, SubnetManager::Static);
+        let config = Config {
+            nodes,
+            subnet_manager: SubnetManager::Static,
+            test_programs: true,
+            ..Config::default()
+        };
         let cluster = Cluster::start(&config)?;
         for device in devices {
             device.set_up(&cluster.nodes[0])?;

@@ -2,15 +2,20 @@
 
 //! The command line. The help, the man pages and the shell completions are generated from it.
 
+mod values;
+
+use clap::builder::{OsStringValueParser, PathBufValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueHint};
-use ferro_cluster::{Config, Kernel};
+use ferro_cluster::{directory::Name, Config, Kernel, Package, Share};
 use ferro_control::args::{FaultArgs, FaultCommandArgs, Generate};
 use std::{ffi::OsString, path::PathBuf, time::Duration};
+use values::{node, nodes, seconds, variable};
 
 const ABOUT_FERRO: &str = "\
-Ferro needs no hardware and no KVM, and runs as root or with user namespaces. The first command
-downloads a toolchain, QEMU and a kernel, and builds Ferro, which takes minutes. It keeps them in
-$FERRO_CACHE (default: $XDG_CACHE_HOME/ferro or ~/.cache/ferro), which must hold nothing else.
+Ferro needs no hardware and no KVM. The first command downloads a toolchain, QEMU and a kernel, and
+builds Ferro, which takes minutes and needs root or user namespaces. It keeps them in $FERRO_CACHE
+(default: $XDG_CACHE_HOME/ferro or ~/.cache/ferro), which must hold nothing else. A bundle needs
+none of that.
 
 `ferro COMMAND --help` shows a command's options. The manual is in Documentation/ of the source,
 and in /usr/share/doc/ferro/Documentation once installed.";
@@ -21,6 +26,19 @@ The command runs in the current directory, which the guests share. For example:
 
 The exit status is that of the first node whose command fails. Otherwise it is 124 if --timeout
 ran out, 125 if Ferro failed, a guest's kernel reported a bug or a fault never fired, and else 0.";
+
+const ABOUT_EXEC: &str = "\
+The command runs as root in the current directory, which the guests then share. Interrupting it ends
+the command and leaves the cluster up. The exit status is as for `ferro run`.";
+
+const ABOUT_STATUS: &str = "\
+The exit status is 0 if the cluster is up, 1 if there is none, and 125 if it has crashed. Without
+--name, the user's other clusters are listed too.";
+
+const ABOUT_NATIVE: &str = "\
+The command runs at the host's speed and has its network. It can write to the current directory and
+to each --share, and to a private /tmp. For example:
+  ferro native --package libz-dev -- make";
 
 /// Run commands on an emulated InfiniBand cluster
 #[derive(Debug, Parser)]
@@ -41,40 +59,69 @@ pub struct Cli {
 pub enum Command {
     /// Boot two guests, move checked data between them, and show the modify_qp mask
     Demo,
-    /// Run a command as root on every node
+    /// Start a cluster, run a command as root on every node, and end the cluster
     #[command(after_help = ABOUT_RUN)]
     Run {
         #[command(flatten)]
         args: RunArgs,
-        /// The program and its arguments, which no shell interprets
-        #[arg(required = true, trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
-        command: Vec<OsString>,
+        #[command(flatten)]
+        program: Program,
     },
-    /// Open a shell on node0
-    Shell(RunArgs),
+    /// Start a cluster, and leave it running
+    Up(UpArgs),
+    /// Run a command in a cluster that is up
+    #[command(after_help = ABOUT_EXEC)]
+    Exec(ExecArgs),
+    /// Show whether a cluster is up, and what runs it
+    #[command(after_help = ABOUT_STATUS)]
+    Status {
+        /// The cluster's name [default: default]
+        #[arg(long)]
+        name: Option<Name>,
+    },
+    /// End a cluster, and report its faults
+    Down(NameArg),
+    /// Open a shell on node0: of the cluster that is up, or with options for one, of a new one
+    Shell {
+        /// Join this cluster [default: default, if that is up]
+        #[arg(long)]
+        name: Option<Name>,
+        #[command(flatten)]
+        args: RunArgs,
+    },
     /// Change the faults of a running cluster (Documentation/faults.rst)
     Fault {
-        /// The socket that the run was given with --control
-        #[arg(long, value_name = "SOCKET")]
-        control: PathBuf,
+        /// The socket that a run was given with --control
+        #[arg(long, value_name = "SOCKET", conflicts_with = "name")]
+        control: Option<PathBuf>,
+        #[command(flatten)]
+        name: NameArg,
         #[command(flatten)]
         args: FaultCommandArgs,
     },
+    /// Run a command in the guests' Debian on the host's CPU, to build what the guests run
+    #[command(after_help = ABOUT_NATIVE)]
+    Native(NativeArgs),
     /// Set up and build, without booting anything
     Build {
         /// The kernel to build the driver for
-        #[arg(long, default_value = "stock")]
+        #[arg(long, value_name = "stock|debug|DIR", default_value = "stock")]
         kernel: Kernel,
+        /// Also download this Debian package; repeatable
+        #[arg(long = "package", value_name = "NAME")]
+        packages: Vec<Package>,
     },
+    /// Write an archive that runs clusters with no set-up or privilege (Documentation/bundle.rst)
+    Bundle(BundleArgs),
     /// Build Debian packages, and print their paths (Documentation/installing.rst)
     Package(PackageArgs),
     // `scripts/ferro` carries out the rest, or hands them to other programs.
     /// Run the tests; `ferro test --help` shows how to select them
-    Test,
+    Test(Rest),
     /// Run the long tests and the fuzzers; `ferro soak --help` shows how to select them
-    Soak,
+    Soak(Rest),
     /// Measure speed and cost beside rxe and siw; `ferro bench --help` shows the options
-    Bench,
+    Bench(Rest),
     /// Run a host program that uses the ferro-cluster crate; meant as cargo's runner
     Enter {
         /// The program and its arguments
@@ -85,21 +132,153 @@ pub enum Command {
     Clean,
 }
 
+impl Command {
+    /// The name of a command that a bundle cannot carry out.
+    pub fn needs_checkout(&self) -> Option<&'static str> {
+        match self {
+            Self::Native(_) => Some("native"),
+            Self::Build { .. } => Some("build"),
+            Self::Bundle(_) => Some("bundle"),
+            Self::Package(_) => Some("package"),
+            Self::Test(_) => Some("test"),
+            Self::Soak(_) => Some("soak"),
+            Self::Bench(_) => Some("bench"),
+            Self::Enter { .. } => Some("enter"),
+            Self::Clean => Some("clean"),
+            _ => None,
+        }
+    }
+}
+
+// The arguments of a command that another program reads.
 #[derive(Args, Debug)]
-pub struct RunArgs {
+pub struct Rest {
+    #[arg(hide = true, trailing_var_arg = true, allow_hyphen_values = true)]
+    _arguments: Vec<OsString>,
+}
+
+#[derive(Args, Debug)]
+pub struct Program {
+    /// The program and its arguments, which no shell interprets
+    #[arg(required = true, trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
+    pub command: Vec<OsString>,
+}
+
+#[derive(Args, Debug)]
+pub struct NameArg {
+    /// The cluster's name
+    #[arg(long, default_value = "default")]
+    pub name: Name,
+}
+
+#[derive(Args, Debug)]
+pub struct EnvArgs {
+    /// Set a variable for the command, or pass on your own; repeatable
+    #[arg(long, value_name = "NAME[=VALUE]", value_parser = OsStringValueParser::new().try_map(variable))]
+    env: Vec<Option<OsString>>,
+}
+
+impl EnvArgs {
+    /// Each as `NAME=VALUE`.
+    pub fn variables(&self) -> Vec<OsString> {
+        self.env.iter().flatten().cloned().collect()
+    }
+}
+
+// How to start a cluster.
+#[derive(Args, Debug)]
+pub struct StartArgs {
     #[command(flatten)]
     pub config: Config,
     #[command(flatten)]
     pub faults: FaultArgs,
+    /// Use what was last built
+    #[arg(long)]
+    pub no_build: bool,
+}
+
+// How to run a command in it.
+#[derive(Args, Debug)]
+pub struct CommandArgs {
+    #[command(flatten)]
+    pub env: EnvArgs,
     /// End the command after this long, with status 124; building and booting do not count
     #[arg(long, value_name = "SECONDS", value_parser = seconds, allow_negative_numbers = true)]
     pub timeout: Option<Duration>,
     /// Do not kill the other nodes' commands 5 s after one has failed
     #[arg(long)]
     pub keep_going: bool,
-    /// Use what was last built
+    /// This node's command never exits: kill it once the others have; repeatable
+    #[arg(long = "server", value_name = "N", value_parser = node)]
+    pub servers: Vec<usize>,
+    /// Let a program that crashes leave core.NODE.PROGRAM.PID in its directory
     #[arg(long)]
-    pub no_build: bool,
+    pub core: bool,
+}
+
+#[derive(Args, Debug)]
+pub struct RunArgs {
+    #[command(flatten)]
+    pub start: StartArgs,
+    #[command(flatten)]
+    pub command: CommandArgs,
+}
+
+#[derive(Args, Debug)]
+pub struct UpArgs {
+    #[command(flatten)]
+    pub name: NameArg,
+    #[command(flatten)]
+    pub start: StartArgs,
+    #[command(flatten)]
+    pub env: EnvArgs,
+    /// Be the process that stays
+    #[arg(long, hide = true)]
+    pub serve: bool,
+}
+
+#[derive(Args, Debug)]
+pub struct ExecArgs {
+    #[command(flatten)]
+    pub name: NameArg,
+    /// The node to run it on
+    #[arg(long, value_name = "N|all", default_value = "0", value_parser = nodes)]
+    pub node: Nodes,
+    #[command(flatten)]
+    pub args: CommandArgs,
+    #[command(flatten)]
+    pub program: Program,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Nodes {
+    One(usize),
+    All,
+}
+
+#[derive(Args, Debug)]
+pub struct NativeArgs {
+    /// Add a Debian package, as for the guests; repeatable
+    #[arg(long = "package", value_name = "NAME")]
+    pub packages: Vec<Package>,
+    /// Also show this directory, read-write at the same path; repeatable
+    #[arg(long = "share", value_name = "DIR")]
+    #[arg(value_parser = PathBufValueParser::new().try_map(Share::new))]
+    pub shares: Vec<Share>,
+    #[command(flatten)]
+    pub env: EnvArgs,
+    #[command(flatten)]
+    pub program: Program,
+}
+
+#[derive(Args, Debug)]
+pub struct BundleArgs {
+    /// The archive to write, such as ferro.tar.zst
+    #[arg(long, value_name = "FILE")]
+    pub output: PathBuf,
+    /// Add a Debian package to its guests; repeatable
+    #[arg(long = "package", value_name = "NAME")]
+    pub packages: Vec<Package>,
 }
 
 #[derive(Args, Debug)]
@@ -118,13 +297,6 @@ pub struct PackageArgs {
     pub no_build: bool,
 }
 
-fn seconds(text: &str) -> Result<Duration, &'static str> {
-    let seconds = text.strip_suffix('s').unwrap_or(text).parse().ok();
-    let duration = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    let positive = duration.filter(|duration| !duration.is_zero());
-    positive.ok_or("expected a positive number of seconds")
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -136,7 +308,7 @@ mod tests {
 
     fn run(line: &str) -> (RunArgs, Vec<OsString>) {
         match parse(line).unwrap().command {
-            Some(Command::Run { args, command }) => (args, command),
+            Some(Command::Run { args, program }) => (args, program.command),
             other => panic!("{line}: {other:?}"),
         }
     }
@@ -149,7 +321,7 @@ mod tests {
         ] {
             let (args, command) = run(line);
             assert_eq!(
-                args.config,
+                args.start.config,
                 Config {
                     nodes: 2,
                     ..Config::default()
@@ -162,8 +334,15 @@ mod tests {
     #[test]
     fn the_last_of_a_repeated_option_counts() {
         let (args, _) = run("run --timeout 9 --kernel-arg a --timeout 2s --kernel-arg b true");
-        assert_eq!(args.timeout, Some(Duration::from_secs(2)));
-        assert_eq!(args.config.kernel_args, ["a", "b"]);
+        assert_eq!(args.command.timeout, Some(Duration::from_secs(2)));
+        assert_eq!(args.start.config.kernel_args, ["a", "b"]);
+    }
+
+    #[test]
+    fn a_variable_is_set_or_passed_on() {
+        let (args, _) = run("run --env A=b=c --env PATH --env FERRO_UNSET --env E= true");
+        let path = format!("PATH={}", std::env::var("PATH").unwrap());
+        assert_eq!(args.command.env.variables(), ["A=b=c", &path, "E="]);
     }
 
     #[test]
@@ -188,7 +367,12 @@ mod tests {
             ("run --kernel fast true", "stock, debug"),
             ("run --sm open true", "opensm, static, none"),
             ("run --node 2 true", "'--node'"),
-            ("fault drop", "not provided: --control"),
+            ("run --env =1 true", "NAME=VALUE"),
+            ("run --env A-B true", "NAME=VALUE"),
+            ("run --package a,b true", "one Debian package"),
+            ("exec --node first true", "or all"),
+            ("up --name ../x", "letters, digits"),
+            ("fault --control c --name n drop", "cannot be used with"),
             ("shell ls", "unexpected argument 'ls'"),
         ] {
             let message = ferro_control::program::one_line(parse(line).unwrap_err()).to_string();

@@ -3,8 +3,7 @@
 //! `ferro demo`: two guests exchange checked data, and an XRC mask is followed into the driver.
 
 use anyhow::{ensure, Result};
-use ferro_cluster::build::{self, Part};
-use ferro_cluster::{root, Cluster, Config, SubnetManager};
+use ferro_cluster::{build, runtime, Cluster, Config, SubnetManager};
 
 const SIZES: [u64; 4] = [2, 4097, 1 << 20, 8 << 20];
 const SHOW_PORT: &str = r#"cd /sys/class/infiniband/ferro0/ports/1
@@ -16,7 +15,7 @@ pub fn demo() -> Result<()> {
         subnet_manager: SubnetManager::Static,
         ..Config::default()
     };
-    build::parts(&[Part::DemoPrograms, Part::Module(config.kernel)])?;
+    build::for_config(&config)?;
 
     println!("1. Two guests boot Debian's kernel, and load the Rust driver for their HCAs\n");
     let started = std::time::Instant::now();
@@ -33,9 +32,9 @@ pub fn demo() -> Result<()> {
     println!("\n3. ib_core strips bits from an XRC modify_qp mask; the driver still gets them all");
     print!("\n{}", cluster.nodes[0].run(["ferro-trace-mask"])?);
     cluster.check()?;
-    let ferro = root::env_path("FERRO_COMMAND")?;
+    let ferro = runtime::env_path("FERRO_COMMAND")?;
     println!(
-        "\nNext: {0} run -- ibv_devinfo, or {0} shell --nodes 2",
+        "\nNext: {0} run -- ibv_devinfo, or {0} up --nodes 2",
         ferro.display()
     );
     Ok(())

@@ -1,49 +1,66 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! The `ferro` command. `scripts/ferro` starts it inside the Debian root, as process 1 of its own
-//! pid namespace, so the kernel ends everything that it started when it exits.
+//! The `ferro` command. `scripts/ferro`, or a bundle's `ferro`, starts it on the host.
 
 #![forbid(unsafe_code)]
 
 mod args;
+mod bundle;
 mod demo;
+mod exit;
+mod named;
+mod native;
 mod package;
 mod run;
+mod session;
 
 use anyhow::{bail, Context, Result};
 use args::{Cli, Command};
 use clap::CommandFactory;
-use ferro_cluster::build::{self, Part};
-use ferro_cluster::{root, Emulator};
-use ferro_control::args::{FaultCommandArgs, Generate};
-use std::{path::Path, process::ExitCode};
+use ferro_cluster::{build, directory, runtime, Config};
+use ferro_control::args::Generate;
+use std::process::ExitCode;
 
 fn main() -> ExitCode {
-    ferro_control::program::main(|cli: Cli| {
-        match (cli.generate, cli.command) {
-            (Some(file), _) => generate(file, cli.page)?,
-            (_, Some(Command::Run { args, command })) => return run::run(args, command),
-            (_, Some(Command::Shell(args))) => return run::shell(args),
-            (_, Some(Command::Demo)) => demo::demo()?,
-            (_, Some(Command::Fault { control, args })) => fault(&control, &args)?,
-            (_, Some(Command::Build { kernel })) => {
-                build::parts(&[Part::Programs, Part::Module(kernel)])?
-            }
-            (_, Some(Command::Package(args))) => package::package(&args)?,
-            _ => bail!("scripts/ferro carries out this command"),
-        }
-        Ok(0)
-    })
+    let status = ferro_control::program::main(|cli: Cli| match (cli.generate, cli.command) {
+        (Some(file), _) => generate(file, cli.page).map(|()| 0),
+        (_, Some(command)) => carry_out(command),
+        _ => Ok(Cli::command().print_help().map(|()| 0)?),
+    });
+    directory::remove_all_own();
+    status
 }
 
-fn fault(socket: &Path, args: &FaultCommandArgs) -> Result<()> {
-    let requests = args.requests(root::host_path)?;
-    let stream = Emulator::connect(socket)
-        .with_context(|| format!("no run listens on {socket:?}; start one with --control"))?;
-    for request in requests {
-        print!("{}", ferro_control::ask(&stream, &request)?);
+fn carry_out(command: Command) -> Result<u8> {
+    if let Some(name) = command.needs_checkout() {
+        runtime::needs_checkout(&format!("`{name}`"))?;
     }
-    Ok(())
+    exit::on_signals()?;
+    match command {
+        Command::Run { args, program } => return run::run(args, program.command),
+        Command::Shell { name, args } => return run::shell(name, args),
+        Command::Up(args) if args.serve => named::serve(args)?,
+        Command::Up(_) => return named::up(),
+        Command::Exec(args) => return named::exec(args),
+        Command::Status { name } => return named::status(name),
+        Command::Down(args) => return named::down(&args.name),
+        Command::Fault {
+            control,
+            name,
+            args,
+        } => named::fault(control.as_deref(), &name.name, &args)?,
+        Command::Native(args) => match native::native(args)? {},
+        Command::Demo => demo::demo()?,
+        Command::Build { kernel, packages } => build::for_config(&Config {
+            kernel,
+            packages,
+            ..Config::default()
+        })?,
+        Command::Bundle(args) => bundle::bundle(&args)?,
+        Command::Package(args) => package::package(&args)?,
+        _ => bail!("scripts/ferro carries out this command"),
+    }
+    Ok(0)
 }
 
 fn generate(file: Generate, page: Option<String>) -> Result<()> {

@@ -5,22 +5,18 @@
 use crate::args::PackageArgs;
 use anyhow::{ensure, Context, Result};
 use ferro_cluster::build::{self, Part};
-use ferro_cluster::root::{self, script, HOST};
+use ferro_cluster::runtime::{self, script};
 use ferro_cluster::Kernel;
 use rustix::fs::{access, Access};
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-/// Scratch paths. `/run` is private to this process.
-const USER_MODULE: &str = "/run/ferro.ko";
-const STAGING: &str = "/run/packages";
-
 pub fn package(args: &PackageArgs) -> Result<()> {
-    let stock = root::stock_release()?;
+    let stock = runtime::stock_release()?;
     let release = match (&args.module, &args.kernel) {
         (Some(file), named) => {
-            let release = copy_module(file)?;
+            let release = release_of(file)?;
             ensure!(
                 named.as_ref().is_none_or(|named| *named == release),
                 "--module {file:?} is for Linux {release}, not the one that --kernel names"
@@ -36,22 +32,28 @@ pub fn package(args: &PackageArgs) -> Result<()> {
     let output = output_directory(args.output.as_deref())?;
 
     let is_stock = args.module.is_none() && release == stock;
-    match (args.no_build, is_stock) {
-        (true, _) => {}
-        (false, true) => build::parts(&[Part::Programs, Part::Module(Kernel::Stock)])?,
-        (false, false) => build::parts(&[Part::Programs])?,
+    if is_stock && !args.no_build {
+        build::parts(&[Part::Kernel(&Kernel::Stock)])?;
     }
-    let module = if is_stock {
-        root::built("ferro-stock.ko")?
-    } else if args.module.is_some() {
-        USER_MODULE.into()
-    } else {
-        stdout_of(script("package/module").arg(&release))?.into()
+    let module = match &args.module {
+        Some(file) => in_root(file)?,
+        None if is_stock => in_root(&runtime::file("module-stock/ferro.ko")?)?,
+        None => stdout_of(script("package/module")?.arg(&release))?.into(),
     };
-    fs::create_dir(STAGING)?;
-    let mut recipe = script("package/build");
-    stdout_of(recipe.arg(module).args([&release, STAGING]))?;
-    install(&output)
+    let staging = tempfile::tempdir_in(runtime::env_path("FERRO_OUT")?)?;
+    let mut recipe = script("package/build")?;
+    stdout_of(
+        recipe
+            .arg(module)
+            .arg(&release)
+            .arg(in_root(staging.path())?),
+    )?;
+    install(staging.path(), &output)
+}
+
+/// Where the recipes, which run in the Debian root, find a file of the host.
+fn in_root(file: &Path) -> Result<PathBuf> {
+    Ok(Path::new("/host").join(file.canonicalize()?.strip_prefix("/")?))
 }
 
 fn stdout_of(command: &mut Command) -> Result<String> {
@@ -78,15 +80,16 @@ fn check_flavour(release: &str, stock: &str) -> Result<()> {
     Ok(())
 }
 
-/// Copies the user's module, and returns the release that it was built for.
-fn copy_module(file: &Path) -> Result<String> {
-    let path = root::host_path(file)?;
-    ensure!(path.is_file(), "--module {file:?}: there is no such file");
-    let image = fs::read(path).with_context(|| format!("cannot read --module {file:?}"))?;
-    fs::write(USER_MODULE, &image)?;
+/// The release that the user's module was built for.
+fn release_of(file: &Path) -> Result<String> {
+    ensure!(file.is_file(), "--module {file:?}: there is no such file");
+    let image = fs::read(file).with_context(|| format!("cannot read --module {file:?}"))?;
     let field = |name| -> Result<String> {
-        let mut modinfo = Command::new("modinfo");
-        let found = modinfo.args(["--field", name, USER_MODULE]).output()?;
+        let mut modinfo = script("setup/inside")?;
+        let found = modinfo
+            .args(["modinfo", "--field", name])
+            .arg(in_root(file)?)
+            .output()?;
         Ok(String::from_utf8_lossy(&found.stdout).into())
     };
     ensure!(
@@ -103,32 +106,29 @@ fn copy_module(file: &Path) -> Result<String> {
 }
 
 fn output_directory(given: Option<&Path>) -> Result<PathBuf> {
-    let in_cache = root::env_path("FERRO_CACHE")?
-        .join(root::env_path("FERRO_OUT")?.strip_prefix("/ferro/cache")?)
-        .join("packages");
+    let in_cache = runtime::env_path("FERRO_OUT")?.join("packages");
     let named = given.unwrap_or(&in_cache);
-    let directory = root::host_path(named)?;
+    let directory = std::path::absolute(named)?;
     fs::create_dir_all(&directory)
         .and_then(|()| Ok(access(&directory, Access::WRITE_OK)?))
         .with_context(|| format!("cannot write packages to {named:?}"))?;
-    Ok(directory)
+    Ok(directory.canonicalize()?)
 }
 
 /// Replaces each earlier package atomically, and prints where it is.
-fn install(output: &Path) -> Result<()> {
-    let mut names = fs::read_dir(STAGING)?
+fn install(staging: &Path, output: &Path) -> Result<()> {
+    let mut names = fs::read_dir(staging)?
         .map(|entry| Ok(entry?.file_name()))
         .collect::<Result<Vec<_>>>()?;
     names.sort();
     for name in names {
         let target = output.join(&name);
-        let shown = Path::new("/").join(target.strip_prefix(HOST)?);
         let partial = target.with_extension("partial");
-        fs::copy(Path::new(STAGING).join(name), &partial)
+        fs::copy(staging.join(name), &partial)
             .and_then(|_| fs::rename(&partial, &target))
             .inspect_err(|_| drop(fs::remove_file(&partial)))
-            .with_context(|| format!("cannot write {shown:?}"))?;
-        println!("{}", shown.display());
+            .with_context(|| format!("cannot write {target:?}"))?;
+        println!("{}", target.display());
     }
     Ok(())
 }

@@ -1,79 +1,59 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! `ferro run` and `ferro shell`: boots a cluster, runs the command, and reports what happened.
+//! `ferro run` and `ferro shell`: starts a cluster, joins it for one command, and ends it.
 
-mod streams;
-mod supervisor;
-mod terminal;
-
-use crate::args::RunArgs;
-use anyhow::{ensure, Result};
-use ferro_cluster::{build, root, Cluster, Node, Share};
+use crate::args::{Nodes, RunArgs, StartArgs};
+use crate::session::{self, Session};
+use anyhow::{bail, ensure, Result};
+use ferro_cluster::directory::{Directory, Name, State};
+use ferro_cluster::{build, remote::Remote, server::Server, Config, Share};
 use ferro_control::args::{is_setting, FaultArgs};
-use ferro_control::{agent::Spawn, program::FAILED, Request, Shape};
-use std::io::{self, IsTerminal};
-use std::sync::mpsc::{self, RecvTimeoutError};
-use std::{ffi::OsString, time::Duration};
-use streams::log;
-use supervisor::TIMED_OUT;
-
-/// How long a run that has timed out may take to print its report.
-const REPORT_TIMEOUT: Duration = Duration::from_secs(60);
+use ferro_control::{Request, Shape};
+use std::ffi::OsString;
 
 /// Runs `argv` on every node, and returns the first non-zero status.
 pub fn run(args: RunArgs, argv: Vec<OsString>) -> Result<u8> {
     let program = argv[0].to_string_lossy();
     ensure!(
-        args.faults == FaultArgs::default() || !is_setting(&program),
+        args.start.faults == FaultArgs::default() || !is_setting(&program),
         "{program:?} is not a command; quote a fault's whole spec, as in --fault 'drop nth=1'"
     );
-    session(args, argv, false)
+    let session = Session::new(&args.command, argv, Nodes::All, args.start.config.nodes)?;
+    in_new_cluster(&args.start, &session, true)
 }
 
-/// Runs a shell on node0.
-pub fn shell(args: RunArgs) -> Result<u8> {
-    let mut term = OsString::from("TERM=");
-    term.push(std::env::var_os("TERM").unwrap_or_default());
-    session(args, vec!["env".into(), term, "bash".into()], true)
-}
-
-fn session(mut args: RunArgs, argv: Vec<OsString>, is_shell: bool) -> Result<u8> {
-    let spawn = Spawn {
-        directory: root::env_path("FERRO_CWD")?.into(),
-        argv,
-        terminal: is_shell && io::stdin().is_terminal(),
+/// Runs a shell on node0 of the named cluster, or of a new one.
+pub fn shell(name: Option<Name>, args: RunArgs) -> Result<u8> {
+    let session = Session::new(&args.command, vec!["bash".into()], Nodes::One(0), 1)?;
+    let describes_cluster =
+        args.start.config != Config::default() || args.start.faults != FaultArgs::default();
+    let name = match name {
+        Some(name) if describes_cluster => {
+            bail!("--name joins {name} as it is; give the options for a cluster to `ferro up`")
+        }
+        Some(name) => name,
+        None if !describes_cluster && matches!(Name::default().state()?, State::Running(_)) => {
+            Name::default()
+        }
+        None => return in_new_cluster(&args.start, &session, false),
     };
-    args.config.shares.push(Share::new(".")?);
-    let cluster = start(&args)?;
-    let nodes = &cluster.nodes[..if is_shell { 1 } else { args.config.nodes }];
-
-    let watchdog = args.timeout.map(start_watchdog);
-    let outcome = supervisor::supervise(&cluster, nodes, &spawn, &args);
-    let all_exited = outcome.as_ref().is_ok_and(|outcome| outcome.all_exited);
-    let _watchdog = watchdog.filter(|_| !all_exited);
-    let mut results = vec![report_faults(&cluster, all_exited && !is_shell)];
-    if all_exited {
-        results.push(cluster.check());
-    } else if outcome.is_ok() {
-        // The command may still be running, and its guest may not respond.
-        results.push(cluster.nodes.iter().try_for_each(Node::check_console));
-    }
-    if args.config.capture.is_some() {
-        results.push(cluster.emulator()?.stop().map(|lines| log(lines, "\n")));
-    }
-    let status = outcome?.status;
-    let errors = Vec::from_iter(results.into_iter().filter_map(Result::err));
-    log(errors.iter().map(|error| format!("{error:#}")), "\n");
-    Ok(if status == 0 && !errors.is_empty() {
-        FAILED
-    } else {
-        status
-    })
+    session.run_and_leave(&Remote::join(&name)?)
 }
 
-/// Builds and boots the cluster, and injects the faults. Bad faults are refused first.
-fn start(args: &RunArgs) -> Result<Cluster> {
-    let (config, faults) = (&args.config, args.faults.read(root::host_path)?);
+fn in_new_cluster(args: &StartArgs, session: &Session, faults_must_fire: bool) -> Result<u8> {
+    let server = start(args, None, Vec::new())?;
+    let status = Remote::open(server.directory().path()).and_then(|remote| {
+        session.run(&remote, |all_exited| {
+            session::finish_cluster(&remote, all_exited && faults_must_fire, all_exited)
+        })
+    });
+    server.end();
+    status
+}
+
+/// Builds and starts the cluster, and injects the faults. Bad options are refused first.
+pub fn start(args: &StartArgs, name: Option<&Name>, env: Vec<OsString>) -> Result<&'static Server> {
+    let (mut config, faults) = (args.config.clone(), args.faults.read()?);
     let has_files = config.control.is_some() || config.capture.is_some();
     ensure!(
         !config.no_hca || (faults.is_empty() && !config.explain && !has_files),
@@ -81,46 +61,16 @@ fn start(args: &RunArgs) -> Result<Cluster> {
     );
     let (nodes, ports, clear) = (config.nodes, config.ports, false);
     faults.parse(Shape { nodes, ports })?;
+    config.shares.push(Share::new(".")?);
+    let directory = Directory::new(name)?;
     if !args.no_build {
-        build::for_config(config)?;
+        build::for_config(&config)?;
     }
-    let cluster = Cluster::start(config)?;
+    let server = Server::start(&config, directory, env)?;
     if !faults.is_empty() {
-        cluster
-            .emulator()?
-            .ask(&Request::Inject { faults, clear })?;
+        (server.cluster().emulator()?).ask(&Request::Inject { faults, clear })?;
     }
-    Ok(cluster)
-}
-
-/// Enforces `--timeout` even if the run is blocked, as by a full stderr. Drop the result to cancel.
-fn start_watchdog(timeout: Duration) -> mpsc::Sender<()> {
-    let (guard, dropped) = mpsc::channel();
-    std::thread::spawn(move || {
-        let timeout = timeout.saturating_add(REPORT_TIMEOUT);
-        if dropped.recv_timeout(timeout) == Err(RecvTimeoutError::Timeout) {
-            std::process::exit(TIMED_OUT.into());
-        }
-    });
-    guard
-}
-
-/// Prints the rest of the log, and how often each fault has fired.
-fn report_faults(cluster: &Cluster, must_have_fired: bool) -> Result<()> {
-    let Ok(emulator) = cluster.emulator() else {
-        return Ok(());
-    };
-    let (lines, capture) = cluster.sync_log();
-    log(lines, "\n");
-    let report = emulator.ask(&Request::Report)?;
-    // The log has already given the seed.
-    let is_new = |line: &&str| !line.starts_with("fault seed ");
-    log(report.lines().filter(is_new), "\n");
-    capture?;
-    if must_have_fired {
-        emulator.ask(&Request::CheckFired)?;
-    }
-    Ok(())
+    server.listen()
 }
 
 #[cfg(test)]
@@ -132,10 +82,10 @@ mod tests {
     #[test]
     fn an_unquoted_spec_is_refused_before_anything_boots() {
         let cli = Cli::parse_from("ferro run --fault drop nth=1 -- true".split(' '));
-        let Some(Command::Run { args, command }) = cli.command else {
+        let Some(Command::Run { args, program }) = cli.command else {
             panic!("{cli:?}");
         };
-        let error = run(args, command).unwrap_err().to_string();
+        let error = run(args, program.command).unwrap_err().to_string();
         assert!(error.contains("quote a fault's whole spec"), "{error}");
     }
 
@@ -143,10 +93,10 @@ mod tests {
     fn options_that_need_the_hca_are_refused_without_it() {
         for option in ["--explain", "--fault=drop", "--capture=x", "--control=x"] {
             let cli = Cli::parse_from(["ferro", "shell", "--no-hca", option]);
-            let Some(Command::Shell(args)) = cli.command else {
+            let Some(Command::Shell { args, .. }) = cli.command else {
                 panic!("{cli:?}");
             };
-            let error = start(&args).err().unwrap();
+            let error = start(&args.start, None, Vec::new()).err().unwrap();
             assert!(error.to_string().contains("need the HCA"), "{error}");
         }
     }

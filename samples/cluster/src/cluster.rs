@@ -2,11 +2,12 @@
 
 //! A running cluster: the emulator, the guests and their management network.
 
-use crate::{cm_trace::CmTrace, ethernet, root, Config, Emulator, Node, SubnetManager};
-use anyhow::{ensure, Context, Result};
+use crate::{cm_trace::CmTrace, console, directory::Directory, gdb, resources::Resources};
+use crate::{share::add_share, Config, Emulator, Node, Share, SubnetManager};
+use anyhow::{Context, Result};
 use ferro_control::Request;
-use std::{path::PathBuf, thread};
-use tempfile::TempDir;
+use std::sync::{Arc, Mutex};
+use std::thread;
 
 /// A running cluster. Dropping it ends its processes, guests first, and removes its files.
 pub struct Cluster {
@@ -14,48 +15,26 @@ pub struct Cluster {
     pub nodes: Vec<Node>,
     emulator: Option<Emulator>,
     cm_traces: Vec<CmTrace>,
+    mounting: Mutex<()>,
     pub(crate) resources: Resources,
 }
 
-/// What the guests boot from and connect to.
-pub(crate) struct Resources {
-    pub config: Config,
-    pub ethernet: ethernet::Switch,
-    /// Holds sockets, logs, and this cluster's copies of the built files.
-    directory: TempDir,
-}
-
-impl Resources {
-    pub fn file(&self, name: &str) -> PathBuf {
-        self.directory.path().join(name)
-    }
-
-    pub fn node_file(&self, node: usize, extension: &str) -> PathBuf {
-        self.file(&format!("node{node}.{extension}"))
-    }
-}
-
 impl Cluster {
-    /// Boots the guests from what was last built, and returns once they are ready for commands.
+    /// Starts the guests from what was last built, and returns once they are ready for commands.
     pub fn start(config: &Config) -> Result<Self> {
-        root::env_path("FERRO_ROOT")?;
-        let mut resources = Resources {
-            config: config.clone(),
-            ethernet: ethernet::Switch::new(config.nodes),
-            directory: TempDir::with_prefix_in("cluster", "/run")?,
-        };
-        // Outer directories must be mounted first, or they would cover the inner ones.
-        let shares = &mut resources.config.shares;
-        shares.sort();
-        shares.dedup_by(|a, b| a.mount_point == b.mount_point);
+        Self::start_in(
+            config,
+            Directory::new(None)?,
+            Arc::new(|line| eprintln!("{line}")),
+        )
+    }
 
-        let mut stage = root::script("guest/stage");
-        stage.arg(config.kernel.to_string()).arg(resources.file(""));
-        ensure!(
-            stage.status()?.success(),
-            "cannot assemble the guests' files"
-        );
-
+    pub(crate) fn start_in(
+        config: &Config,
+        directory: Directory,
+        console: console::Sink,
+    ) -> Result<Self> {
+        let resources = Resources::new(config, directory, console)?;
         let emulator = (!config.no_hca).then(|| Emulator::start(&resources));
         let emulator = emulator.transpose()?;
         let nodes = in_parallel(0..config.nodes, |index| Node::boot(index, &resources));
@@ -65,6 +44,7 @@ impl Cluster {
             nodes: nodes?,
             emulator,
             cm_traces: Vec::new(),
+            mounting: Mutex::default(),
             resources,
         };
         if config.loads_driver() {
@@ -74,7 +54,25 @@ impl Cluster {
                 cluster.cm_traces = cluster.on_each(CmTrace::start)?;
             }
         }
+        if let Some(socket) = &config.gdb {
+            gdb::write_script(socket, &cluster.nodes[0], &config.kernel)?;
+        }
+        // The first time may have reached a guest late, while all were busy starting.
+        cluster.nodes.iter().for_each(Node::set_time);
         Ok(cluster)
+    }
+
+    /// Mounts another directory on every node, unless they already see it.
+    pub fn share(&self, share: &Share) -> Result<()> {
+        let _one_at_a_time = self.mounting.lock().unwrap();
+        let shares = || self.resources.shares.lock().unwrap();
+        let Some(slot) = add_share(&mut shares(), share)? else {
+            return Ok(());
+        };
+        let mounted = self.on_each(|node| node.mount(share, slot, &self.resources));
+        mounted
+            .map(drop)
+            .inspect_err(|_| shares()[slot].mark_failed())
     }
 
     /// The emulator. Fails if the cluster has no HCAs.
@@ -120,6 +118,11 @@ impl Cluster {
     pub fn check(&self) -> Result<()> {
         self.check_running()?;
         self.on_each(Node::check_kernel).map(drop)
+    }
+
+    pub(crate) fn kill(&self) {
+        self.nodes.iter().for_each(Node::kill);
+        self.emulator.iter().for_each(Emulator::kill);
     }
 
     /// Calls `work` for all nodes in parallel.

@@ -27,7 +27,7 @@ impl CmTrace {
         let spawn = Spawn {
             directory: "/".into(),
             argv: vec!["ferro-trace-cm".into()],
-            terminal: false,
+            ..Spawn::default()
         };
         let (sender, lines) = mpsc::channel();
         let (name, mut partial, mut seen) = (node.name.clone(), String::new(), HashSet::new());

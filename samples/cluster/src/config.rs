@@ -2,11 +2,14 @@
 
 //! What a cluster consists of. The doc comments are also the help of `ferro run`.
 
-use crate::Share;
-use clap::builder::{BoolValueParser, PathBufValueParser, TypedValueParser};
+use crate::{Package, Share};
+use anyhow::{ensure, Result};
+use clap::builder::{
+    BoolValueParser, PathBufValueParser, TypedValueParser, ValueParser, ValueParserFactory,
+};
 use clap::{ArgAction, Parser, ValueEnum};
 use ferro_control::{MAX_NODES, MAX_PORTS};
-use std::{ops::Range, path::PathBuf};
+use std::{fmt, ops::Range, os::unix::ffi::OsStrExt, path::PathBuf};
 
 /// The debug kernel's `NR_CPUS`.
 const MAX_CPUS: usize = 8;
@@ -29,8 +32,8 @@ pub struct Config {
     /// Memory of each guest, at least 512M [default: 1G, or 2G with the debug kernel]
     #[arg(long = "memory", value_name = "SIZE", value_parser = size(MIN_MEMORY_MIB))]
     pub memory_mib: Option<u64>,
-    /// The kernel that the guests boot
-    #[arg(long, default_value = "stock")]
+    /// Debian's kernel, the same with KASAN and lockdep, or your own build
+    #[arg(long, value_name = "stock|debug|DIR", default_value = "stock")]
     pub kernel: Kernel,
     /// Add to the kernel command line, replacing a default of the same name; repeatable
     #[arg(long = "kernel-arg", value_name = "PARAM", allow_hyphen_values = true)]
@@ -42,9 +45,15 @@ pub struct Config {
     #[arg(long = "share", value_name = "DIR")]
     #[arg(value_parser = PathBufValueParser::new().try_map(Share::new))]
     pub shares: Vec<Share>,
+    /// Add a Debian package to the guests; repeatable
+    #[arg(long = "package", value_name = "NAME")]
+    pub packages: Vec<Package>,
     /// QEMU's accelerator
-    #[arg(long = "accel", value_name = "NAME", default_value = "tcg")]
+    #[arg(long = "accel", value_name = "NAME", default_value = "auto")]
     pub accelerator: Accelerator,
+    /// Let gdb debug node0's kernel on this socket; `gdb -x SOCKET.gdb` connects
+    #[arg(long, value_name = "SOCKET")]
+    pub gdb: Option<PathBuf>,
     /// Put the nodes' HCAs behind a virtual IOMMU, so that DMA after an unmap faults
     #[arg(long = "iommu", action = ArgAction::SetTrue)]
     #[arg(value_parser = BoolValueParser::new().map(|all| if all { 0..MAX_NODES } else { 0..0 }))]
@@ -70,6 +79,9 @@ pub struct Config {
     /// End the capture at this size [default: 1G]
     #[arg(long = "capture-limit", value_name = "SIZE", value_parser = size(1))]
     pub capture_limit_mib: Option<u64>,
+    /// Also install the guest programs of Ferro's own tests and benchmark.
+    #[arg(skip)]
+    pub test_programs: bool,
 }
 
 impl Default for Config {
@@ -85,17 +97,55 @@ impl Config {
 }
 
 /// The kernel that the guests boot.
-#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Kernel {
-    /// Debian's kernel, unmodified
+    /// Debian's kernel, unmodified.
     Stock,
-    /// The same source with KUnit, KASAN, lockdep and kmemleak
+    /// The same source with KUnit, KASAN, lockdep and kmemleak.
     Debug,
+    /// The user's build, in this directory.
+    Own(PathBuf),
 }
 
-impl std::fmt::Display for Kernel {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-        formatter.write_str(&name_of(self))
+impl Kernel {
+    /// Reads `stock`, `debug` or the directory of a build.
+    pub fn new(text: impl Into<PathBuf>) -> Result<Self> {
+        let path = text.into();
+        match path.to_str() {
+            Some("stock") => return Ok(Self::Stock),
+            Some("debug") => return Ok(Self::Debug),
+            _ => ensure!(
+                path.is_dir(),
+                "expected stock, debug or a kernel's build directory"
+            ),
+        }
+        Ok(Self::Own(path.canonicalize()?))
+    }
+
+    /// What the runtime calls it.
+    pub(crate) fn name(&self) -> String {
+        match self {
+            Self::Own(tree) => format!("own-{:08x}", crc32fast::hash(tree.as_os_str().as_bytes())),
+            named => named.to_string(),
+        }
+    }
+}
+
+impl ValueParserFactory for Kernel {
+    type Parser = ValueParser;
+
+    fn value_parser() -> ValueParser {
+        ValueParser::new(PathBufValueParser::new().try_map(Self::new))
+    }
+}
+
+impl fmt::Display for Kernel {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Stock => formatter.write_str("stock"),
+            Self::Debug => formatter.write_str("debug"),
+            Self::Own(tree) => write!(formatter, "{tree:?}"),
+        }
     }
 }
 
@@ -114,9 +164,11 @@ pub enum SubnetManager {
 /// How QEMU runs the guests' code.
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 pub enum Accelerator {
+    /// KVM if it runs a guest on this host, and else emulation
+    Auto,
     /// Software emulation
     Tcg,
-    /// Hardware virtualization (untested)
+    /// Hardware virtualization
     Kvm,
 }
 

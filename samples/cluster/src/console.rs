@@ -2,15 +2,21 @@
 
 //! Reads a guest's serial console, and shows the kernel's bug reports as they come.
 
-use crate::process::TAIL_LINES;
+use crate::{process::TAIL_LINES, COMMAND_TIMEOUT};
 use std::io::{BufRead, BufReader, Read};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex};
-use std::{collections::VecDeque, thread, time::Duration};
+use std::time::{Duration, Instant};
+use std::{collections::VecDeque, thread};
 
-/// When the console shows this line, it has shown everything that was logged before it.
-pub const MARKER: &str = "ferro-agent: console mark";
+/// Where the lines go that are for the user to see.
+pub type Sink = Arc<dyn Fn(String) + Send + Sync>;
+
+/// When the console shows this and a number, it has shown everything that was logged before.
+const MARKER: &str = "ferro-agent: console mark ";
 /// How long to wait for the last output of a guest that has stopped.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
+const PAUSE_CHECK_INTERVAL: Duration = Duration::from_millis(200);
 
 /// How the first line of an oops, a warning or a checker's report starts.
 const REPORTS: [&str; 17] = [
@@ -40,7 +46,7 @@ const HARMLESS: [&str; 2] = ["DMA-API: preallocated", "DMA-API: debugging enable
 struct State {
     tail: VecDeque<String>,
     first_bug: Option<String>,
-    markers: usize,
+    last_marker: u64,
     closed: bool,
 }
 
@@ -48,11 +54,17 @@ struct State {
 pub struct Console {
     state: Mutex<State>,
     changed: Condvar,
+    markers_sent: AtomicU64,
 }
 
 impl Console {
-    /// Prints every line if `verbose`, and otherwise those from the first bug report on.
-    pub fn watch(node: String, serial: impl Read + Send + 'static, verbose: bool) -> Arc<Self> {
+    /// Passes on every line if `verbose`, and otherwise those from the first bug report on.
+    pub fn watch(
+        node: String,
+        serial: impl Read + Send + 'static,
+        verbose: bool,
+        sink: Sink,
+    ) -> Arc<Self> {
         let console = Arc::new(Self::default());
         let shared = console.clone();
         thread::spawn(move || {
@@ -60,8 +72,8 @@ impl Console {
                 let is_control = |c: char| c.is_control() && c != '\t';
                 let line = String::from_utf8_lossy(&line).replace(is_control, "");
                 let mut state = shared.state.lock().unwrap();
-                if line.ends_with(MARKER) {
-                    state.markers += 1;
+                if let Some(Ok(number)) = line.split_once(MARKER).map(|(_, rest)| rest.parse()) {
+                    state.last_marker = state.last_marker.max(number);
                     shared.changed.notify_all();
                     continue;
                 }
@@ -69,7 +81,7 @@ impl Console {
                     state.first_bug = Some(message(&line).to_owned());
                 }
                 if verbose || state.first_bug.is_some() {
-                    eprintln!("{node} kernel: {line}");
+                    sink(format!("{node} kernel: {line}"));
                 }
                 if state.tail.len() == TAIL_LINES {
                     state.tail.pop_front();
@@ -82,27 +94,41 @@ impl Console {
         console
     }
 
-    /// How many markers have been seen.
-    pub fn markers(&self) -> usize {
-        self.state.lock().unwrap().markers
+    /// Waits for a line that `log` must put in the kernel's log. False if it does not come, unless
+    /// that is because the guest `is_paused`.
+    pub fn catch_up(&self, log: impl FnOnce(String), is_paused: impl Fn() -> bool) -> bool {
+        let number = self.markers_sent.fetch_add(1, Relaxed) + 1;
+        log(format!("{MARKER}{number}"));
+        let deadline = Instant::now() + COMMAND_TIMEOUT;
+        while !self.wait_for_marker(number, PAUSE_CHECK_INTERVAL) && !is_paused() {
+            if self.state.lock().unwrap().closed || Instant::now() > deadline {
+                return false;
+            }
+        }
+        true
     }
 
-    /// Waits for more than `seen` markers. False after the timeout, or if the console closes first.
-    pub fn wait_for_marker(&self, seen: usize, timeout: Duration) -> bool {
+    /// False after the timeout, or if the console closes first.
+    fn wait_for_marker(&self, number: u64, timeout: Duration) -> bool {
         let state = self.state.lock().unwrap();
-        let waiting = |state: &mut State| state.markers <= seen && !state.closed;
+        let waiting = |state: &mut State| state.last_marker < number && !state.closed;
         let waited = self.changed.wait_timeout_while(state, timeout, waiting);
-        waited.unwrap().0.markers > seen
+        waited.unwrap().0.last_marker >= number
     }
 
     /// Waits briefly for the console to close.
     pub fn drain(&self) {
-        self.wait_for_marker(usize::MAX, DRAIN_TIMEOUT);
+        self.wait_for_marker(u64::MAX, DRAIN_TIMEOUT);
     }
 
     /// The first line of the first bug report.
     pub fn first_bug(&self) -> Option<String> {
         self.state.lock().unwrap().first_bug.clone()
+    }
+
+    /// Like [`Self::first_bug`], and then watches for the next.
+    pub fn take_bug(&self) -> Option<String> {
+        self.state.lock().unwrap().first_bug.take()
     }
 
     /// The last lines, each after a newline.

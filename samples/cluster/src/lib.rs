@@ -14,20 +14,19 @@
 //! # anyhow::Ok(())
 //! ```
 //!
-//! QEMU and the guests' files are in a Debian root, and a program that uses this crate must run
-//! there. `scripts/ferro enter PROGRAM` does that, so make it cargo's runner:
+//! A program that uses this crate must be told where QEMU and the guests' files are.
+//! `scripts/ferro enter PROGRAM` does that, so make it cargo's runner:
 //!
 //! ```toml
 //! # .cargo/config.toml
 //! [target.x86_64-unknown-linux-gnu]
 //! runner = ["/path/to/ferro/scripts/ferro", "enter"]
 //! ```
-//!
-//! Paths given to this crate are the host's. For other uses see [`root::host_path`].
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 #![warn(missing_docs)]
 
+mod accelerator;
 mod agent;
 pub mod build;
 mod clock;
@@ -35,19 +34,33 @@ mod cluster;
 mod cm_trace;
 mod config;
 mod console;
+pub mod directory;
 mod emulator;
 mod ethernet;
+mod gdb;
+mod guest;
+mod inherited;
+mod kernel_args;
+mod machine;
 mod node;
 mod process;
-mod qemu;
-pub mod root;
+mod qmp;
+pub mod remote;
+mod resources;
 mod running;
+pub mod runtime;
+mod saved;
+pub mod server;
 mod share;
+pub mod socket;
+mod spawn;
 mod subnet;
 mod traffic;
 
+pub use build::Package;
 pub use config::{Accelerator, Config, Kernel, SubnetManager};
+pub use inherited::withhold_descriptors;
 pub use node::{Node, COMMAND_TIMEOUT};
 pub use running::{Output, Running};
 pub use {agent::Job, clock::ClockReading, cluster::Cluster, emulator::Emulator};
-pub use {qemu::default_kernel_args, share::Share, traffic::Counters};
+pub use {kernel_args::default_kernel_args, share::Share, traffic::Counters};

@@ -1,16 +1,16 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! One guest: booting it, and running commands in it.
+//! One node: giving a guest its identity and devices, and running commands in it.
 
-use crate::agent::{Agent, Job};
-use crate::console::{Console, MARKER};
-use crate::{cluster::Resources, process::Process, qemu, Running};
-use anyhow::{anyhow, ensure, Context, Error, Result};
+use crate::config::name_of;
+use crate::{
+    ethernet, guest::Guest, process::Process, resources::Resources, share, Job, Running, Share,
+};
+use anyhow::{anyhow, Error, Result};
 use ferro_control::agent::{Message, Spawn};
 use std::ffi::{OsStr, OsString};
-use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::{Arc, Mutex};
-use std::{fs, io, thread, time::Duration};
+use std::time::Duration;
 
 /// Timeouts only turn a hang into an error, so they allow for a debug kernel on a busy host.
 pub const BOOT_TIMEOUT: Duration = Duration::from_secs(900);
@@ -23,45 +23,10 @@ pub struct Node {
     pub name: String,
     /// Its place in [`crate::Cluster::nodes`].
     pub index: usize,
+    /// What every command finds in its environment.
+    env: Vec<OsString>,
     guest: Mutex<Arc<Guest>>,
-}
-
-/// One boot of a node.
-struct Guest {
-    qemu: Process,
-    console: Arc<Console>,
-    agent: Arc<Agent>,
-}
-
-impl Guest {
-    fn boot(name: &str, index: usize, resources: &Resources) -> Result<Arc<Self>> {
-        let listen = |extension| {
-            let socket = resources.node_file(index, extension);
-            // An earlier boot may have left one.
-            let _ = fs::remove_file(&socket);
-            UnixListener::bind(socket)
-        };
-        resources.ethernet.connect(index, listen("ethernet")?);
-        let listener = listen("agent")?;
-        let (command, verbose) = (qemu::command(index, resources)?, resources.config.verbose);
-        let log = resources.node_file(index, "log");
-        let (qemu, serial) = Process::start(&format!("{name}'s QEMU"), command, log, verbose)?;
-        let console = Console::watch(name.into(), serial, verbose);
-        let agent = Agent::open(accept(&listener, &qemu)?, BOOT_TIMEOUT).map_err(|error| {
-            console.drain();
-            let cause = match error.downcast_ref().map(io::Error::kind) {
-                Some(io::ErrorKind::WouldBlock) => anyhow!("no sign after {BOOT_TIMEOUT:?}"),
-                Some(io::ErrorKind::UnexpectedEof) => qemu.exit_error(),
-                _ => error,
-            };
-            anyhow!("{name} did not boot: {cause}{}", console.tail())
-        })?;
-        Ok(Arc::new(Self {
-            qemu,
-            console,
-            agent,
-        }))
-    }
+    share_servers: Mutex<Vec<Process>>,
 }
 
 impl Node {
@@ -89,50 +54,86 @@ impl Node {
     }
 
     /// Starts a command, and passes its output and exit to `listener` as they arrive. While the
-    /// listener blocks, so does all output of this guest.
+    /// listener blocks, so does the command's output.
     pub fn spawn(
         &self,
-        spawn: Spawn,
+        mut spawn: Spawn,
         listener: impl FnMut(Message) + Send + 'static,
     ) -> Result<Job> {
-        let job = self.guest().agent.spawn(spawn, Box::new(listener));
+        spawn.env.splice(..0, self.env.clone());
+        let job = self.guest().agent.spawn(spawn, listener);
         job.ok_or_else(|| self.stop_error())
+    }
+
+    /// Writes a file in the guest.
+    pub fn write_file(&self, path: &str, data: &[u8]) -> Result<()> {
+        self.feed(["busybox", "dd", "bs=1M", &format!("of={path}")], data)
+    }
+
+    /// Runs a command that must succeed, with this input.
+    fn feed(&self, argv: impl IntoIterator<Item = impl AsRef<OsStr>>, input: &[u8]) -> Result<()> {
+        let running = self.start_interactive(argv)?;
+        running.write(input);
+        running.finish()
     }
 
     /// Kills the guest without a shutdown. Fails if its kernel has reported a bug.
     pub fn power_off(&self) -> Result<()> {
-        self.check_kernel().map(|()| self.guest().qemu.kill())
+        self.check_kernel().map(|()| self.kill())
+    }
+
+    pub(crate) fn kill(&self) {
+        self.guest().qemu.kill();
+        self.share_servers.lock().unwrap().clear();
     }
 
     /// Fails if the kernel has reported a bug before this call.
     pub fn check_kernel(&self) -> Result<()> {
-        let console = &self.guest().console;
-        let seen = console.markers();
-        // A command may have lowered the console's log level.
-        self.shell(&format!(
-            "echo 5 >/proc/sys/kernel/printk; echo '<1>{MARKER}' >/dev/kmsg"
-        ))?;
-        let caught_up = console.wait_for_marker(seen, COMMAND_TIMEOUT);
-        self.check_console()?;
-        ensure!(caught_up, "{}'s console has stopped", self.name);
-        Ok(())
+        let synced = self.sync_console();
+        self.check_console().and(synced)
+    }
+
+    /// Waits until the console has shown all that the kernel has logged.
+    pub(crate) fn sync_console(&self) -> Result<()> {
+        let synced = self.guest().sync_console();
+        synced.then_some(()).ok_or_else(|| self.stop_error())
     }
 
     /// Fails if the console has shown a bug so far. It works on a guest that no longer responds.
     pub fn check_console(&self) -> Result<()> {
-        let error = |bug| Err(anyhow!("{}'s kernel reported a bug: {bug}", self.name));
-        self.guest().console.first_bug().map_or(Ok(()), error)
+        let bug = self.guest().console.first_bug();
+        bug.map_or(Ok(()), |bug| Err(self.bug_error(&bug)))
+    }
+
+    /// Like [`Self::check_console`], but each bug is reported once.
+    pub(crate) fn take_bug(&self) -> Option<Error> {
+        (self.guest().console.take_bug()).map(|bug| self.bug_error(&bug))
+    }
+
+    fn bug_error(&self, bug: &str) -> Error {
+        anyhow!("{}'s kernel reported a bug: {bug}", self.name)
     }
 
     pub(crate) fn boot(index: usize, resources: &Resources) -> Result<Self> {
-        let name = format!("node{index}");
-        let guest = Guest::boot(&name, index, resources)?.into();
-        let node = Self { name, index, guest };
+        let config = &resources.config;
+        let mut env = vec![
+            format!("FERRO_NODE={index}").into(),
+            format!("FERRO_NODES={}", config.nodes).into(),
+            format!("FERRO_SM={}", name_of(&config.subnet_manager)).into(),
+        ];
+        env.extend(config.explain.then(|| "FERRO_EXPLAIN=1".into()));
+        let node = Self {
+            name: format!("node{index}"),
+            index,
+            env,
+            guest: Arc::new(Guest::start(index, resources)?).into(),
+            share_servers: Mutex::default(),
+        };
         node.set_up(resources).map(|()| node)
     }
 
     pub(crate) fn boot_again(&self, resources: &Resources) -> Result<()> {
-        *self.guest.lock().unwrap() = Guest::boot(&self.name, self.index, resources)?;
+        *self.guest.lock().unwrap() = Guest::start(self.index, resources)?.into();
         self.set_up(resources)
     }
 
@@ -140,45 +141,57 @@ impl Node {
         self.guest.lock().unwrap().clone()
     }
 
-    fn set_up(&self, Resources { config, .. }: &Resources) -> Result<()> {
-        if !config.shares.is_empty() {
-            let mut argv = vec![OsString::from("ferro-mount-shares")];
-            for (index, share) in config.shares.iter().enumerate() {
-                argv.extend([qemu::share_tag(index).into(), (&share.mount_point).into()]);
-            }
-            self.run(argv)?;
+    fn set_up(&self, resources: &Resources) -> Result<()> {
+        let (config, guest) = (&resources.config, self.guest());
+        if !config.no_hca {
+            guest.plug_hca(self.index)?;
         }
-        if config.loads_driver() {
-            let loaded = self.run(["ferro-up", "driver"]);
-            loaded.map_err(|error| anyhow!("{error}{}", self.guest().console.tail()))?;
-        }
-        Ok(())
+        let driver = if config.loads_driver() {
+            "load"
+        } else {
+            "leave"
+        };
+        let join = ["ferro-join", &ethernet::mac_address(self.index), driver];
+        let joined = self.feed(join, &resources.module);
+        joined.map_err(|error| anyhow!("{error}{}", guest.console.tail()))?;
+        let shares = resources.shares.lock().unwrap().clone();
+        (shares.iter().enumerate()).try_for_each(|(slot, share)| self.mount(share, slot, resources))
+    }
+
+    pub(crate) fn mount(&self, share: &Share, slot: usize, resources: &Resources) -> Result<()> {
+        let server = share.plug(&self.guest(), &self.name, slot, resources)?;
+        self.share_servers.lock().unwrap().push(server);
+        let tag = share::tag(slot);
+        self.run([
+            OsStr::new("ferro-mount-share"),
+            tag.as_ref(),
+            share.path().as_ref(),
+        ])
+        .map(drop)
+    }
+
+    pub(crate) fn set_time(&self) {
+        self.guest().agent.set_time();
     }
 
     pub(crate) fn check_running(&self) -> Result<()> {
-        (self.guest().qemu.check_running()).map_err(|_| self.stop_error())
+        let servers = self
+            .share_servers
+            .lock()
+            .unwrap()
+            .iter()
+            .try_for_each(Process::check_running);
+        let qemu = &self.guest().qemu;
+        // The servers exit when QEMU does, which is then the cause.
+        let running = match servers {
+            Ok(()) => qemu.check_running(),
+            Err(_) => qemu.check_stays_running(),
+        };
+        running.map_err(|_| self.stop_error()).and(servers)
     }
 
     /// Explains why the agent no longer responds.
     pub(crate) fn stop_error(&self) -> Error {
-        let Guest { console, qemu, .. } = &*self.guest();
-        console.drain();
-        match (console.first_bug(), qemu.check_running()) {
-            (Some(bug), _) => anyhow!("{}'s kernel crashed: {bug}", self.name),
-            (None, Err(error)) => anyhow!("{error}{}", console.tail()),
-            (None, Ok(())) => anyhow!("{} stopped answering{}", self.name, console.tail()),
-        }
-    }
-}
-
-/// Waits for QEMU to connect, unless it exits first.
-fn accept(listener: &UnixListener, qemu: &Process) -> Result<UnixStream> {
-    listener.set_nonblocking(true)?;
-    loop {
-        match listener.accept() {
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => qemu.check_running()?,
-            other => return Ok(other.context("cannot accept QEMU's connection")?.0),
-        }
-        thread::sleep(Duration::from_millis(10));
+        self.guest().stop_error(&self.name)
     }
 }

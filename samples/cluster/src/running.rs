@@ -4,7 +4,7 @@
 
 use crate::{Job, Node, COMMAND_TIMEOUT};
 use anyhow::{anyhow, bail, ensure, Context, Error, Result};
-use ferro_control::agent::{Message, Spawn};
+use ferro_control::agent::{Message, Spawn, CHUNK};
 use std::ffi::{OsStr, OsString};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
@@ -40,7 +40,7 @@ impl<'a> Running<'a> {
         let spawn = Spawn {
             directory: "/tmp".into(),
             argv,
-            terminal: false,
+            ..Spawn::default()
         };
         Ok(Self {
             node,
@@ -117,6 +117,12 @@ impl<'a> Running<'a> {
         found.ok_or_else(|| self.error(&format!("printed none of {texts:?}")))
     }
 
+    pub(crate) fn write(&self, data: &[u8]) {
+        for chunk in data.chunks(CHUNK) {
+            self.job.send(Message::Input(chunk.into()));
+        }
+    }
+
     /// Writes a line to the command's stdin. Read its reply before writing the next.
     pub fn write_line(&self, line: &str) {
         self.job.send(Message::Input(format!("{line}\n").into()));
@@ -147,7 +153,7 @@ impl<'a> Running<'a> {
         self.wait(COMMAND_TIMEOUT)?.success().map(drop)
     }
 
-    /// Kills the command's process group, and waits until the command has exited.
+    /// Kills the command's session, and waits until the command has exited.
     pub fn kill(&mut self) -> Result<()> {
         self.job.send(Message::Kill);
         ensure!(

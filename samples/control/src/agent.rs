@@ -16,15 +16,33 @@ const MAX_PAYLOAD: usize = 8 << 20;
 /// How much of a stream goes into one frame.
 pub const CHUNK: usize = 32 << 10;
 
+/// How many frames of a job's output may await [`Message::OutputTaken`]. So a job whose reader is
+/// slow holds up no other.
+pub const OUTPUT_WINDOW: usize = 8;
+
 /// A command to run in a guest.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Spawn {
     /// The working directory.
     pub directory: OsString,
     /// The program and its arguments. No shell reads them.
     pub argv: Vec<OsString>,
-    /// Whether the three standard streams are one pseudo-terminal instead of pipes.
-    pub terminal: bool,
+    /// Variables to add to the agent's environment, as `NAME=VALUE`. The last of a name counts.
+    pub env: Vec<OsString>,
+    /// The streams that are a pseudo-terminal. The others are pipes.
+    pub terminal: Terminal,
+    /// Whether a crash leaves a core file.
+    pub dumps_core: bool,
+}
+
+/// Which standard streams share a job's pseudo-terminal, whose output comes as stdout.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Terminal {
+    pub stdin: bool,
+    pub stdout: bool,
+    pub stderr: bool,
+    /// Rows and columns at the start.
+    pub size: (u16, u16),
 }
 
 /// What one frame says about its job.
@@ -36,9 +54,17 @@ pub enum Message {
     Input(Vec<u8>),
     /// To the guest: the terminal's rows and columns.
     Resize(u16, u16),
-    /// To the guest: kill the job's process group.
+    /// To the guest: kill every process in the job's session.
     Kill,
-    /// From the guest: the agent has started.
+    /// To the guest: one more frame of output may come.
+    OutputTaken,
+    /// To the guest, first of all: entropy that sets it apart from other copies of a saved guest.
+    Reseed([u8; 32]),
+    /// To the guest: the time, in nanoseconds since 1970.
+    SetTime(u64),
+    /// To the guest: put this line in the kernel's log, so that the console shows it.
+    Log(Vec<u8>),
+    /// From the guest: the reply to [`Message::Reseed`].
     Ready,
     /// From the guest: the job has taken the last input.
     InputTaken,
@@ -65,6 +91,10 @@ impl Message {
             Self::Stdout(data) => (6, data),
             Self::Stderr(data) => (7, data),
             Self::Exit(status) => (8, &[*status]),
+            Self::OutputTaken => (9, &[]),
+            Self::Reseed(seed) => (10, seed),
+            Self::SetTime(time) => (11, &time.to_le_bytes()),
+            Self::Log(line) => (12, line),
         };
         let length = u32::try_from(payload.len()).map_err(io::Error::other)?;
         stream.write_all(
@@ -102,6 +132,12 @@ impl Message {
             (6, _) => Self::Stdout(payload),
             (7, _) => Self::Stderr(payload),
             (8, &[status]) => Self::Exit(status),
+            (9, []) => Self::OutputTaken,
+            (10, seed) => Self::Reseed(seed.try_into().map_err(|_| malformed())?),
+            (11, time) => Self::SetTime(u64::from_le_bytes(
+                time.try_into().map_err(|_| malformed())?,
+            )),
+            (12, _) => Self::Log(payload),
             _ => return Err(malformed()),
         };
         Ok((u32::from_le_bytes([j0, j1, j2, j3]), message))
@@ -109,28 +145,49 @@ impl Message {
 }
 
 impl Spawn {
-    /// The flag, then the strings with NUL between them, which no path or argument can contain.
+    /// The flags and the size, then the directory, the variables, an empty string and the
+    /// arguments. NUL separates these strings, since none can contain it.
     fn encode(&self) -> Vec<u8> {
-        let mut bytes = vec![u8::from(self.terminal)];
+        let Terminal {
+            stdin,
+            stdout,
+            stderr,
+            size,
+        } = self.terminal;
+        let mut bytes = [stdin, stdout, stderr, self.dumps_core]
+            .map(u8::from)
+            .to_vec();
+        bytes.extend([size.0, size.1].map(u16::to_le_bytes).concat());
         bytes.extend(self.directory.as_bytes());
-        for argument in &self.argv {
+        for string in self.env.iter().chain([&OsString::new()]).chain(&self.argv) {
             bytes.push(0);
-            bytes.extend(argument.as_bytes());
+            bytes.extend(string.as_bytes());
         }
         bytes
     }
 
     fn decode(bytes: &[u8]) -> Option<Self> {
-        let (&terminal, strings) = bytes.split_first()?;
+        let (flags, rest) = bytes.split_first_chunk()?;
+        let [stdin, stdout, stderr, dumps_core] = flags.map(|flag: u8| flag != 0);
+        let (&[r0, r1, c0, c1], strings) = rest.split_first_chunk()?;
+        let size = (u16::from_le_bytes([r0, r1]), u16::from_le_bytes([c0, c1]));
         let mut strings = strings
             .split(|&byte| byte == 0)
             .map(|s| OsString::from_vec(s.to_vec()));
         let directory = strings.next()?;
+        let env = strings.by_ref().take_while(|s| !s.is_empty()).collect();
         let argv: Vec<_> = strings.collect();
         (!argv.is_empty()).then_some(Self {
             directory,
             argv,
-            terminal: terminal != 0,
+            env,
+            terminal: Terminal {
+                stdin,
+                stdout,
+                stderr,
+                size,
+            },
+            dumps_core,
         })
     }
 }
@@ -146,11 +203,22 @@ mod tests {
             Message::Spawn(Spawn {
                 directory: OsString::from_vec(vec![b'/', 0xff]),
                 argv,
-                terminal: true,
+                env: vec!["A=".into(), "B=\n=".into()],
+                terminal: Terminal {
+                    stdin: false,
+                    stdout: true,
+                    stderr: false,
+                    size: (31, 300),
+                },
+                dumps_core: true,
             }),
             Message::Input(vec![]),
             Message::Resize(300, 1000),
             Message::Kill,
+            Message::OutputTaken,
+            Message::Reseed([7; 32]),
+            Message::SetTime(u64::MAX - 1),
+            Message::Log(vec![b'x']),
             Message::Ready,
             Message::InputTaken,
             Message::Stdout(vec![0; CHUNK]),

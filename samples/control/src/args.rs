@@ -10,7 +10,7 @@ use clap::{
 };
 use clap_complete::Shell;
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 const SPEC: &str = "fault";
 const PLAN: &str = "faults";
@@ -34,11 +34,11 @@ enum SourceArg {
 }
 
 impl FaultArgs {
-    /// Reads the plans. `locate` turns the path that the user gave into one that can be opened.
-    pub fn read(&self, locate: impl Fn(&Path) -> Result<PathBuf>) -> Result<Faults> {
+    /// Reads the plans.
+    pub fn read(&self) -> Result<Faults> {
         let sources = self.sources.iter().map(|source| match source {
             SourceArg::Spec(spec) => Ok(Source::Spec(spec.clone())),
-            SourceArg::Plan(path) => Source::read_plan(path, &locate(path)?),
+            SourceArg::Plan(path) => Source::read_plan(path),
         });
         Ok(Faults {
             sources: sources.collect::<Result<_>>()?,
@@ -127,9 +127,9 @@ pub struct FaultCommandArgs {
 }
 
 impl FaultCommandArgs {
-    /// The requests to send, in order. `locate` is as for [`FaultArgs::read`].
-    pub fn requests(&self, locate: impl Fn(&Path) -> Result<PathBuf>) -> Result<Vec<Request>> {
-        let (faults, clear) = (self.faults.read(locate)?, self.clear);
+    /// The requests to send, in order.
+    pub fn requests(&self) -> Result<Vec<Request>> {
+        let (faults, clear) = (self.faults.read()?, self.clear);
         let requests = [
             (clear || !faults.is_empty()).then_some(Request::Inject { faults, clear }),
             self.report.then_some(Request::Report),

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! The protocol of the emulator's control socket: a line of JSON each way.
+//! The protocol of the emulator's control socket, and of a cluster's: a line of JSON each way.
 //!
 //! Both ends come from the same build, so there is no version. A guest's serial port outlives its
 //! clients, and one that was killed may leave half a request or an unread reply behind. So each
@@ -56,23 +56,23 @@ impl Request {
 }
 
 /// The client's side: sends a request and waits for its reply.
-pub fn ask(mut stream: impl Read + Write, request: &Request) -> Result<String> {
+pub fn ask(mut stream: impl Read + Write, request: &impl Serialize) -> Result<String> {
     let id = SystemTime::UNIX_EPOCH.elapsed()?.as_nanos() as u64;
     send(&mut stream, id, request)?;
     let mut reader = BufReader::new(stream);
     loop {
         let message = receive::<Result<String, String>>(&mut reader)?;
-        let (reply_id, reply) = message.context("the emulator hung up")?;
+        let (reply_id, reply) = message.context("the other end hung up")?;
         if reply_id == id {
             return reply.map_err(|reason| anyhow!(reason));
         }
     }
 }
 
-/// The emulator's side: answers requests until the client hangs up.
-pub fn serve(
+/// The server's side: answers requests until the client hangs up.
+pub fn serve<R: DeserializeOwned>(
     stream: impl Read + Write,
-    mut answer: impl FnMut(Request) -> Result<String>,
+    mut answer: impl FnMut(R) -> Result<String>,
 ) -> Result<()> {
     let mut reader = BufReader::new(stream);
     while let Some((id, request)) = receive(&mut reader)? {

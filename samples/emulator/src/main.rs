@@ -142,7 +142,7 @@ fn run(options: Options) -> Result<()> {
         nodes <= MAX_NODES,
         "give 1 to {MAX_NODES} sockets, not {nodes}"
     );
-    let faults = options.faults.read(|path| Ok(path.into()))?;
+    let faults = options.faults.read()?;
     let mut plan = faults.parse(Shape { nodes, ports })?;
     if options.check {
         plan.seed.inspect(|seed| println!("seed {seed}"));

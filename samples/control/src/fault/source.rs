@@ -18,8 +18,8 @@ pub enum Source {
 }
 
 impl Source {
-    /// Reads the plan at `path`, which messages call `name`.
-    pub fn read_plan(name: &Path, path: &Path) -> Result<Self> {
+    /// Reads the plan at `path`.
+    pub fn read_plan(path: &Path) -> Result<Self> {
         let read = || {
             let mut text = String::new();
             (File::open(path)?.take(MAX_PLAN_BYTES as u64 + 1)).read_to_string(&mut text)?;
@@ -30,8 +30,8 @@ impl Source {
             Ok(text)
         };
         Ok(Self::Plan {
-            name: name.to_string_lossy().into(),
-            text: read().with_context(|| format!("cannot read the plan {name:?}"))?,
+            name: path.to_string_lossy().into(),
+            text: read().with_context(|| format!("cannot read the plan {path:?}"))?,
         })
     }
 }

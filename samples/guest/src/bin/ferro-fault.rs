@@ -19,7 +19,7 @@ struct Options {
 }
 
 fn run(options: Options) -> Result<()> {
-    let requests = options.command.requests(|path| Ok(path.into()))?;
+    let requests = options.command.requests()?;
     let port = GuestPort::open()?;
     for request in &requests {
         print!("{}", port.ask(request)?);

@@ -111,9 +111,12 @@ impl Harness {
             .is_none_or(|(current, _)| current != config)
         {
             self.shut_down();
-            self.build(config.kernel)?;
+            self.build(&config.kernel)?;
             self.cluster = Some((config.clone(), None));
-            let cluster = Cluster::start(config)?;
+            let cluster = Cluster::start(&Config {
+                test_programs: true,
+                ..config.clone()
+            })?;
             self.cluster = Some((config.clone(), Some(cluster)));
         }
         let Some((_, Some(cluster))) = &self.cluster else {
@@ -138,14 +141,19 @@ impl Harness {
     }
 
     /// Builds everything for `kernel`, once.
-    pub fn build(&mut self, kernel: Kernel) -> Result<()> {
-        let parts = [build::Part::Programs, build::Part::Module(kernel)];
+    pub fn build(&mut self, kernel: &Kernel) -> Result<()> {
+        let config = Config {
+            kernel: kernel.clone(),
+            test_programs: true,
+            ..Config::default()
+        };
         let index = self
             .built
             .iter()
-            .position(|(built, _)| *built == kernel)
+            .position(|(built, _)| built == kernel)
             .unwrap_or_else(|| {
-                self.built.push((kernel, build::parts(&parts)));
+                self.built
+                    .push((kernel.clone(), build::for_config(&config)));
                 self.built.len() - 1
             });
         self.built[index]

@@ -8,9 +8,9 @@ mod harness;
 mod suites;
 mod support;
 
+use crate::support::root::SOURCE;
 use anyhow::{ensure, Result};
 use clap::{Args, Parser};
-use ferro_cluster::root::SOURCE;
 use harness::{Harness, Suite, Totals};
 use std::io::{BufRead, BufReader};
 use std::process::{Command, ExitCode, Stdio};

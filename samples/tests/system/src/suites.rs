@@ -3,6 +3,7 @@
 //! The test suites, one a file.
 
 mod abi;
+mod bundle;
 mod bypass;
 mod capture;
 mod clients;
@@ -27,11 +28,14 @@ mod reboot;
 mod reload;
 mod run;
 mod setup;
+mod software;
+mod start;
 mod storage;
 mod subnet;
 mod teardown;
 mod transports;
 mod unprivileged;
+mod up;
 
 use crate::harness::Suite;
 
@@ -52,7 +56,9 @@ pub const GROUPS: &[&[Suite]] = groups! {
     conformance kunit;
     transports bypass clients clock mask abi;
     explain faults capture;
-    run;
+    software;
+    start bundle;
+    run up;
     packages setup;
 };
 

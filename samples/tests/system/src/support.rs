@@ -4,7 +4,9 @@
 
 pub mod caller;
 pub mod checked;
+pub mod root;
 pub mod service;
+pub mod session;
 pub mod tap;
 pub mod traffic;
 pub mod user;

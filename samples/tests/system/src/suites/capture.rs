@@ -90,7 +90,7 @@ fn killed_under_load(caller: &Caller) -> Result<()> {
 pub fn cases(harness: &mut Harness) -> Result<()> {
     harness.case("killed-under-load", |harness| {
         harness.shut_down();
-        harness.build(Kernel::Stock)?;
+        harness.build(&Kernel::Stock)?;
         killed_under_load(&Caller::new()?)
     });
     Ok(())

@@ -5,7 +5,7 @@
 use crate::harness::Harness;
 use crate::support::static_subnet;
 use anyhow::{ensure, Context, Result};
-use ferro_cluster::{default_kernel_args, ClockReading, Node};
+use ferro_cluster::{Accelerator, ClockReading, Config, Node};
 use std::{thread, time::Duration};
 
 /// A reading takes about a millisecond, so this shows an error of half a percent.
@@ -14,7 +14,12 @@ const INTERVAL: Duration = Duration::from_secs(1);
 const TOLERANCE: f64 = 0.002;
 
 pub fn cases(harness: &mut Harness) -> Result<()> {
-    harness.guest_case("host-rate", &static_subnet(1), |cluster| {
+    // Under KVM a guest has kvm-clock, which needs no help.
+    let config = Config {
+        accelerator: Accelerator::Tcg,
+        ..static_subnet(1)
+    };
+    harness.guest_case("host-rate", &config, |cluster| {
         let node = &cluster.nodes[0];
         let start = ClockReading::take(node)?;
         thread::sleep(INTERVAL);
@@ -27,9 +32,10 @@ pub fn cases(harness: &mut Harness) -> Result<()> {
 /// A guest that calibrates its TSC itself is right only if the host did not stall it meanwhile, so
 /// the measurement above would seldom catch one.
 fn uses_the_given_rate(node: &Node) -> Result<()> {
-    let args = default_kernel_args();
+    // A saved guest has the rate that an earlier run measured.
+    let args = node.run(["cat", "/proc/cmdline"])?;
     let given = args
-        .iter()
+        .split_whitespace()
         .find_map(|arg| arg.strip_prefix("tsc_early_khz="));
     let khz: u64 = given
         .context("guests are not given the TSC's rate")?

@@ -5,7 +5,7 @@
 use crate::harness::{Harness, Outcome};
 use crate::support::{output_of, static_subnet, tap};
 use anyhow::{ensure, Result};
-use ferro_cluster::{build, root, Config};
+use ferro_cluster::{build, runtime, Config};
 use std::process::Command;
 use std::time::Duration;
 
@@ -25,7 +25,7 @@ pub fn soak(harness: &mut Harness) -> Result<()> {
 
 fn run(harness: &mut Harness, slow: bool) -> Result<()> {
     build::parts(&[build::Part::Programs])?;
-    let program = root::built("guest/usr/local/bin")?.join(PROGRAM);
+    let program = runtime::file("programs/guest/usr/local/bin")?.join(PROGRAM);
     let list = output_of(Command::new(program).arg("--list"))?;
     ensure!(!list.is_empty(), "{PROGRAM} lists no tests");
     let names: Vec<_> = list

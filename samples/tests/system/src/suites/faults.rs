@@ -279,7 +279,7 @@ pub fn cases(harness: &mut Harness) -> Result<()> {
         ("run/seed", one_seed_twice),
     ] {
         harness.case(name, |harness| {
-            harness.build(Kernel::Stock)?;
+            harness.build(&Kernel::Stock)?;
             case(&Caller::new()?)
         });
     }

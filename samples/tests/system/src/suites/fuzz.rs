@@ -4,8 +4,8 @@
 
 use crate::harness::{Harness, Outcome};
 use crate::support::output_of;
+use crate::support::root::{env_path, low_priority, SOURCE};
 use anyhow::{bail, Context, Result};
-use ferro_cluster::root::{env_path, low_priority, SOURCE};
 use std::collections::VecDeque;
 use std::fs;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};

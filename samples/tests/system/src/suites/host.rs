@@ -3,8 +3,8 @@
 //! `cargo test` over the workspace, with each of its tests counted.
 
 use crate::harness::{Harness, Outcome};
+use crate::support::root::{low_priority, SOURCE};
 use anyhow::{ensure, Result};
-use ferro_cluster::root::{low_priority, SOURCE};
 use std::path::Path;
 use std::process::Stdio;
 use std::thread::available_parallelism;

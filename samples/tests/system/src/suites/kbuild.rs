@@ -4,8 +4,8 @@
 
 use crate::harness::Harness;
 use crate::support::output_of;
+use crate::support::root::{script, SOURCE};
 use anyhow::{bail, ensure, Result};
-use ferro_cluster::root::{script, SOURCE};
 use std::process::Command;
 
 pub fn cases(harness: &mut Harness) -> Result<()> {

@@ -4,8 +4,8 @@
 
 use crate::harness::Harness;
 use crate::support::output_of;
+use crate::support::root::script;
 use anyhow::Result;
-use ferro_cluster::root::script;
 
 const CHECKS: [&str; 11] = [
     "rustfmt",

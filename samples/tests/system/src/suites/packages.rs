@@ -5,12 +5,12 @@
 mod debian;
 
 use crate::harness::Harness;
+use crate::support::root::{self, script, stock_release, SOURCE};
 use crate::support::user::User;
 use crate::support::{ensure_eq, output_of};
 use anyhow::{bail, ensure, Context, Result};
 use debian::{from_manual, System};
-use ferro_cluster::root::{self, script, stock_release, SOURCE};
-use ferro_cluster::Kernel;
+use ferro_cluster::{runtime, Kernel};
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
@@ -45,7 +45,7 @@ const STEPS: [(&str, Step); 7] = [
 // Both are batches, since scripts/ferro makes the plain root only for a filter that names the suite.
 pub fn cases(harness: &mut Harness) -> Result<()> {
     harness.batch(|harness, _| {
-        harness.build(Kernel::Stock)?;
+        harness.build(&Kernel::Stock)?;
         let mut installed = None;
         for (name, step) in STEPS {
             harness.case(name, |_| match installed.get_or_insert_with(install) {
@@ -60,7 +60,7 @@ pub fn cases(harness: &mut Harness) -> Result<()> {
 
 pub fn soak(harness: &mut Harness) -> Result<()> {
     harness.batch(|harness, _| {
-        harness.build(Kernel::Stock)?;
+        harness.build(&Kernel::Stock)?;
         harness.case("own-kernel", |_| own_kernel());
         harness.case("cloud-kernel", |_| cloud_kernel());
         harness.case("installed-demo", |_| installed_demo());
@@ -155,6 +155,10 @@ fn man_pages(Installed { system, .. }: &Installed) -> Result<()> {
     for program in [
         "ferro",
         "ferro run",
+        "ferro up",
+        "ferro exec",
+        "ferro native",
+        "ferro bundle",
         "ferro shell",
         "ferro fault",
         "ferro build",
@@ -188,7 +192,7 @@ fn completions(Installed { system, .. }: &Installed) -> Result<()> {
 
 /// The link in `/usr/bin` finds the source, whose lock file is complete.
 fn command(Installed { system, .. }: &Installed) -> Result<()> {
-    let help = output_of(Command::new(root::built("ferro")?).arg("--help"))?;
+    let help = output_of(Command::new(runtime::file("programs/ferro")?).arg("--help"))?;
     ensure_eq(system.shell("ferro --help")?, help)?;
     system.shell("test -s /usr/share/doc/ferro/Documentation/installing.rst")?;
     let read =
@@ -217,7 +221,7 @@ fn purge(Installed { system, before }: &Installed) -> Result<()> {
 fn refusals() -> Result<()> {
     let user = User::new()?;
     fs::write(user.file("text"), "not a module\n")?;
-    let module = root::built("ferro-stock.ko")?;
+    let module = runtime::file("module-stock/ferro.ko")?;
     fs::copy(module, user.file("ferro.ko"))?;
     for (options, cause) in [
         ("--kernel=6.12.48+deb13-amd64", "give it to --module"),

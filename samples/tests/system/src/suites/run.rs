@@ -37,7 +37,7 @@ const CASES: [(&str, Case); 14] = [
 pub fn cases(harness: &mut Harness) -> Result<()> {
     for (name, case) in CASES {
         harness.case(name, |harness| {
-            harness.build(Kernel::Stock)?;
+            harness.build(&Kernel::Stock)?;
             case(&Caller::new()?)
         });
     }
@@ -273,7 +273,7 @@ fn help(_: &Caller) -> Result<()> {
 /// What cargo needs of a runner: the program gets its arguments and directory, and its status
 /// comes back. The `host` suite runs an integration test in the same environment.
 fn enter(caller: &Caller) -> Result<()> {
-    let program = "#!/bin/sh\ncat \"$1\"; echo \"$FERRO_CWD\"; test -d $FERRO_ROOT && exit 7";
+    let program = "#!/bin/sh\ncat \"$1\"; pwd; test -d \"$FERRO_RUNTIME/debian\" && exit 7";
     fs::write(caller.file("program"), program)?;
     fs::set_permissions(caller.file("program"), fs::Permissions::from_mode(0o755))?;
     fs::write(caller.file("in put"), "read from ")?;

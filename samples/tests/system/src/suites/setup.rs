@@ -2,12 +2,14 @@
 
 //! Getting started and cleaning up: unusual paths, plain users, a wrong rdma-core, and the cache.
 
+mod lasting;
+
 use crate::harness::{Harness, Outcome};
 use crate::support::caller::Finished;
+use crate::support::root::{self, SOURCE};
 use crate::support::user::{shows_demo, User};
 use crate::support::{ensure_eq, output_of};
 use anyhow::{bail, ensure, Result};
-use ferro_cluster::root::{self, SOURCE};
 use std::fs;
 use std::io::{BufRead, BufReader};
 use std::process::Command;
@@ -29,6 +31,7 @@ pub fn cases(harness: &mut Harness) -> Result<()> {
     harness.case("clean-in-use", |_| clean_in_use());
     harness.case("deleted-kernel-source", |_| deleted_kernel_source());
     harness.case("unsupported-rdma-core", |_| unsupported_rdma_core());
+    lasting::cases(harness);
     Ok(())
 }
 
@@ -133,12 +136,11 @@ fn clean_in_use() -> Result<()> {
     Ok(())
 }
 
-/// A cache with a finished tree and no source. A small archive stands in for Linux.
+/// A cache with a finished tree and no source. One file stands in for Linux.
 fn deleted_kernel_source() -> Result<()> {
-    let script = r#"cd "$(mktemp -d)"; mkdir linux; : >linux/Makefile; tar -cJf small linux
-        tree=$(/ferro/src/scripts/setup/kernel stock)
-        mount --bind small /usr/src/linux-source.tar.xz
-        mount -t tmpfs cache /ferro/cache/linux; mkdir -p "$tree"; touch "$tree/.done" "$tree/Makefile"
+    let script = r#"tree=$(/ferro/src/scripts/setup/kernel stock)
+        mount -t tmpfs cache /ferro/cache; install -D /dev/null "$FERRO_ROOT/usr/src/linux/Makefile"
+        mkdir -p "$tree" "$FERRO_RUNTIME"; touch "$tree/.done" "$tree/Makefile"
         for deletion in source 'source/*'; do
             rm -rf "${tree%/*}"/$deletion
             /ferro/src/scripts/setup/kernel stock; ls "${tree%/*}/source/Makefile"
@@ -211,7 +213,12 @@ fn plain_user_demo() -> Result<()> {
     let user = User::with_own_cache()?;
     user.shell(COPY)?.with_status(0)?;
     shows_demo(user.unprivileged(
-        r#"cd 'my ferro'; scripts/ferro demo; scripts/ferro clean
+        r#"cd 'my ferro'; scripts/ferro demo
+           mkdir ../work; cd ../work; ferro='../my ferro/scripts/ferro'
+           "$ferro" native --package tgt -- sh -c 'command -v tgtd >made'
+           "$ferro" up --package tgt --gdb stub; "$ferro" exec -- cp made copy; "$ferro" down
+           [ -O made ]; [ -O copy ]; [ -s stub.gdb ]
+           "$ferro" bundle --output bundle.tar.zst; "$ferro" clean
            [ "$(ls -A ~/.cache/ferro)" = .ferro-cache ]"#,
     )?)
 }

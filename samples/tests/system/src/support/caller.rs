@@ -2,8 +2,8 @@
 
 //! Starts `scripts/ferro` on the host, outside the root, and inspects its output and processes.
 
+use crate::support::root::{self, HOST};
 use anyhow::{ensure, Context, Result};
-use ferro_cluster::root::{self, HOST};
 use std::fs;
 use std::io::{Read, Write};
 use std::path::PathBuf;

@@ -4,8 +4,8 @@
 
 use crate::support::caller::{Caller, Finished};
 use crate::support::output_of;
+use crate::support::root::{self, HOST};
 use anyhow::{ensure, Result};
-use ferro_cluster::root::{self, HOST};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
@@ -72,6 +72,25 @@ impl User {
 
     pub fn ferro(&self, arguments: &[&str]) -> Result<Finished> {
         Finished::wait(self.start(r#"exec "$FERRO_SOURCE/scripts/ferro" "$@""#, arguments)?)
+    }
+
+    /// Runs a script that must succeed, and returns its stdout. It has the command `ferro`, and
+    /// `ferro up` reaches no cluster of anyone else's.
+    pub fn works(&self, script: &str) -> Result<String> {
+        Ok(self.tries(script)?.with_status(0)?.stdout())
+    }
+
+    /// The same, with any result.
+    pub fn tries(&self, script: &str) -> Result<Finished> {
+        let prepare = r#"top=${PWD%/*}; export TMPDIR=$top/tmp PATH=$top/bin:$PATH
+            [ -e "$TMPDIR" ] || { mkdir "$TMPDIR" "$top/bin"; ln -s "$FERRO_SOURCE/scripts/ferro" "$top/bin"; }
+            exec env --default-signal timeout 900 bash -ec "$1""#;
+        Finished::wait(self.start(prepare, &[script])?)
+    }
+
+    /// Runs a script that Ferro must refuse, with this in its message.
+    pub fn is_refused(&self, script: &str, cause: &str) -> Result<()> {
+        self.tries(script)?.with_status(125)?.stderr_contains(cause)
     }
 
     /// Runs a script as an account that is not root. Its home is the directory `tester`.

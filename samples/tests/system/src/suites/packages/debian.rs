@@ -3,9 +3,9 @@
 //! A disposable copy of a plain Debian system, and a guest that boots it as the manual says.
 
 use crate::support::output_of;
+use crate::support::root::{script, SOURCE};
 use anyhow::{ensure, Context, Result};
-use ferro_cluster::default_kernel_args;
-use ferro_cluster::root::{self, script, SOURCE};
+use ferro_cluster::{default_kernel_args, runtime};
 use std::collections::BTreeSet;
 use std::fs;
 use std::io::{BufRead, BufReader};
@@ -31,11 +31,8 @@ pub struct System {
 
 impl System {
     pub fn new() -> Result<Self> {
-        let original = root::env_path("FERRO_TRIAL_ROOT")?;
-        ensure!(
-            original.is_dir(),
-            "the plain Debian root is missing; `scripts/ferro test packages` makes it"
-        );
+        let original = runtime::file("trial")
+            .context("the plain Debian root is missing; `scripts/ferro test packages` makes it")?;
         let root = output_of(Command::new("mktemp").arg("--directory"))?;
         let system = Self {
             root: root.trim_end().into(),

@@ -1,20 +1,22 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Waits for the command on all nodes, and enforces `--timeout` and `--keep-going`.
+//! Waits for the command on all nodes, and enforces `--timeout`, `--keep-going` and `--server`.
 
-use super::streams::{log, Event, Streams};
+use super::streams::{log, show_some_log, Event, Streams};
 use super::terminal::RawTerminal;
-use crate::args::RunArgs;
+use crate::args::CommandArgs;
 use anyhow::{bail, Result};
-use ferro_cluster::{Cluster, Job, Node};
+use ferro_cluster::{remote::Remote, Job};
 use ferro_control::agent::{Message, Spawn};
 use ferro_control::Request;
 use std::time::{Duration, Instant};
-use std::{collections::BTreeMap, io::ErrorKind};
+use std::{collections::BTreeMap, io::ErrorKind, ops::Range};
 
 pub const TIMED_OUT: u8 = 124;
 /// What a shell reports for a process that died of SIGPIPE.
 const BROKEN_PIPE: u8 = 141;
+/// Likewise for SIGKILL.
+const KILLED: u8 = 137;
 /// How often the deadlines, the terminal's size and the cluster's processes are checked.
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// How long the other nodes have to finish once the command has failed on one.
@@ -43,38 +45,51 @@ enum Phase {
 type Jobs = BTreeMap<usize, Job>;
 
 pub fn supervise(
-    cluster: &Cluster,
-    nodes: &[Node],
+    remote: &Remote,
+    nodes: Range<usize>,
     spawn: &Spawn,
-    args: &RunArgs,
+    args: &CommandArgs,
 ) -> Result<Outcome> {
-    let mut terminal = spawn.terminal.then(RawTerminal::enter).transpose()?;
-    let newline = if spawn.terminal { "\r\n" } else { "\n" };
-    let (streams, events) = Streams::new(nodes.len() > 1);
-    let start = |node: &Node| Ok((node.index, streams.start(node, spawn)?));
-    let mut running = nodes.iter().map(start).collect::<Result<Jobs>>()?;
+    let is_raw = spawn.terminal.stdin;
+    let mut terminal = is_raw
+        .then(|| RawTerminal::enter(spawn.terminal.size))
+        .transpose()?;
+    let newline = if is_raw { "\r\n" } else { "\n" };
+    let ((streams, events), first) = (Streams::new(nodes.len() > 1), nodes.start);
+    let start = |node| Ok((node, streams.start(remote, node, spawn, node == first)?));
+    let mut running = nodes.map(start).collect::<Result<Jobs>>()?;
 
     let started = Instant::now();
-    let mut failure: Option<Failure> = None;
+    let (mut failure, mut servers_killed) = (None::<Failure>, false);
     let status = loop {
-        if let Some((terminal, job)) = terminal.as_mut().zip(running.get(&0)) {
+        if let Some((terminal, job)) = terminal.as_mut().zip(running.get(&first)) {
             terminal.forward_size(job);
         }
-        log(cluster.take_log(), newline);
-        match events.recv_timeout(POLL_INTERVAL) {
+        let may_have_more = show_some_log(remote, newline);
+        match events.recv_timeout(if may_have_more {
+            Duration::ZERO
+        } else {
+            POLL_INTERVAL
+        }) {
             Ok(Event::Exit(node, status)) => {
                 running.remove(&node);
-                let kill_at = Instant::now() + GRACE_PERIOD;
-                let others = Phase::Grace { kill_at };
-                failure = failure.or((status != 0).then_some(Failure {
+                let has_failed = status != 0 && !(servers_killed && status == KILLED);
+                let others = Phase::Grace {
+                    kill_at: Instant::now() + GRACE_PERIOD,
+                };
+                failure = failure.or(has_failed.then_some(Failure {
                     node,
                     status,
                     others,
                 }));
+                if running.keys().all(|node| args.servers.contains(node)) {
+                    running.values().for_each(|job| job.send(Message::Kill));
+                    servers_killed = true;
+                }
             }
             Ok(Event::WriteError(e)) if e.kind() == ErrorKind::BrokenPipe => break BROKEN_PIPE,
             Ok(Event::WriteError(error)) => bail!("cannot write the output: {error}"),
-            Err(_) => cluster.check_running()?,
+            Err(_) => remote.check_running()?,
         }
         if running.is_empty() {
             break 0;
@@ -82,7 +97,7 @@ pub fn supervise(
         if let Some(timeout) = args.timeout.filter(|&timeout| started.elapsed() > timeout) {
             let (seconds, names) = (timeout.as_secs_f64(), names(&running));
             // If the emulator does not reply, the final report says so.
-            let stalled = cluster.emulator().and_then(|e| e.ask(&Request::StalledQps));
+            let stalled = remote.ask(Request::StalledQps);
             let line = format!("timed out after {seconds} s; still running on {names}");
             log([line], newline);
             log(stalled.unwrap_or_default().lines(), newline);

@@ -3,7 +3,7 @@
 //! Connects the nodes' commands to the user's standard streams.
 
 use anyhow::Result;
-use ferro_cluster::{Job, Node};
+use ferro_cluster::{remote::Remote, Job};
 use ferro_control::agent::{Message, Spawn, CHUNK};
 use std::io::{self, Read, Write};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -37,14 +37,20 @@ impl Streams {
         )
     }
 
-    /// Starts the command on a node. Only node0 gets the user's input.
-    pub fn start(&self, node: &Node, spawn: &Spawn) -> Result<Job> {
-        let (streams, index) = (self.clone(), node.index);
-        let prefix = self.with_prefixes.then(|| format!("{}: ", node.name));
+    /// Starts the command on a node. Only one node can have the user's input.
+    pub fn start(
+        &self,
+        remote: &Remote,
+        index: usize,
+        spawn: &Spawn,
+        has_input: bool,
+    ) -> Result<Job> {
+        let streams = self.clone();
+        let prefix = self.with_prefixes.then(|| format!("node{index}: "));
         let (mut stdout, mut stderr) = (Lines::new(prefix.clone()), Lines::new(prefix));
         let (input_taken, acks) = mpsc::channel();
         // Sending fails only once the run is over.
-        let job = node.spawn(spawn.clone(), move |message| match message {
+        let job = remote.spawn(index, spawn.clone(), move |message| match message {
             Message::Stdout(data) => streams.write(io::stdout(), &stdout.push(&data)),
             Message::Stderr(data) => streams.write(io::stderr(), &stderr.push(&data)),
             Message::InputTaken => _ = input_taken.send(()),
@@ -56,9 +62,9 @@ impl Streams {
             _ => {}
         })?;
         let input = job.clone();
-        match index {
-            0 => _ = std::thread::spawn(move || forward_stdin(&input, &acks)),
-            _ => input.send(Message::Input(Vec::new())),
+        match has_input {
+            true => _ = std::thread::spawn(move || forward_stdin(&input, &acks)),
+            false => input.send(Message::Input(Vec::new())),
         }
         Ok(job)
     }
@@ -82,6 +88,20 @@ pub fn log(lines: impl IntoIterator<Item = impl std::fmt::Display>, newline: &st
     for line in lines {
         _ = io::stderr().write_all(format!("ferro: {line}{newline}").as_bytes());
     }
+}
+
+/// Prints what the cluster has logged.
+pub fn show_log(remote: &Remote, newline: &str) {
+    while show_some_log(remote, newline) {}
+}
+
+/// Prints a part of that, so that a flood cannot hold the caller. False if there was nothing.
+pub fn show_some_log(remote: &Remote, newline: &str) -> bool {
+    let lines = remote.take_log();
+    for line in &lines {
+        _ = io::stderr().write_all(format!("{line}{newline}").as_bytes());
+    }
+    !lines.is_empty()
 }
 
 fn forward_stdin(job: &Job, acks: &mpsc::Receiver<()>) {
