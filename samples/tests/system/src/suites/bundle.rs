@@ -3,10 +3,10 @@
 //! A bundle, in the barest place that it must work in.
 
 use crate::harness::{Harness, Outcome};
-use crate::support::caller::{descendants, Finished};
+use crate::support::caller::{all_end, descendants, Finished};
 use crate::support::root::script;
 use crate::support::user::{shows_demo, User};
-use crate::support::{contains_in_order, ensure_eq, eventually, output_of};
+use crate::support::{contains_in_order, ensure_eq, output_of};
 use anyhow::{bail, ensure, Result};
 use ferro_cluster::Kernel;
 use std::io::{BufRead, BufReader};
@@ -131,11 +131,7 @@ fn killed(user: &User) -> Result<()> {
         line.ends_with("up\n") && started.len() == 5,
         "{line:?} from {started:?}"
     );
-    eventually(|| {
-        let running = started.iter().find(|process| process.is_running());
-        ensure!(running.is_none(), "{running:?} outlived its launcher");
-        Ok(())
-    })
+    all_end(&started)
 }
 
 fn refusals(user: &User) -> Result<()> {

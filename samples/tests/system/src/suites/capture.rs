@@ -3,8 +3,8 @@
 //! A run's capture, from OpenSM's first sweep to a SIGKILL under load, as tshark reads it.
 
 use crate::harness::Harness;
-use crate::support::caller::{descendants, Caller};
-use crate::support::{contains_in_order, eventually, output_of};
+use crate::support::caller::{all_end, descendants, Caller};
+use crate::support::{contains_in_order, output_of};
 use anyhow::{ensure, Result};
 use ferro_cluster::Kernel;
 use std::io::{BufRead, BufReader, Read};
@@ -54,11 +54,7 @@ fn killed_under_load(caller: &Caller) -> Result<()> {
     let processes = descendants(run.id())?;
     run.kill()?;
     run.wait()?;
-    eventually(|| {
-        let running = processes.iter().find(|process| process.is_running());
-        ensure!(running.is_none(), "{running:?} outlived its run");
-        Ok(())
-    })?;
+    all_end(&processes)?;
     contains_in_order(
         &report?.with_status(0)?.stdout(),
         &[

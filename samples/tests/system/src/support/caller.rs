@@ -2,6 +2,7 @@
 
 //! Starts `scripts/ferro` on the host, outside the root, and inspects its output and processes.
 
+use crate::support::eventually;
 use crate::support::root::{self, HOST};
 use anyhow::{ensure, Context, Result};
 use std::fs;
@@ -213,4 +214,13 @@ pub fn descendants(ancestor: u32) -> Result<Vec<Process>> {
         found.push(others.swap_remove(index));
     }
     Ok(found)
+}
+
+/// Waits until none of a killed run's processes is left.
+pub fn all_end(processes: &[Process]) -> Result<()> {
+    eventually(|| {
+        let running = processes.iter().find(|process| process.is_running());
+        ensure!(running.is_none(), "{running:?} outlived its run");
+        Ok(())
+    })
 }
