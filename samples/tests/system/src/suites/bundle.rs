@@ -73,7 +73,8 @@ fn run(user: &User, text: &str) -> Result<Finished> {
 }
 
 fn contents(user: &User) -> Result<()> {
-    let script = r#"! unshare -U true; ! touch "${ferro%/*}/new"; cd "${ferro%/*}"
+    let script = r#"cd "${ferro%/*}"
+        unshare -U true 2>&1 | grep 'not permitted' >&2; touch new 2>&1 | grep 'Read-only' >&2
         grep -E '^(ferro|linux-modules-.*|gcc|libxxhash-dev|qemu-system-x86) ' packages.txt
         grep -v '^#' packages.txt | while read -r name _; do [ -s licences/$name ] || echo "no licence: $name"; done"#;
     let list = run(user, script)?.with_status(0)?.stdout();
