@@ -8,9 +8,10 @@
 //! then the status, then [`CommandHeader::done`], and raises MSI-X vector 0. A command that fails
 //! changes nothing. A command sees the effect of the doorbells that were rung before it.
 //!
-//! A command that takes a buffer gets it from the pending extent list. Each command first appends
-//! the extents that its header points to. Every command but a successful [`AddExtents`] leaves
-//! the list empty. A ring's extents are whole pages that add up to the ring's size.
+//! A command that takes a buffer gets it from the pending extent list that its header names. Each
+//! command first appends the extents that its header points to, which may be in the slot itself.
+//! Every command but a successful [`AddExtents`] leaves its list empty. A ring's extents are whole
+//! pages that add up to the ring's size.
 
 use crate::{
     counters::Counters,
@@ -27,6 +28,8 @@ pub const COMMAND_SLOTS: u32 = 8;
 pub const COMMAND_SLOT_BYTES: usize = 512;
 /// Extents that one command may append.
 pub const MAX_EXTENTS_PER_COMMAND: u32 = 1024;
+/// Pending extent lists, so that each command in flight can have its own.
+pub const EXTENT_LISTS: u8 = COMMAND_SLOTS as u8;
 /// Stands for no object in a field that may name one. No PD, XRCD, CQ or SRQ has this number.
 pub const NO_OBJECT: u32 = 0;
 
@@ -67,6 +70,7 @@ commands! {
     CreateEventQueue = 0x03 -> Done,
     Allocate = 0x04 -> Created,
     Destroy = 0x05 -> Done,
+    SetShadowDoorbell = 0x06 -> Done,
     QueryPort = 0x10 -> PortInfo,
     QueryGid = 0x11 -> Gid,
     QueryPkey = 0x12 -> Pkey,
@@ -121,6 +125,16 @@ numbered! {
 }
 
 flags! {
+    /// What a device can do beyond the first version of this ABI.
+    struct Features: u64 {
+        /// It has [`DOORBELL_STRIDE`](crate::registers::DOORBELL_STRIDE).
+        DOORBELL_STRIDE = 0,
+        /// It has [`EXTENT_LISTS`] pending extent lists, and not only the first.
+        EXTENT_LISTS = 1,
+        /// It has [`SetShadowDoorbell`].
+        SHADOW_DOORBELL = 2,
+    }
+
     /// Options of a CQ.
     struct CqFlags: u32 {
         TIMESTAMPS = 0,
@@ -155,6 +169,8 @@ layout! {
         20 => opcode: u16,
         /// Not zero while the driver polls for `done`, and so needs no interrupt.
         22 => polling: u8,
+        /// Which pending extent list the command uses.
+        23 => extent_list: u8,
     }
 
     /// The reply of a command that returns nothing.
@@ -171,8 +187,8 @@ layout! {
 
     /// What a device is, and how many objects of each kind it can hold.
     struct DeviceInfo[128] {
-        /// Optional abilities, a bit each. None is defined; a driver ignores unknown ones.
-        0 => features: u64,
+        /// A driver ignores those that it does not know.
+        0 => features: Features,
         8 => node_guid: u64,
         /// Major, minor and patch level in bits 32, 16 and 0 and up.
         16 => firmware_version: u64,
@@ -195,7 +211,7 @@ layout! {
         77 => event_queues: u8,
     }
 
-    /// Only appends to the pending extent list.
+    /// Only appends to a pending extent list.
     struct AddExtents[8] {}
 
     /// Starts an event queue in the pending extents. It lasts until the device is reset.
@@ -217,6 +233,13 @@ layout! {
         0 => number: u32,
         /// An [`ObjectKind`].
         4 => kind: u8,
+    }
+
+    /// Gives the command queue control words like those of a [`ring`](crate::ring), so that a
+    /// device that is polling needs no doorbell. The software index is the count of commands.
+    struct SetShadowDoorbell[8] {
+        /// Of [`CONTROL_WORDS_BYTES`](crate::ring::CONTROL_WORDS_BYTES), aligned to that size.
+        0 => address: u64,
     }
 
     /// Reads a port's attributes.

@@ -34,8 +34,23 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// A structure of the ABI.
 pub trait Layout: FromBytes + IntoBytes + Immutable + Copy + Default {
+    /// The structure as its source declares it.
+    const DECLARATION: Declaration;
+
     /// Whether the reserved bytes are zero, those of nested structures included.
     fn reserved_is_zero(&self) -> bool;
+}
+
+/// What the C header of the driver-provider ABI is generated from.
+pub struct Declaration {
+    /// The structure's name.
+    pub name: &'static str,
+    /// Its documentation.
+    pub doc: &'static str,
+    /// The name, type and documentation of each field.
+    pub fields: &'static [(&'static str, &'static str, &'static str)],
+    /// How many bytes follow the last field.
+    pub reserved_bytes: usize,
 }
 
 /// What a [`Layout`] may be made of.

@@ -3,7 +3,7 @@
 //! Limits that the formats themselves impose. A device reports how many objects it can hold in
 //! [`DeviceInfo`](crate::command::DeviceInfo).
 
-/// The unit of doorbell pages and of ring alignment, whatever the host's page size.
+/// The unit of a ring's size and alignment, whatever the host's page size.
 pub const PAGE_BYTES: usize = 4096;
 /// Work requests in one send, receive or shared receive queue.
 pub const MAX_WORK_REQUESTS: u32 = 16_384;

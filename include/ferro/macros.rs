@@ -8,18 +8,19 @@
 /// deriving `IntoBytes` rejects padding.
 macro_rules! layout {
     ($(
-        $(#[$meta:meta])*
+        $(#[doc = $doc:literal])*
         struct $name:ident[$size:expr] {
-            $($(#[$field_meta:meta])* $offset:literal => $field:ident: $type:ty,)*
+            $($(#[doc = $field_doc:literal])* $offset:literal => $field:ident: $type:ty,)*
         }
     )*) => {$(
-        $(#[$meta])*
+        $(#[doc = $doc])*
         #[repr(C)]
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        #[derive(zerocopy_derive::FromBytes, zerocopy_derive::IntoBytes, zerocopy_derive::Immutable)]
+        #[derive(zerocopy_derive::FromBytes, zerocopy_derive::IntoBytes)]
+        #[derive(zerocopy_derive::Immutable)]
         #[allow(missing_docs)]
         pub struct $name {
-            $($(#[$field_meta])* pub $field: $type,)*
+            $($(#[doc = $field_doc])* pub $field: $type,)*
             pub reserved: [u8; $size $(- size_of::<$type>())*],
         }
 
@@ -42,6 +43,13 @@ macro_rules! layout {
         }
 
         impl $crate::Layout for $name {
+            const DECLARATION: $crate::Declaration = $crate::Declaration {
+                name: stringify!($name),
+                doc: concat!($($doc),*),
+                fields: &[$((stringify!($field), stringify!($type), concat!($($field_doc),*))),*],
+                reserved_bytes: $size $(- size_of::<$type>())*,
+            };
+
             fn reserved_is_zero(&self) -> bool {
                 $crate::Field::is_clean(self)
             }
@@ -92,7 +100,8 @@ macro_rules! flags {
         $(#[$meta])*
         #[repr(transparent)]
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-        #[derive(zerocopy_derive::FromBytes, zerocopy_derive::IntoBytes, zerocopy_derive::Immutable)]
+        #[derive(zerocopy_derive::FromBytes, zerocopy_derive::IntoBytes)]
+        #[derive(zerocopy_derive::Immutable)]
         pub struct $name(pub $repr);
 
         #[allow(missing_docs)]

@@ -170,7 +170,7 @@ layout! {
         100 => draining: u8,
     }
 
-    /// The rings of a QP as they travel; [`QpRings::from_shapes`] checks them.
+    /// The rings of a QP as they travel, unchecked.
     struct QpShapes[16] {
         0 => send: RingShape,
         8 => receive: RingShape,

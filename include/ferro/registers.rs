@@ -38,8 +38,13 @@ pub const COMMAND_QUEUE_HIGH: usize = 0x14;
 pub const COMMAND_DOORBELL: usize = 0x18;
 /// Takes the number of an event queue in which the driver has made room.
 pub const EVENT_DOORBELL: usize = 0x1c;
+/// The distance between doorbell pages: a power of two, from 4 KiB after a reset up to
+/// [`MAX_DOORBELL_STRIDE`]. It takes a new value in the reset state, and reads as the one in use.
+pub const DOORBELL_STRIDE: usize = 0x20;
+/// The largest [`DOORBELL_STRIDE`].
+pub const MAX_DOORBELL_STRIDE: u32 = 64 << 10;
 
-/// The BAR of the doorbell pages. Page `n` belongs to context `n`.
+/// The BAR of the doorbell pages. That of context `n` starts at `n` times the stride.
 pub const DOORBELL_BAR: u32 = 2;
 /// The context of kernel queues. It exists without being created.
 pub const KERNEL_CONTEXT: u32 = 0;

@@ -9,8 +9,8 @@
 //!
 //! # Doorbells
 //!
-//! After it stores its index, software issues a full fence and reads [`Word::DoorbellOff`]; it rings
-//! only if that is zero. The device sets the word while it is sure to look at the ring again.
+//! After it stores its index, software issues a full fence and reads [`Word::DoorbellOff`]; it
+//! rings only if that is zero. The device sets the word while it is sure to look at the ring again.
 //! After clearing it, the device issues a full fence and reads software's index once more. So it
 //! stays set on a receive queue until the QP fails, and on an event queue until that is full.
 //! Shared receive queues and completion queues have no doorbell.
@@ -23,7 +23,8 @@
 
 use crate::limits::PAGE_BYTES;
 
-const BLOCK_BYTES: usize = 64;
+/// The size of the two blocks of [`Word`]s.
+pub const CONTROL_WORDS_BYTES: usize = 128;
 
 /// The 32-bit words after a ring's entries. Each side writes a cache line of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,7 +48,7 @@ pub enum Word {
 }
 
 layout! {
-    /// A ring's geometry as it travels; [`Ring::from_shape`] checks it. All zeros means no ring.
+    /// A ring's geometry as it travels, unchecked. All zeros means no ring.
     struct RingShape[8] {
         0 => depth: u32,
         4 => entry_bytes: u32,
@@ -133,7 +134,7 @@ impl Ring {
 
     /// The size of the ring with its control words, in whole pages.
     pub fn bytes(self) -> usize {
-        (self.blocks_offset() + 2 * BLOCK_BYTES).next_multiple_of(PAGE_BYTES)
+        (self.blocks_offset() + CONTROL_WORDS_BYTES).next_multiple_of(PAGE_BYTES)
     }
 
     /// How many entries lie between the indices, or `None` if no sound ring has such indices.
@@ -150,6 +151,6 @@ impl Ring {
 
     #[inline]
     fn blocks_offset(self) -> usize {
-        (self.depth as usize * self.entry_bytes()).next_multiple_of(2 * BLOCK_BYTES)
+        (self.depth as usize * self.entry_bytes()).next_multiple_of(CONTROL_WORDS_BYTES)
     }
 }

@@ -25,7 +25,7 @@ layout! {
         8 => version: u32,
     }
 
-    /// Answers a [`ContextRequest`], even one that fails for its version.
+    /// Answers a request for a context, even one that fails for its version.
     struct ContextReply[16] {
         /// Those of the provider's features that the driver has too.
         0 => features: u64,
@@ -40,7 +40,7 @@ layout! {
 
     /// Answers a request to create an SRQ.
     struct SrqReply[8] {
-        /// As in [`Completion::srq`](crate::completion::Completion::srq).
+        /// The number by which CQEs name the SRQ.
         0 => number: u32,
     }
 

@@ -8,7 +8,7 @@ quiet_cmd_rdma_rustdoc = RUSTDOC $<
 	--sysroot=/dev/null -L $(objtree)/rust -L $(obj) --extern kernel --extern pin_init \
 	--extern zerocopy --extern rdma_sys -o $(obj)/doc $< && touch $@
 
-$(obj)/rustdoc-stamp: $(src)/$(ferro-rdma)/rdma.rs $(obj)/$(ferro-rdma)/rdma.o
+$(obj)/rustdoc-stamp: $(rdma-src)/rdma.rs $(obj)/rdma.o
 	$(call cmd,rdma_rustdoc)
 
 always-$(FERRO_RUSTDOC) += rustdoc-stamp

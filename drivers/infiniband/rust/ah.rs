@@ -4,13 +4,14 @@
 
 use crate::{
     bindings,
-    object::{errno, unsupported, Object},
+    object::{errno, Object},
     pd::PdObject,
     port::Gid,
     udata::Udata,
-    Driver, Unsupported,
+    verbs::slot,
+    Driver,
 };
-use kernel::prelude::*;
+use kernel::{error::VTABLE_DEFAULT_ERROR, prelude::*};
 
 /// The fields of a global route header.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -109,7 +110,14 @@ pub(crate) unsafe fn check_source_gid(raw: &bindings::rdma_ah_attr) -> Result {
     }
 }
 
+/// A device with address handles. [`Verbs::with_ah`](crate::Verbs::with_ah) enables them.
+pub trait HasAh: Driver {
+    /// An address handle.
+    type Ah: Operations<Self>;
+}
+
 /// A driver's address handle. For a caller in the kernel nothing here may sleep, nor may `Drop`.
+#[vtable]
 pub trait Operations<T: Driver>: Send + Sync + Sized {
     /// Creates a handle; `udata` is `None` for a caller in the kernel.
     fn create(
@@ -119,37 +127,25 @@ pub trait Operations<T: Driver>: Send + Sync + Sized {
     ) -> Result<impl PinInit<Self, Error>>;
 
     /// The address that the handle stands for.
-    fn query(&self) -> AddressVector;
-}
-
-impl<T: Driver> Operations<T> for Unsupported {
-    fn create(
-        _: &T::Pd,
-        _: &AddressVector,
-        _: Option<&Udata<'_, T>>,
-    ) -> Result<impl PinInit<Self, Error>> {
-        Ok(unsupported())
-    }
-
     fn query(&self) -> AddressVector {
-        AddressVector::default()
+        build_error!(VTABLE_DEFAULT_ERROR)
     }
 }
 
-pub(crate) type AhObject<T> = Object<bindings::ib_ah, <T as Driver>::Ah>;
+pub(crate) type AhObject<T> = Object<bindings::ib_ah, <T as HasAh>::Ah>;
 
-pub(crate) fn install<T: Driver>(ops: &mut bindings::ib_device_ops) {
+pub(crate) const fn install<T: HasAh>(ops: &mut bindings::ib_device_ops) {
     ops.size_ib_ah = AhObject::<T>::SIZE;
     ops.create_ah = Some(create::<T>);
     ops.create_user_ah = Some(create::<T>);
-    ops.query_ah = Some(query::<T>);
+    ops.query_ah = slot(T::Ah::HAS_QUERY, Some(query::<T>));
     ops.destroy_ah = Some(destroy::<T>);
 }
 
 /// # Safety
 ///
 /// Only the core calls this, as `create_ah` or `create_user_ah` of a device registered for `T`.
-unsafe extern "C" fn create<T: Driver>(
+unsafe extern "C" fn create<T: HasAh>(
     ah: *mut bindings::ib_ah,
     init: *mut bindings::rdma_ah_init_attr,
     udata: *mut bindings::ib_udata,
@@ -176,7 +172,7 @@ unsafe extern "C" fn create<T: Driver>(
 /// # Safety
 ///
 /// Only the core calls this, as `query_ah` of a device registered for `T`.
-unsafe extern "C" fn query<T: Driver>(
+unsafe extern "C" fn query<T: HasAh>(
     ah: *mut bindings::ib_ah,
     raw: *mut bindings::rdma_ah_attr,
 ) -> c_int {
@@ -188,7 +184,7 @@ unsafe extern "C" fn query<T: Driver>(
 /// # Safety
 ///
 /// Only the core calls this, as `destroy_ah` of a device registered for `T`.
-unsafe extern "C" fn destroy<T: Driver>(ah: *mut bindings::ib_ah, _flags: u32) -> c_int {
+unsafe extern "C" fn destroy<T: HasAh>(ah: *mut bindings::ib_ah, _flags: u32) -> c_int {
     // SAFETY: The core destroys a handle that `create` made once, after its last use.
     unsafe { AhObject::<T>::drop_in_place(ah) };
     0

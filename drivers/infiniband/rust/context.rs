@@ -14,6 +14,7 @@ use core::cell::Cell;
 use kernel::prelude::*;
 
 /// A driver's context. It is dropped after every object that was created in it.
+#[vtable]
 pub trait Operations<T: Driver>: Send + Sync + Sized {
     /// Opens a context.
     fn create(
@@ -26,7 +27,7 @@ pub trait Operations<T: Driver>: Send + Sync + Sized {
 pub(crate) type ContextObject<T> =
     Object<bindings::ib_ucontext, <T as Driver>::Context, Cell<Offers>>;
 
-pub(crate) fn install<T: Driver>(ops: &mut bindings::ib_device_ops) {
+pub(crate) const fn install<T: Driver>(ops: &mut bindings::ib_device_ops) {
     ops.size_ib_ucontext = ContextObject::<T>::SIZE;
     ops.alloc_ucontext = Some(create::<T>);
     ops.dealloc_ucontext = Some(destroy::<T>);

@@ -4,14 +4,14 @@
 
 use crate::{
     bindings,
-    completion::Completions,
     event::{CqEvents, Keeper},
     object::{errno, Object},
     registration::driver_of,
     udata::Udata,
+    verbs::slot,
     Driver,
 };
-use kernel::{error::from_result, prelude::*};
+use kernel::{error::VTABLE_DEFAULT_ERROR, prelude::*};
 
 c_flags! {
     /// Options of a new CQ.
@@ -33,16 +33,8 @@ pub struct CqInit {
     pub events: CqEvents,
 }
 
-/// Which completion an armed CQ reports.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Arm {
-    /// The next one.
-    Any,
-    /// The next one that is solicited or failed.
-    Solicited,
-}
-
 /// A driver's completion queue. It is dropped after the QPs and SRQs that use it.
+#[vtable]
 pub trait Operations<T: Driver>: Send + Sync + Sized {
     /// Creates a queue; `udata` is `None` for a caller in the kernel.
     fn create(
@@ -56,25 +48,16 @@ pub trait Operations<T: Driver>: Send + Sync + Sized {
 
     /// Makes a user's queue hold at least `entries`.
     fn resize(&self, _entries: u32, _udata: &Udata<'_, T>) -> Result {
-        Err(EOPNOTSUPP)
+        build_error!(VTABLE_DEFAULT_ERROR)
     }
-
-    /// Moves completions of a kernel queue to `out`, while that has room. It must not sleep.
-    fn poll(&self, out: &mut Completions<'_>) -> Result;
-
-    /// Arms a kernel queue, and says whether completions may be waiting. It must not sleep.
-    fn arm(&self, arm: Arm) -> Result<bool>;
 }
 
 pub(crate) type CqObject<T> = Object<bindings::ib_cq, <T as Driver>::Cq, Keeper<bindings::ib_cq>>;
 
-pub(crate) fn install<T: Driver>(ops: &mut bindings::ib_device_ops) {
+pub(crate) const fn install<T: Driver>(ops: &mut bindings::ib_device_ops) {
     ops.size_ib_cq = CqObject::<T>::SIZE;
     ops.create_cq = Some(create::<T>);
-    ops.resize_user_cq = Some(resize::<T>);
-    ops.poll_cq = Some(poll::<T>);
-    ops.req_notify_cq = Some(arm::<T>);
-    ops.pre_destroy_cq = Some(silence::<T>);
+    ops.resize_user_cq = slot(T::Cq::HAS_RESIZE, Some(resize::<T>));
     ops.destroy_cq = Some(destroy::<T>);
 }
 
@@ -158,56 +141,6 @@ unsafe extern "C" fn resize<T: Driver>(
         unsafe { publish_capacity::<T>(cq) };
         Ok(())
     })
-}
-
-/// # Safety
-///
-/// Only the core calls this, as `poll_cq` of a device registered for `T`.
-unsafe extern "C" fn poll<T: Driver>(
-    cq: *mut bindings::ib_cq,
-    room: c_int,
-    out: *mut bindings::ib_wc,
-) -> c_int {
-    // SAFETY: The consumer passes a live CQ, and room for `room` completions.
-    let (data, mut out) = unsafe { (CqObject::<T>::data(cq), Completions::new(cq, out, room)) };
-    let result = data.poll(&mut out);
-    // Completions that were taken before a failure must not be lost.
-    from_result(|| match out.count() {
-        0 => result.map(|()| 0),
-        count => Ok(count),
-    })
-}
-
-/// # Safety
-///
-/// Only the core calls this, as `req_notify_cq` of a device registered for `T`.
-unsafe extern "C" fn arm<T: Driver>(
-    cq: *mut bindings::ib_cq,
-    flags: bindings::ib_cq_notify_flags,
-) -> c_int {
-    // SAFETY: The consumer passes a live CQ, and by arming it shows that its handlers are ready.
-    // The gate is closed before the CQ is freed.
-    let data = unsafe {
-        CqObject::<T>::state(cq).open();
-        CqObject::<T>::data(cq)
-    };
-    let arm = match flags & bindings::IB_CQ_SOLICITED_MASK {
-        bindings::IB_CQ_SOLICITED => Arm::Solicited,
-        _ => Arm::Any,
-    };
-    let report_missed = flags & bindings::IB_CQ_REPORT_MISSED_EVENTS != 0;
-    from_result(|| Ok((data.arm(arm)? && report_missed).into()))
-}
-
-/// Stops events before the core cancels the work that they would queue again.
-///
-/// # Safety
-///
-/// Only the core calls this, as `pre_destroy_cq` of a device registered for `T`.
-unsafe extern "C" fn silence<T: Driver>(cq: *mut bindings::ib_cq) -> c_int {
-    // SAFETY: The core passes a live CQ.
-    unsafe { CqObject::<T>::state(cq) }.close();
-    0
 }
 
 /// # Safety

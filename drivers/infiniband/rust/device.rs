@@ -3,44 +3,58 @@
 //! The device: what a driver implements, and what it says of its hardware.
 
 use crate::{
-    ah, bindings, context, cq, mad, mr, mw,
+    bindings, context, cq,
     object::errno,
     pd,
     port::{Gid, PortAttributes},
     qp,
     registration::{driver_of, shared_of},
-    srq,
     udata::Udata,
-    xrcd,
+    verbs::{slot, Verbs},
 };
 use core::fmt::Write as _;
-use kernel::{prelude::*, str::NullTerminatedFormatter};
+use kernel::{error::VTABLE_DEFAULT_ERROR, prelude::*, str::NullTerminatedFormatter};
 
 /// A node's description, padded with zeros.
 pub type Description = [u8; bindings::IB_DEVICE_NODE_DESC_MAX as usize];
 
-/// A verbs driver's device, and the types of its objects.
+/// A value of `enum rdma_driver_id`, by which libibverbs may pick a provider.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DriverId(pub(crate) u32);
+
+impl DriverId {
+    /// For a driver that has not been assigned an id.
+    pub const UNKNOWN: Self = Self(bindings::RDMA_DRIVER_UNKNOWN);
+
+    /// An id that has been assigned.
+    ///
+    /// # Safety
+    ///
+    /// No other driver has `id`. C drivers look devices up by theirs, and cast what they find.
+    pub const unsafe fn new(id: u32) -> Self {
+        Self(id)
+    }
+}
+
+/// A verbs driver's device, and the types of the objects that every device has.
 ///
 /// The methods may sleep. Ports are numbered from 1.
+#[vtable]
 pub trait Driver: Send + Sync + Sized {
     /// A process's handle on the device.
     type Context: context::Operations<Self>;
     /// A protection domain.
     type Pd: pd::Operations<Self>;
-    /// An XRC domain, or [`Unsupported`](crate::Unsupported).
-    type Xrcd: xrcd::Operations<Self>;
-    /// A memory region.
-    type Mr: mr::Operations<Self>;
-    /// A memory window, or [`Unsupported`](crate::Unsupported).
-    type Mw: mw::Operations<Self>;
-    /// An address handle, or [`Unsupported`](crate::Unsupported).
-    type Ah: ah::Operations<Self>;
     /// A completion queue.
     type Cq: cq::Operations<Self>;
-    /// A shared receive queue, or [`Unsupported`](crate::Unsupported).
-    type Srq: srq::Operations<Self>;
     /// A queue pair.
     type Qp: qp::Operations<Self>;
+
+    /// The driver's id.
+    const ID: DriverId;
+
+    /// Which optional kinds of object the device has.
+    const VERBS: Verbs<Self> = Verbs::BASIC;
 
     /// The kind of adapter, as in sysfs' `hca_type` and `ibstat`.
     const ADAPTER_TYPE: &'static CStr = c"unknown";
@@ -53,14 +67,10 @@ pub trait Driver: Send + Sync + Sized {
     /// The names of each port's counters, as in `hw_counters` and `rdma statistic`.
     const COUNTERS: &'static [&'static CStr] = &[];
 
-    /// Whether each port has QP 0 and QP 1, and agents behind [`Self::process_mad`]. The core
-    /// creates those QPs during registration, and offers connection management and IPoIB on them.
-    const MANAGED: bool = false;
-
-    /// Describes the device. Registration fails if `max_send_sge` or `max_sge_rd` is zero.
+    /// Describes the device.
     fn query_device(&self) -> DeviceAttributes;
 
-    /// Describes a port as it is now. The query fails if the LMC is above 7.
+    /// Describes a port as it is now.
     fn query_port(&self, port: u32) -> Result<PortAttributes>;
 
     /// Reads an entry of a port's GID table.
@@ -71,27 +81,17 @@ pub trait Driver: Send + Sync + Sized {
 
     /// Sets and clears bits of a port's capability mask.
     fn modify_port_capabilities(&self, _port: u32, _set: u32, _clear: u32) -> Result {
-        Err(EOPNOTSUPP)
-    }
-
-    /// Offers a management datagram to the device's agents: one that came to QP 0 or QP 1, one that
-    /// is sent to the port itself, or the core's own query of the counters.
-    fn process_mad(
-        &self,
-        _request: &mad::Request<'_>,
-        _response: &mut mad::Mad,
-    ) -> Result<mad::Outcome> {
-        Ok(mad::Outcome::Ignored)
+        build_error!(VTABLE_DEFAULT_ERROR)
     }
 
     /// Changes the text by which the node introduces itself to the subnet.
     fn set_description(&self, _text: &Description) -> Result {
-        Err(EOPNOTSUPP)
+        build_error!(VTABLE_DEFAULT_ERROR)
     }
 
     /// Fills in a port's counters, in the order of [`Self::COUNTERS`].
     fn read_counters(&self, _port: u32, _values: &mut [u64]) -> Result {
-        Ok(())
+        build_error!(VTABLE_DEFAULT_ERROR)
     }
 }
 
@@ -178,9 +178,9 @@ pub struct DeviceAttributes {
     pub system_image_guid: u64,
 }
 
-pub(crate) fn install<T: Driver>(ops: &mut bindings::ib_device_ops) {
+pub(crate) const fn install<T: Driver>(ops: &mut bindings::ib_device_ops) {
     ops.query_device = Some(query_device::<T>);
-    ops.modify_device = Some(modify_device::<T>);
+    ops.modify_device = slot(T::HAS_SET_DESCRIPTION, Some(modify_device::<T>));
     ops.get_dev_fw_str = Some(firmware_string::<T>);
 }
 
@@ -201,17 +201,6 @@ unsafe extern "C" fn query_device<T: Driver>(
         )
     };
     let attributes = shared.driver.query_device();
-    let registers_fast = attributes
-        .capabilities
-        .contains(Capabilities::MEMORY_MANAGEMENT_EXTENSIONS);
-    // Consumers size by the first an array whose first entry they always use. The core divides by
-    // the others.
-    if attributes.properties.max_send_sge == 0
-        || attributes.properties.max_sge_rd == 0
-        || (registers_fast && attributes.properties.max_fast_reg_page_list_len == 0)
-    {
-        return EINVAL.to_errno();
-    }
     attributes.properties.store(raw);
     raw.device_cap_flags = attributes.capabilities.0;
     raw.atomic_cap = attributes.atomicity as u32;

@@ -6,8 +6,8 @@
 //! consumer is ready for events, nor once the object is being destroyed; destruction waits for a
 //! handler that is running. Handlers of one object never run at the same time.
 //!
-//! A handler runs inside the call that reports the event, and may post, poll and arm. So do not
-//! report events from inside those verbs, nor while holding a lock that they take.
+//! A handler runs inside the call that reports the event. That of a consumer in the kernel may
+//! post, poll and arm, so an event that is reported under a lock of those verbs deadlocks.
 
 use crate::bindings;
 use kernel::{
@@ -80,8 +80,13 @@ unsafe impl<C, X: Send> Send for Gate<C, X> {}
 unsafe impl<C, X: Sync> Sync for Gate<C, X> {}
 
 impl<C, X> Gate<C, X> {
-    /// The target, unless the gate is shut. Nothing keeps it open afterwards.
-    pub(crate) fn target(&self) -> Option<*mut C> {
+    /// The target's address, whether or not it is still valid.
+    pub(crate) fn address(&self) -> *mut C {
+        self.target
+    }
+
+    /// The target, unless the gate is shut. Only `delivery` keeps it open.
+    fn target(&self) -> Option<*mut C> {
         (self.state.load(Acquire) == OPEN).then_some(self.target)
     }
 
@@ -264,7 +269,7 @@ impl CqEvents {
 
 /// Reports events of an SRQ.
 #[derive(Clone)]
-pub struct SrqEvents(pub(crate) Arc<Gate<bindings::ib_srq, crate::work::Queue>>);
+pub struct SrqEvents(pub(crate) Arc<Gate<bindings::ib_srq>>);
 
 impl SrqEvents {
     /// Reports an event.
@@ -273,9 +278,9 @@ impl SrqEvents {
     }
 }
 
-/// Reports events of a QP, and names it in [completions](crate::completion::Completions::push).
+/// Reports events of a QP, and names it in [completions](crate::kernel_verbs::Completions::push).
 #[derive(Clone)]
-pub struct QpEvents(pub(crate) Arc<Gate<bindings::ib_qp, crate::completion::Routes>>);
+pub struct QpEvents(pub(crate) Arc<Gate<bindings::ib_qp>>);
 
 impl QpEvents {
     /// Reports an event.

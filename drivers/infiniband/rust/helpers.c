@@ -2,6 +2,7 @@
 
 /* The headers to bind, and wrappers of the inlines and macros that Rust cannot call. */
 
+#include <linux/semaphore.h>
 #include <linux/workqueue.h>
 #include <net/netlink.h>
 #include <rdma/ib_mad.h>
@@ -10,52 +11,53 @@
 #include <rdma/rdma_netlink.h>
 #include <rdma/uverbs_ioctl.h>
 
-#define HELPER(type, name, parameters) \
-	type rdma_helper_##name parameters; \
-	type rdma_helper_##name parameters
-
-HELPER(struct ib_umem *, umem_get_va,
-       (struct ib_device *device, unsigned long address, size_t size, int access))
+struct ib_umem *rdma_helper_umem_get_va(struct ib_device *device, unsigned long address,
+					size_t size, int access)
 {
 	return ib_umem_get_va(device, address, size, access);
 }
 
-HELPER(struct device *, device_of, (struct ib_device *device))
+struct device *rdma_helper_device_of(struct ib_device *device)
 {
 	return &device->dev;
 }
 
-HELPER(struct ib_device *, device_from, (struct device *device))
+struct ib_device *rdma_helper_device_from(struct device *device)
 {
 	return rdma_device_to_ibdev(device);
 }
 
-HELPER(pgprot_t, pgprot_noncached, (struct vm_area_struct *vma))
+pgprot_t rdma_helper_pgprot_noncached(struct vm_area_struct *vma)
 {
 	return pgprot_noncached(vma->vm_page_prot);
 }
 
-HELPER(struct nlattr *, nla_nest_start_noflag, (struct sk_buff *message, int type))
+struct nlattr *rdma_helper_nla_nest_start_noflag(struct sk_buff *message, int type)
 {
 	return nla_nest_start_noflag(message, type);
 }
 
-HELPER(int, nla_nest_end, (struct sk_buff *message, struct nlattr *start))
+int rdma_helper_nla_nest_end(struct sk_buff *message, struct nlattr *start)
 {
 	return nla_nest_end(message, start);
 }
 
-HELPER(void, nla_nest_cancel, (struct sk_buff *message, struct nlattr *start))
+void rdma_helper_nla_nest_cancel(struct sk_buff *message, struct nlattr *start)
 {
 	nla_nest_cancel(message, start);
 }
 
-HELPER(void, init_delayed_work, (struct delayed_work *work, work_func_t function))
+void rdma_helper_sema_init(struct semaphore *semaphore, int count)
+{
+	sema_init(semaphore, count);
+}
+
+void rdma_helper_init_delayed_work(struct delayed_work *work, work_func_t function)
 {
 	INIT_DELAYED_WORK(work, function);
 }
 
-HELPER(bool, queue_delayed_work, (struct delayed_work *work, unsigned long delay))
+bool rdma_helper_queue_delayed_work(struct delayed_work *work, unsigned long delay)
 {
 	return queue_delayed_work(system_dfl_wq, work, delay);
 }

@@ -94,3 +94,46 @@ macro_rules! c_fields {
         }
     };
 }
+
+/// Declares a borrow of an optional kind of object, which traits can name whether or not the driver
+/// has a type for that kind.
+macro_rules! borrowed {
+    (
+        $(#[$meta:meta])*
+        pub struct $name:ident($c:ident): $has:ident::$data:ident in $object:ident;
+    ) => {
+        $(#[$meta])*
+        ///
+        /// # Invariants
+        ///
+        /// During `'a`, `header` is a live object of a device registered for `T`.
+        pub struct $name<'a, T> {
+            header: core::ptr::NonNull<$crate::bindings::$c>,
+            /// `T`'s objects may be written through, so this must not be covariant in `T`.
+            _driver: core::marker::PhantomData<&'a mut T>,
+        }
+
+        impl<T> $name<'_, T> {
+            /// # Safety
+            ///
+            /// `header` is null, or meets the invariant for as long as the result is used.
+            pub(crate) unsafe fn optional(header: *mut $crate::bindings::$c) -> Option<Self> {
+                // INVARIANT: The caller vouches for the object.
+                Some(Self {
+                    header: core::ptr::NonNull::new(header)?,
+                    _driver: core::marker::PhantomData,
+                })
+            }
+        }
+
+        impl<T: $has> core::ops::Deref for $name<'_, T> {
+            type Target = T::$data;
+
+            fn deref(&self) -> &Self::Target {
+                // SAFETY: By the invariant the object is live and of `T`'s device, on which only
+                // this module's `create` makes one.
+                unsafe { $object::<T>::data(self.header.as_ptr()) }
+            }
+        }
+    };
+}

@@ -7,13 +7,11 @@ use crate::{
     object::{errno, Object},
     pd::PdObject,
     udata::Udata,
+    verbs::slot,
     Driver,
 };
 use core::mem::MaybeUninit;
-use kernel::{
-    prelude::*,
-    sync::atomic::{Atomic, Relaxed},
-};
+use kernel::{error::VTABLE_DEFAULT_ERROR, prelude::*, sync::atomic::Atomic};
 
 c_flags! {
     /// Access rights, and options of a registration.
@@ -61,7 +59,14 @@ pub struct Keys {
     pub remote: u32,
 }
 
+/// A device with memory regions. [`Verbs::with_mr`](crate::Verbs::with_mr) enables them.
+pub trait HasMr: Driver {
+    /// A memory region.
+    type Mr: Operations<Self>;
+}
+
 /// A driver's memory region.
+#[vtable]
 pub trait Operations<T: Driver>: Send + Sync + Sized {
     /// Registers a process's memory.
     fn register_user(
@@ -70,14 +75,6 @@ pub trait Operations<T: Driver>: Send + Sync + Sized {
         access: Access,
         udata: &Udata<'_, T>,
     ) -> Result<impl PinInit<Self, Error>>;
-
-    /// Registers all of memory, by bus address, for a caller in the kernel.
-    fn register_dma(pd: &T::Pd, access: Access) -> Result<impl PinInit<Self, Error>>;
-
-    /// Creates an empty region for fast registrations of up to `max_pages` pages.
-    fn allocate(_pd: &T::Pd, _max_pages: u32) -> Result<impl PinInit<Self, Error>> {
-        Err::<Result<Self>, _>(EOPNOTSUPP)
-    }
 
     /// The region's first keys.
     fn keys(&self) -> Keys;
@@ -88,12 +85,7 @@ pub trait Operations<T: Driver>: Send + Sync + Sized {
     /// [`Umem::check_reregistration`](crate::umem::Umem::check_reregistration) says whether the old
     /// pages will do.
     fn reregister(&self, _changes: Changes<'_, T>, _udata: &Udata<'_, T>) -> Result {
-        Err(EOPNOTSUPP)
-    }
-
-    /// Notes a page for the next fast registration. It must not sleep, and fails past the limit.
-    fn set_page(&self, _index: u32, _address: u64) -> Result {
-        Err(EINVAL)
+        build_error!(VTABLE_DEFAULT_ERROR)
     }
 
     /// Runs before the region is dropped, and may refuse if a window is bound to it. A refusal is
@@ -104,19 +96,16 @@ pub trait Operations<T: Driver>: Send + Sync + Sized {
 }
 
 /// The state is the number of pages noted for the next fast registration.
-pub(crate) type MrObject<T> = Object<bindings::ib_mr, <T as Driver>::Mr, Atomic<u32>>;
+pub(crate) type MrObject<T> = Object<bindings::ib_mr, <T as HasMr>::Mr, Atomic<u32>>;
 
-pub(crate) fn install<T: Driver>(ops: &mut bindings::ib_device_ops) {
+pub(crate) const fn install<T: HasMr>(ops: &mut bindings::ib_device_ops) {
     ops.reg_user_mr = Some(register_user::<T>);
-    ops.get_dma_mr = Some(register_dma::<T>);
-    ops.alloc_mr = Some(allocate::<T>);
-    ops.rereg_user_mr = Some(reregister::<T>);
-    ops.map_mr_sg = Some(map_pages::<T>);
+    ops.rereg_user_mr = slot(T::Mr::HAS_REREGISTER, Some(reregister::<T>));
     ops.dereg_mr = Some(deregister::<T>);
 }
 
 /// Makes a region with a zeroed header, which [`deregister`] frees.
-fn boxed<T: Driver, I: PinInit<T::Mr, Error>>(
+pub(crate) fn boxed<T: HasMr, I: PinInit<T::Mr, Error>>(
     create: impl FnOnce() -> Result<I>,
 ) -> *mut bindings::ib_mr {
     let make = || {
@@ -136,7 +125,7 @@ fn boxed<T: Driver, I: PinInit<T::Mr, Error>>(
 /// # Safety
 ///
 /// Only the core calls this, as `reg_user_mr` of a device registered for `T`.
-unsafe extern "C" fn register_user<T: Driver>(
+unsafe extern "C" fn register_user<T: HasMr>(
     pd: *mut bindings::ib_pd,
     address: u64,
     bytes: u64,
@@ -165,36 +154,8 @@ unsafe extern "C" fn register_user<T: Driver>(
 
 /// # Safety
 ///
-/// Only the core calls this, as `get_dma_mr` of a device registered for `T`.
-unsafe extern "C" fn register_dma<T: Driver>(
-    pd: *mut bindings::ib_pd,
-    access: c_int,
-) -> *mut bindings::ib_mr {
-    // SAFETY: The core passes a live domain of our device.
-    let pd = unsafe { PdObject::<T>::data(pd) };
-    boxed::<T, _>(|| T::Mr::register_dma(pd, Access(access as u32)))
-}
-
-/// # Safety
-///
-/// Only the core calls this, as `alloc_mr` of a device registered for `T`.
-unsafe extern "C" fn allocate<T: Driver>(
-    pd: *mut bindings::ib_pd,
-    kind: bindings::ib_mr_type,
-    max_pages: u32,
-) -> *mut bindings::ib_mr {
-    if kind != bindings::IB_MR_TYPE_MEM_REG {
-        return EOPNOTSUPP.to_ptr();
-    }
-    // SAFETY: The core passes a live domain of our device.
-    let pd = unsafe { PdObject::<T>::data(pd) };
-    boxed::<T, _>(|| T::Mr::allocate(pd, max_pages))
-}
-
-/// # Safety
-///
 /// Only the core calls this, as `rereg_user_mr` of a device registered for `T`.
-unsafe extern "C" fn reregister<T: Driver>(
+unsafe extern "C" fn reregister<T: HasMr>(
     mr: *mut bindings::ib_mr,
     flags: c_int,
     address: u64,
@@ -234,37 +195,8 @@ unsafe extern "C" fn reregister<T: Driver>(
 
 /// # Safety
 ///
-/// Only the core calls this, as `map_mr_sg` of a device registered for `T`.
-unsafe extern "C" fn map_pages<T: Driver>(
-    mr: *mut bindings::ib_mr,
-    list: *mut bindings::scatterlist,
-    entries: c_int,
-    offset: *mut c_uint,
-) -> c_int {
-    // SAFETY: The core passes a live region, and a mapped list that we hand on as it is.
-    unsafe {
-        MrObject::<T>::state(mr).store(0, Relaxed);
-        bindings::ib_sg_to_pages(mr, list, entries, offset, Some(note_page::<T>))
-    }
-}
-
-/// # Safety
-///
-/// Only `ib_sg_to_pages` calls this, for [`map_pages`].
-unsafe extern "C" fn note_page<T: Driver>(mr: *mut bindings::ib_mr, address: u64) -> c_int {
-    // SAFETY: This is the live region that `map_pages` got.
-    let (data, pages) = unsafe { (MrObject::<T>::data(mr), MrObject::<T>::state(mr)) };
-    let index = pages.load(Relaxed);
-    errno(|| {
-        data.set_page(index, address)
-            .map(|()| pages.store(index + 1, Relaxed))
-    })
-}
-
-/// # Safety
-///
 /// Only the core calls this, as `dereg_mr` of a device registered for `T`.
-unsafe extern "C" fn deregister<T: Driver>(
+unsafe extern "C" fn deregister<T: HasMr>(
     mr: *mut bindings::ib_mr,
     _: *mut bindings::ib_udata,
 ) -> c_int {

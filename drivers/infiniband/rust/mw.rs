@@ -4,10 +4,11 @@
 
 use crate::{
     bindings,
-    object::{errno, unsupported, Object},
+    mr::HasMr,
+    object::{errno, Object},
     pd::PdObject,
     udata::Udata,
-    Driver, Unsupported,
+    Driver,
 };
 use kernel::{
     prelude::*,
@@ -22,7 +23,14 @@ c_enum! {
     }
 }
 
+/// A device with memory windows. [`Verbs::with_mw`](crate::Verbs::with_mw) enables them.
+pub trait HasMw: HasMr {
+    /// A memory window.
+    type Mw: Operations<Self>;
+}
+
 /// A driver's memory window.
+#[vtable]
 pub trait Operations<T: Driver>: Send + Sync + Sized {
     /// Creates a window that is not bound.
     fn create(
@@ -33,16 +41,6 @@ pub trait Operations<T: Driver>: Send + Sync + Sized {
 
     /// The window's first remote key.
     fn key(&self) -> u32;
-}
-
-impl<T: Driver> Operations<T> for Unsupported {
-    fn create(_: &T::Pd, _: WindowType, _: &Udata<'_, T>) -> Result<impl PinInit<Self, Error>> {
-        Ok(unsupported())
-    }
-
-    fn key(&self) -> u32 {
-        0
-    }
 }
 
 /// Counts a domain's windows, from before the driver creates one until after it has dropped it.
@@ -67,9 +65,9 @@ impl WindowCount {
     }
 }
 
-type MwObject<T> = Object<bindings::ib_mw, <T as Driver>::Mw>;
+type MwObject<T> = Object<bindings::ib_mw, <T as HasMw>::Mw>;
 
-pub(crate) fn install<T: Driver>(ops: &mut bindings::ib_device_ops) {
+pub(crate) const fn install<T: HasMw>(ops: &mut bindings::ib_device_ops) {
     ops.size_ib_mw = MwObject::<T>::SIZE;
     ops.alloc_mw = Some(create::<T>);
     ops.dealloc_mw = Some(destroy::<T>);
@@ -78,7 +76,7 @@ pub(crate) fn install<T: Driver>(ops: &mut bindings::ib_device_ops) {
 /// # Safety
 ///
 /// Only the core calls this, as `alloc_mw` of a device registered for `T`.
-unsafe extern "C" fn create<T: Driver>(
+unsafe extern "C" fn create<T: HasMw>(
     mw: *mut bindings::ib_mw,
     udata: *mut bindings::ib_udata,
 ) -> c_int {
@@ -110,7 +108,7 @@ unsafe extern "C" fn create<T: Driver>(
 /// # Safety
 ///
 /// Only the core calls this, as `dealloc_mw` of a device registered for `T`.
-unsafe extern "C" fn destroy<T: Driver>(mw: *mut bindings::ib_mw) -> c_int {
+unsafe extern "C" fn destroy<T: HasMw>(mw: *mut bindings::ib_mw) -> c_int {
     // SAFETY: The core destroys a window that `create` made once, after its last use.
     // Its domain outlives it.
     unsafe {

@@ -4,9 +4,6 @@
 
 use kernel::{prelude::*, types::Opaque};
 
-/// Stands for a kind of object that a device does not have. Creating one fails with `EOPNOTSUPP`.
-pub struct Unsupported(());
-
 /// An object whose header, a `C`, belongs to the core.
 ///
 /// No reference to the whole is ever made: the core writes to the header at any time, and the
@@ -88,11 +85,6 @@ impl<C, D, S> Object<C, D, S> {
             (&raw mut (*this).data).drop_in_place();
         }
     }
-}
-
-/// The result of creating an [`Unsupported`] object.
-pub(crate) fn unsupported() -> Result<Unsupported> {
-    Err(EOPNOTSUPP)
 }
 
 /// Runs the body of a callback that returns zero or an errno.

@@ -13,6 +13,7 @@ use crate::{
 use kernel::prelude::*;
 
 /// A driver's protection domain. It is dropped after every object that belongs to it.
+#[vtable]
 pub trait Operations<T: Driver>: Send + Sync + Sized {
     /// Creates a domain; `udata` is `None` for a caller in the kernel.
     fn create(driver: &T, udata: Option<&Udata<'_, T>>) -> Result<impl PinInit<Self, Error>>;
@@ -20,7 +21,7 @@ pub trait Operations<T: Driver>: Send + Sync + Sized {
 
 pub(crate) type PdObject<T> = Object<bindings::ib_pd, <T as Driver>::Pd, WindowCount>;
 
-pub(crate) fn install<T: Driver>(ops: &mut bindings::ib_device_ops) {
+pub(crate) const fn install<T: Driver>(ops: &mut bindings::ib_device_ops) {
     ops.size_ib_pd = PdObject::<T>::SIZE;
     ops.alloc_pd = Some(create::<T>);
     ops.dealloc_pd = Some(destroy::<T>);

@@ -6,12 +6,10 @@ use crate::{
     bindings,
     object::errno,
     registration::{driver_of, shared_of},
+    verbs::slot,
     Driver,
 };
-use kernel::prelude::*;
-
-/// The most path bits that a LID can have.
-const MAX_LMC: u8 = 7;
+use kernel::{num::Bounded, prelude::*};
 
 /// A global identifier, in the order of the wire.
 pub type Gid = [u8; 16];
@@ -46,7 +44,6 @@ c_fields! {
         qkey_viol_cntr: u32,
         lid: u32,
         sm_lid: u32,
-        lmc: u8,
         sm_sl: u8,
         max_vl_num: u8,
         subnet_timeout: u8,
@@ -65,14 +62,16 @@ pub struct PortAttributes {
     pub max_mtu: Mtu,
     /// The MTU of the link.
     pub active_mtu: Mtu,
+    /// How many of the low bits of its LID are path bits.
+    pub lmc: Bounded<u8, 3>,
     /// Everything else.
     pub properties: PortProperties,
 }
 
-pub(crate) fn install<T: Driver>(ops: &mut bindings::ib_device_ops) {
+pub(crate) const fn install<T: Driver>(ops: &mut bindings::ib_device_ops) {
     ops.get_port_immutable = Some(immutable::<T>);
     ops.query_port = Some(query::<T>);
-    ops.modify_port = Some(modify::<T>);
+    ops.modify_port = slot(T::HAS_MODIFY_PORT_CAPABILITIES, Some(modify::<T>));
     ops.query_gid = Some(query_gid::<T>);
     ops.query_pkey = Some(query_pkey::<T>);
 }
@@ -89,7 +88,8 @@ unsafe extern "C" fn immutable<T: Driver>(
     let (config, raw) = unsafe { (&shared_of::<T>(device).config, &mut *raw) };
     raw.pkey_tbl_len = config.pkeys.into();
     raw.gid_tbl_len = config.gids.into();
-    (raw.core_cap_flags, raw.max_mad_size) = match T::MANAGED {
+    let is_managed = T::VERBS.ops.process_mad.is_some();
+    (raw.core_cap_flags, raw.max_mad_size) = match is_managed {
         true => (bindings::RDMA_CORE_PORT_IBA_IB, bindings::IB_MGMT_MAD_SIZE),
         false => (bindings::RDMA_CORE_CAP_PROT_IB, 0),
     };
@@ -108,11 +108,8 @@ unsafe extern "C" fn query<T: Driver>(
     let (shared, raw) = unsafe { (shared_of::<T>(device), &mut *raw) };
     errno(|| {
         let attributes = shared.driver.query_port(port)?;
-        // The core shifts by it.
-        if attributes.properties.lmc > MAX_LMC {
-            return Err(EINVAL);
-        }
         attributes.properties.store(raw);
+        raw.lmc = attributes.lmc.get();
         raw.state = attributes.state as u32;
         raw.max_mtu = attributes.max_mtu as u32;
         raw.active_mtu = attributes.active_mtu as u32;

@@ -7,18 +7,13 @@ mod callbacks;
 mod mask;
 
 pub use attributes::{Capacity, QpAttributes, QpMask, QpState, QpType, Settings};
-pub(crate) use callbacks::install;
+pub(crate) use callbacks::{install, parts};
 pub use mask::{core_accepts, mask_after_uverbs};
 
 use crate::{
-    event::QpEvents,
-    port::Gid,
-    restrack::Details,
-    udata::Udata,
-    work::{ReceiveRequests, SendRequests},
-    Driver,
+    event::QpEvents, port::Gid, restrack::Details, srq::SrqRef, udata::Udata, xrcd::XrcdRef, Driver,
 };
-use kernel::prelude::*;
+use kernel::{error::VTABLE_DEFAULT_ERROR, prelude::*};
 
 c_flags! {
     /// Options of a new QP.
@@ -39,9 +34,9 @@ pub struct QpInit<'a, T: Driver> {
     /// The CQ of its receives.
     pub receive_cq: Option<&'a T::Cq>,
     /// The SRQ that stands in for its receive queue.
-    pub srq: Option<&'a T::Srq>,
+    pub srq: Option<SrqRef<'a, T>>,
     /// The domain of an XRC target.
-    pub xrcd: Option<&'a T::Xrcd>,
+    pub xrcd: Option<XrcdRef<'a, T>>,
     /// The least that its queues must hold.
     pub capacity: Capacity,
     /// Whether every send completes, as if it were signalled.
@@ -59,7 +54,7 @@ pub struct Modification<'a, T> {
     /// The mask exactly as the caller set it.
     ///
     /// For a caller in user space the core changes the mask before it calls the driver, as
-    /// [`mask_after_uverbs`] describes. The abstraction undoes that.
+    /// [`mask_after_uverbs`] describes. This one is from before.
     pub mask: QpMask,
     /// The mask as the core passed it.
     pub core_mask: QpMask,
@@ -70,6 +65,7 @@ pub struct Modification<'a, T> {
 }
 
 /// A driver's queue pair.
+#[vtable]
 pub trait Operations<T: Driver>: Send + Sync + Sized {
     /// Creates a QP in the reset state.
     ///
@@ -84,7 +80,7 @@ pub trait Operations<T: Driver>: Send + Sync + Sized {
     /// The QP's number. An SMI or GSI QP is 0 or 1, and is not asked.
     fn number(&self) -> u32;
 
-    /// What the QP's queues hold. Creation fails if that is less than was asked for.
+    /// What the QP's queues hold.
     fn capacity(&self) -> Capacity;
 
     /// Validates a modification and applies all of it, or none.
@@ -93,26 +89,20 @@ pub trait Operations<T: Driver>: Send + Sync + Sized {
     /// Reads every attribute.
     fn query(&self) -> Result<QpAttributes>;
 
-    /// Posts to a kernel QP's send queue. It must not sleep.
-    ///
-    /// In the error state the requests must be accepted and flushed: draining waits for that.
-    fn post_send(&self, requests: &mut SendRequests<'_, T>) -> Result;
-
-    /// Posts to a kernel QP's receive queue, likewise.
-    fn post_receive(&self, requests: &mut ReceiveRequests<'_>) -> Result;
-
     /// Attaches a UD QP to a multicast group.
     fn attach_multicast(&self, _gid: Gid, _lid: u16) -> Result {
-        Err(EOPNOTSUPP)
+        build_error!(VTABLE_DEFAULT_ERROR)
     }
 
-    /// Detaches it.
+    /// Detaches it. A driver has both methods or neither.
+    ///
+    /// For a user's QP an error is ignored, since the core never tries again.
     fn detach_multicast(&self, _gid: Gid, _lid: u16) -> Result {
-        Err(EOPNOTSUPP)
+        build_error!(VTABLE_DEFAULT_ERROR)
     }
 
     /// Adds to what `rdma resource show qp -dd` prints.
     fn describe(&self, _details: &Details) -> Result {
-        Ok(())
+        build_error!(VTABLE_DEFAULT_ERROR)
     }
 }

@@ -1,30 +1,33 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A safe abstraction over ib_core for verbs drivers of InfiniBand devices.
+//! An abstraction over ib_core for verbs drivers of InfiniBand devices.
 //!
-//! A driver implements [`Driver`] for its device, and the `Operations` trait of each module here
-//! for one type of its own. It then creates a [`Registration`]; dropping that unregisters the
-//! device, and destroys whatever its users still hold.
+//! A driver implements [`Driver`] for its device, and the `Operations` traits of [`context`],
+//! [`pd`], [`cq`] and [`qp`] for types of its own. Other kinds of object are optional, and
+//! [`Verbs`] lists those that it has. It then calls [`register`], or creates a [`Registration`].
+//! Unregistering destroys whatever the device's users still hold.
+//!
+//! `rust_rdma_main.rs` among the samples is a whole driver.
 //!
 //! # Objects
 //!
 //! The core allocates most objects, with room after its own structure. The driver's `create`
-//! returns an initializer, which is always run, in that room. An object is destroyed by being dropped, so
-//! destruction cannot fail. The core frees the memory whatever Rust code still holds; therefore
-//! drivers only ever borrow objects, and report to their consumers through the handles of
-//! [`event`], which stop working before the object is dropped.
+//! returns an initializer, which is always run, in that room. An object is destroyed by being
+//! dropped, so destruction cannot fail. The core frees the memory whatever Rust code still holds;
+//! therefore drivers only ever borrow objects, and report to their consumers through the handles
+//! of [`event`], which stop working before the object is dropped.
 //!
-//! # Contexts
+//! Verbs take `&self` and may run concurrently, from the moment that registration begins.
 //!
-//! Verbs take `&self` and may run concurrently, from the moment that [`Registration::new`] is
-//! called. Posting, polling, arming and everything about address handles, dropping included, may
-//! run with interrupts off. The other verbs may sleep.
+//! # Safety
 //!
-//! # What is left to the driver
+//! The core trusts neither a program nor, on a program's behalf, the driver. So the verbs of user
+//! space are safe traits. Consumers in the kernel do trust the driver with their memory, so serving
+//! them takes the unsafe trait [`KernelVerbs`](kernel_verbs::KernelVerbs).
 //!
-//! Types cannot follow what a device does by DMA. The driver must have stopped the device's access
-//! to a [`Umem`](umem::Umem) before it drops it, and must complete a work request only when the
-//! device is done with its buffers and the post has accepted the rest of its list.
+//! As with [`kernel::dma`], what a device is told to do with a bus address is outside the type
+//! system. As with [`kernel::devres`], so is a module that leaks a parent device of its own making,
+//! and is then unloaded.
 //!
 //! C header: `include/rdma/ib_verbs.h`.
 
@@ -32,12 +35,11 @@
 mod macros;
 
 pub mod ah;
-pub mod completion;
 pub mod context;
 pub mod cq;
 pub mod device;
 pub mod event;
-pub mod mad;
+pub mod kernel_verbs;
 pub mod mmap;
 pub mod mr;
 pub mod mw;
@@ -47,20 +49,18 @@ pub mod port;
 pub mod qp;
 mod registration;
 pub mod restrack;
-#[cfg(CONFIG_RUST_RDMA_KUNIT_TEST)]
-mod selftest;
 pub mod srq;
 mod stats;
 pub mod support;
 mod sysfs;
 pub mod udata;
 pub mod umem;
-pub mod work;
+mod verbs;
 pub mod xrcd;
 
-pub use device::Driver;
-pub use object::Unsupported;
-pub use registration::{Config, Registration};
+pub use device::{Driver, DriverId};
+pub use registration::{register, Config, Registration};
+pub use verbs::Verbs;
 
 use rdma_sys as bindings;
 

@@ -12,6 +12,7 @@ use crate::{
 use core::{marker::PhantomData, num::NonZero, ptr::NonNull};
 use kernel::{
     device::{Bound, Device},
+    devres,
     error::to_result,
     new_mutex,
     prelude::*,
@@ -21,8 +22,6 @@ use kernel::{
 /// What never changes about a device.
 #[derive(Clone, Copy)]
 pub struct Config {
-    /// The module that the driver is in.
-    pub module: &'static ThisModule,
     /// The driver's name. The core appends the lowest free number to name the device.
     pub name: &'static CStr,
     /// The device's GUID.
@@ -100,7 +99,8 @@ unsafe impl<T: Driver> Send for Registration<'_, T> {}
 unsafe impl<T: Driver> Sync for Registration<'_, T> {}
 
 impl<'a, T: Driver + 'a> Registration<'a, T> {
-    /// Registers a device that does DMA as `parent`. Verbs are called before this returns.
+    /// Registers a device that does DMA as `parent`, unless that is on a bus without DMA. Verbs are
+    /// called before this returns.
     ///
     /// `driver` gets the handle for the device's events.
     ///
@@ -140,8 +140,13 @@ impl<'a, T: Driver + 'a> Registration<'a, T> {
         // SAFETY: The allocation has the object's size, and outlives it in both ways out.
         unsafe { DeviceObject::init(raw, keeper, shared) }?;
 
+        // SAFETY: `parent` is valid, and its bus set this field before it bound a driver.
+        let dma_device = match unsafe { (*parent).dma_parms }.is_null() {
+            true => core::ptr::null_mut(),
+            false => parent,
+        };
         // SAFETY: The device is fully described, and `parent` is bound for as long as it exists.
-        let status = unsafe { bindings::ib_register_device(raw, name.as_char_ptr(), parent) };
+        let status = unsafe { bindings::ib_register_device(raw, name.as_char_ptr(), dma_device) };
         if let Err(error) = to_result(status) {
             // SAFETY: The core has undone the registration, so no callback can run.
             unsafe { DeviceObject::<T>::drop_in_place(raw) };
@@ -173,6 +178,21 @@ impl<T: Driver> Drop for Registration<'_, T> {
     }
 }
 
+/// Registers a device until `parent` is unbound, as [`Registration::new`] does. This is for drivers
+/// that borrow nothing.
+pub fn register<T: Driver + 'static, I: PinInit<T, Error>>(
+    parent: &Device<Bound>,
+    config: Config,
+    driver: impl FnOnce(DeviceEvents) -> I,
+) -> Result {
+    // SAFETY: The reference goes only into the registration, which is dropped during the unbinding
+    // at the latest.
+    let bound: &'static Device<Bound> = unsafe { &*core::ptr::from_ref(parent) };
+    // SAFETY: devres drops the registration, at once if it cannot keep it.
+    let registration = unsafe { Registration::new(bound, config, driver) }?;
+    devres::register(parent, registration, GFP_KERNEL)
+}
+
 /// Fills in the core's part of a new device.
 ///
 /// # Safety
@@ -183,30 +203,17 @@ unsafe fn describe<T: Driver>(
     parent: *mut bindings::device,
     config: &Config,
 ) {
-    let mut ops = bindings::ib_device_ops {
-        owner: config.module.as_ptr(),
-        driver_id: bindings::RDMA_DRIVER_UNKNOWN,
-        uverbs_abi_ver: T::USER_ABI_VERSION,
-        ..Default::default()
-    };
-    for install in [
-        crate::ah::install::<T>,
-        crate::context::install::<T>,
-        crate::cq::install::<T>,
-        crate::device::install::<T>,
-        crate::mad::install::<T>,
-        crate::mr::install::<T>,
-        crate::mw::install::<T>,
-        crate::pd::install::<T>,
-        crate::port::install::<T>,
-        crate::qp::install::<T>,
-        crate::srq::install::<T>,
-        crate::stats::install::<T>,
-        crate::sysfs::install::<T>,
-        crate::xrcd::install::<T>,
-    ] {
-        install(&mut ops);
+    // Consumers call `post_srq_recv` on any SRQ that they could create.
+    const {
+        let ops = T::VERBS.ops;
+        assert!(ops.post_send.is_none() || ops.create_srq.is_none() || ops.post_srq_recv.is_some());
     }
+    let ops = bindings::ib_device_ops {
+        owner: kernel::module::this_module::<T::OwnerModule>().as_ptr(),
+        driver_id: T::ID.0,
+        uverbs_abi_ver: T::USER_ABI_VERSION,
+        ..T::VERBS.ops
+    };
     // SAFETY: The caller gives us the device to ourselves, and the core copies `ops`.
     unsafe {
         bindings::ib_set_device_ops(device, &ops);

@@ -6,21 +6,32 @@ use crate::{
     bindings,
     cq::CqObject,
     event::{Keeper, SrqEvents},
-    object::{errno, unsupported, Object},
+    object::{errno, Object},
     pd::PdObject,
     udata::Udata,
-    work::{Queue, ReceiveRequests},
-    xrcd::XrcdObject,
-    Driver, Unsupported,
+    verbs::slot,
+    xrcd::XrcdRef,
+    Driver,
 };
-use kernel::prelude::*;
+use kernel::{error::VTABLE_DEFAULT_ERROR, prelude::*};
+
+/// A device with shared receive queues. [`Verbs::with_srq`](crate::Verbs::with_srq) enables them.
+pub trait HasSrq: Driver {
+    /// A shared receive queue.
+    type Srq: Operations<Self>;
+}
+
+borrowed! {
+    /// A shared receive queue, which dereferences to [`HasSrq::Srq`].
+    pub struct SrqRef(ib_srq): HasSrq::Srq in SrqObject;
+}
 
 /// What a new SRQ is asked to be.
 pub struct SrqInit<'a, T: Driver> {
     /// The domain of its buffers.
     pub pd: &'a T::Pd,
     /// For an XRC SRQ, its domain and the CQ of its completions.
-    pub xrc: Option<(&'a T::Xrcd, &'a T::Cq)>,
+    pub xrc: Option<(XrcdRef<'a, T>, &'a T::Cq)>,
     /// The fewest requests that it must hold.
     pub requests: u32,
     /// The fewest SGEs that each must hold.
@@ -30,6 +41,7 @@ pub struct SrqInit<'a, T: Driver> {
 }
 
 /// A driver's shared receive queue. It is dropped after the QPs that use it.
+#[vtable]
 pub trait Operations<T: Driver>: Send + Sync + Sized {
     /// Creates a queue; `udata` is `None` for a caller in the kernel.
     fn create(
@@ -44,62 +56,35 @@ pub trait Operations<T: Driver>: Send + Sync + Sized {
     fn capacity(&self) -> (u32, u32);
 
     /// The limit that is armed, or zero.
-    fn limit(&self) -> Result<u32>;
+    fn limit(&self) -> Result<u32> {
+        build_error!(VTABLE_DEFAULT_ERROR)
+    }
 
     /// Resizes the queue, arms its limit, or both; on failure neither.
     fn modify(
         &self,
-        requests: Option<u32>,
-        limit: Option<u32>,
-        udata: Option<&Udata<'_, T>>,
-    ) -> Result;
-
-    /// Posts to a kernel queue. It must not sleep.
-    fn post(&self, requests: &mut ReceiveRequests<'_>) -> Result;
-}
-
-impl<T: Driver> Operations<T> for Unsupported {
-    fn create(_: SrqInit<'_, T>, _: Option<&Udata<'_, T>>) -> Result<impl PinInit<Self, Error>> {
-        Ok(unsupported())
-    }
-
-    fn number(&self) -> u32 {
-        0
-    }
-
-    fn capacity(&self) -> (u32, u32) {
-        (0, 0)
-    }
-
-    fn limit(&self) -> Result<u32> {
-        Err(EOPNOTSUPP)
-    }
-
-    fn modify(&self, _: Option<u32>, _: Option<u32>, _: Option<&Udata<'_, T>>) -> Result {
-        Err(EOPNOTSUPP)
-    }
-
-    fn post(&self, _: &mut ReceiveRequests<'_>) -> Result {
-        Err(EOPNOTSUPP)
+        _requests: Option<u32>,
+        _limit: Option<u32>,
+        _udata: Option<&Udata<'_, T>>,
+    ) -> Result {
+        build_error!(VTABLE_DEFAULT_ERROR)
     }
 }
 
-pub(crate) type SrqObject<T> =
-    Object<bindings::ib_srq, <T as Driver>::Srq, Keeper<bindings::ib_srq, Queue>>;
+type SrqObject<T> = Object<bindings::ib_srq, <T as HasSrq>::Srq, Keeper<bindings::ib_srq>>;
 
-pub(crate) fn install<T: Driver>(ops: &mut bindings::ib_device_ops) {
+pub(crate) const fn install<T: HasSrq>(ops: &mut bindings::ib_device_ops) {
     ops.size_ib_srq = SrqObject::<T>::SIZE;
     ops.create_srq = Some(create::<T>);
-    ops.modify_srq = Some(modify::<T>);
-    ops.query_srq = Some(query::<T>);
-    ops.post_srq_recv = Some(post::<T>);
+    ops.modify_srq = slot(T::Srq::HAS_MODIFY, Some(modify::<T>));
+    ops.query_srq = slot(T::Srq::HAS_LIMIT, Some(query::<T>));
     ops.destroy_srq = Some(destroy::<T>);
 }
 
 /// # Safety
 ///
 /// Only the core calls this, as `create_srq` of a device registered for `T`.
-unsafe extern "C" fn create<T: Driver>(
+unsafe extern "C" fn create<T: HasSrq>(
     srq: *mut bindings::ib_srq,
     raw: *mut bindings::ib_srq_init_attr,
     udata: *mut bindings::ib_udata,
@@ -118,13 +103,13 @@ unsafe extern "C" fn create<T: Driver>(
             bindings::IB_SRQT_BASIC => None,
             // SAFETY: For this type the union holds the domain. Both objects are null or live.
             bindings::IB_SRQT_XRC => Some(unsafe {
-                let xrcd = XrcdObject::<T>::optional(raw.ext.__bindgen_anon_1.xrc.xrcd);
+                let xrcd = XrcdRef::optional(raw.ext.__bindgen_anon_1.xrc.xrcd);
                 xrcd.zip(CqObject::<T>::optional(raw.ext.cq))
                     .ok_or(EINVAL)?
             }),
             _ => return Err(EOPNOTSUPP),
         };
-        let keeper = Keeper::new(srq, Queue::shared())?;
+        let keeper = Keeper::new(srq, ())?;
         let events = SrqEvents(keeper.0.clone());
         let init = SrqInit {
             pd,
@@ -149,7 +134,7 @@ unsafe extern "C" fn create<T: Driver>(
 /// # Safety
 ///
 /// Only the core calls this, as `modify_srq` of a device registered for `T`.
-unsafe extern "C" fn modify<T: Driver>(
+unsafe extern "C" fn modify<T: HasSrq>(
     srq: *mut bindings::ib_srq,
     raw: *mut bindings::ib_srq_attr,
     mask: bindings::ib_srq_attr_mask,
@@ -174,7 +159,7 @@ unsafe extern "C" fn modify<T: Driver>(
 /// # Safety
 ///
 /// Only the core calls this, as `query_srq` of a device registered for `T`.
-unsafe extern "C" fn query<T: Driver>(
+unsafe extern "C" fn query<T: HasSrq>(
     srq: *mut bindings::ib_srq,
     raw: *mut bindings::ib_srq_attr,
 ) -> c_int {
@@ -196,26 +181,8 @@ unsafe extern "C" fn query<T: Driver>(
 
 /// # Safety
 ///
-/// Only the core calls this, as `post_srq_recv` of a device registered for `T`.
-unsafe extern "C" fn post<T: Driver>(
-    srq: *mut bindings::ib_srq,
-    list: *const bindings::ib_recv_wr,
-    failed: *mut *const bindings::ib_recv_wr,
-) -> c_int {
-    // SAFETY: The consumer passes a live SRQ and a list of requests for it.
-    unsafe {
-        let (data, queue) = (
-            SrqObject::<T>::data(srq),
-            &SrqObject::<T>::state(srq).0.extra,
-        );
-        ReceiveRequests::post(list, failed, queue, |requests| data.post(requests))
-    }
-}
-
-/// # Safety
-///
 /// Only the core calls this, as `destroy_srq` of a device registered for `T`.
-unsafe extern "C" fn destroy<T: Driver>(
+unsafe extern "C" fn destroy<T: HasSrq>(
     srq: *mut bindings::ib_srq,
     _: *mut bindings::ib_udata,
 ) -> c_int {

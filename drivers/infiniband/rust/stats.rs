@@ -29,8 +29,8 @@ impl Descriptions {
     }
 }
 
-pub(crate) fn install<T: Driver>(ops: &mut bindings::ib_device_ops) {
-    if !T::COUNTERS.is_empty() {
+pub(crate) const fn install<T: Driver>(ops: &mut bindings::ib_device_ops) {
+    if T::HAS_READ_COUNTERS && !T::COUNTERS.is_empty() {
         ops.alloc_hw_port_stats = Some(allocate::<T>);
         ops.get_hw_stats = Some(read::<T>);
     }

@@ -5,11 +5,13 @@
 #[cfg(CONFIG_DEBUG_FS)]
 mod controls;
 mod periodic;
+mod semaphore;
 mod signal;
 
 #[cfg(CONFIG_DEBUG_FS)]
 pub use controls::{Control, Controls};
 pub use periodic::{Periodic, Task};
+pub use semaphore::Semaphore;
 pub use signal::Signal;
 
 use crate::bindings;

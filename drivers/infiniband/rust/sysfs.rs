@@ -43,7 +43,7 @@ impl<T: Driver> Files<T> {
     };
 }
 
-pub(crate) fn install<T: Driver>(ops: &mut bindings::ib_device_ops) {
+pub(crate) const fn install<T: Driver>(ops: &mut bindings::ib_device_ops) {
     ops.device_group = Files::<T>::GROUP;
 }
 

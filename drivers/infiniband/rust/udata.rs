@@ -8,7 +8,6 @@ use kernel::{
     device::{Bound, Device},
     error::to_result,
     prelude::*,
-    uaccess::UserSlice,
 };
 use zerocopy::Immutable;
 
@@ -67,7 +66,7 @@ impl<'a, T: Driver> Udata<'a, T> {
         })
     }
 
-    fn header(&self) -> *mut Header {
+    pub(crate) fn header(&self) -> *mut Header {
         self.bundle.as_ptr().cast()
     }
 
@@ -132,15 +131,5 @@ impl<'a, T: Driver> Udata<'a, T> {
                 access,
             )
         }
-    }
-
-    /// Reads a word of the core's own part of the request from user memory, a second time.
-    pub(crate) fn reread_core_word(&self, offset: usize) -> Result<u32> {
-        // SAFETY: By the invariant the bundle is valid.
-        let core = unsafe { (*self.header()).ucore };
-        let mut reader =
-            UserSlice::new(UserPtr::from_ptr(core.inbuf.cast_mut()), core.inlen).reader();
-        reader.skip(offset)?;
-        reader.read()
     }
 }

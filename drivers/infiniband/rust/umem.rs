@@ -17,7 +17,8 @@ use kernel::{
 
 /// A pinned range of a process's memory, from [`Udata::pin`](crate::udata::Udata::pin).
 ///
-/// The driver must stop the device's access to it before dropping it.
+/// Dropping it unmaps and unpins the pages, so as with [`kernel::dma::Coherent`] the device's
+/// access has to end first.
 ///
 /// # Invariants
 ///
@@ -128,31 +129,70 @@ impl<'a> Umem<'a> {
         let umem = unsafe { self.raw.as_ref() };
         let table = &umem.sgt_append.sgt;
         let mut entry = table.sgl;
-        let mut skip = (umem.address % kernel::page::PAGE_SIZE) as u64;
-        let mut left = umem.length as u64;
-        (0..table.nents)
-            .map(move |_| {
-                // SAFETY: The table has `nents` mapped entries, and `self` is borrowed.
-                let (address, bytes) = unsafe {
-                    let mapped = (bindings::sg_dma_address(entry), bindings::sg_dma_len(entry));
-                    entry = bindings::sg_next(entry);
-                    mapped
-                };
-                let segment = Segment {
-                    address: address + skip,
-                    bytes: (u64::from(bytes) - skip).min(left),
-                };
-                skip = 0;
-                left -= segment.bytes;
-                segment
-            })
-            .filter(|segment| segment.bytes != 0)
+        let mapped = (0..table.nents).map(move |_| {
+            // SAFETY: The table has `nents` mapped entries, and `self` is borrowed.
+            let (address, bytes) = unsafe {
+                let mapped = (bindings::sg_dma_address(entry), bindings::sg_dma_len(entry));
+                entry = bindings::sg_next(entry);
+                mapped
+            };
+            Segment {
+                address,
+                bytes: bytes.into(),
+            }
+        });
+        let skip = umem.address % kernel::page::PAGE_SIZE;
+        trim(mapped, skip as u64, umem.length as u64)
     }
+}
+
+/// Cuts runs of whole pages to the `length` bytes that start `skip` bytes into the first page.
+fn trim(
+    pages: impl Iterator<Item = Segment>,
+    mut skip: u64,
+    mut length: u64,
+) -> impl Iterator<Item = Segment> {
+    let cut = move |run: Segment| {
+        let segment = Segment {
+            address: run.address + skip,
+            bytes: (run.bytes - skip).min(length),
+        };
+        skip = 0;
+        length -= segment.bytes;
+        segment
+    };
+    pages.map(cut).filter(|segment| segment.bytes != 0)
 }
 
 impl Drop for Umem<'_> {
     fn drop(&mut self) {
         // SAFETY: By the invariant the umem is live, and we hold the devices that it points to.
         unsafe { bindings::ib_umem_release(self.raw.as_ptr()) };
+    }
+}
+
+#[cfg(CONFIG_INFINIBAND_RUST_KUNIT_TEST)]
+#[kunit_tests(rdma_umem)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn segments_cover_exactly_the_range() {
+        let segment = |&(address, bytes): &(u64, u64)| Segment { address, bytes };
+        let runs = [(0x8000, 0x2000), (0x1000, 0x1000), (0x5000, 0x1000)];
+        for (skip, length, expected) in [
+            (0, 0x4000, &runs[..]),
+            (0xfff, 1, &[(0x8fff, 1)]),
+            (1, 0x1fff, &[(0x8001, 0x1fff)]),
+            (1, 0x2000, &[(0x8001, 0x1fff), (0x1000, 1)]),
+            (
+                0x800,
+                0x3000,
+                &[(0x8800, 0x1800), (0x1000, 0x1000), (0x5000, 0x800)],
+            ),
+        ] {
+            let trimmed = trim(runs.iter().map(segment), skip, length);
+            assert!(trimmed.eq(expected.iter().map(segment)));
+        }
     }
 }

@@ -4,28 +4,34 @@
 
 use crate::{
     bindings,
-    object::{errno, unsupported, Object},
+    object::{errno, Object},
     registration::driver_of,
     udata::Udata,
-    Driver, Unsupported,
+    Driver,
 };
 use kernel::prelude::*;
 
+/// A device with XRC domains. [`Verbs::with_xrcd`](crate::Verbs::with_xrcd) enables them.
+pub trait HasXrcd: Driver {
+    /// An XRC domain.
+    type Xrcd: Operations<Self>;
+}
+
+borrowed! {
+    /// An XRC domain, which dereferences to [`HasXrcd::Xrcd`].
+    pub struct XrcdRef(ib_xrcd): HasXrcd::Xrcd in XrcdObject;
+}
+
 /// A driver's XRC domain. Processes share it, so it may outlive the context that created it.
+#[vtable]
 pub trait Operations<T: Driver>: Send + Sync + Sized {
     /// Creates a domain; `udata` is `None` for a caller in the kernel.
     fn create(driver: &T, udata: Option<&Udata<'_, T>>) -> Result<impl PinInit<Self, Error>>;
 }
 
-impl<T: Driver> Operations<T> for Unsupported {
-    fn create(_: &T, _: Option<&Udata<'_, T>>) -> Result<impl PinInit<Self, Error>> {
-        Ok(unsupported())
-    }
-}
+type XrcdObject<T> = Object<bindings::ib_xrcd, <T as HasXrcd>::Xrcd>;
 
-pub(crate) type XrcdObject<T> = Object<bindings::ib_xrcd, <T as Driver>::Xrcd>;
-
-pub(crate) fn install<T: Driver>(ops: &mut bindings::ib_device_ops) {
+pub(crate) const fn install<T: HasXrcd>(ops: &mut bindings::ib_device_ops) {
     ops.size_ib_xrcd = XrcdObject::<T>::SIZE;
     ops.alloc_xrcd = Some(create::<T>);
     ops.dealloc_xrcd = Some(destroy::<T>);
@@ -34,7 +40,7 @@ pub(crate) fn install<T: Driver>(ops: &mut bindings::ib_device_ops) {
 /// # Safety
 ///
 /// Only the core calls this, as `alloc_xrcd` of a device registered for `T`.
-unsafe extern "C" fn create<T: Driver>(
+unsafe extern "C" fn create<T: HasXrcd>(
     xrcd: *mut bindings::ib_xrcd,
     udata: *mut bindings::ib_udata,
 ) -> c_int {
@@ -55,7 +61,7 @@ unsafe extern "C" fn create<T: Driver>(
 /// # Safety
 ///
 /// Only the core calls this, as `dealloc_xrcd` of a device registered for `T`.
-unsafe extern "C" fn destroy<T: Driver>(
+unsafe extern "C" fn destroy<T: HasXrcd>(
     xrcd: *mut bindings::ib_xrcd,
     _: *mut bindings::ib_udata,
 ) -> c_int {

@@ -13,6 +13,7 @@ use anyhow::Result;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Object {
+    Pd,
     Qp,
     Region(u64),
 }
@@ -37,8 +38,15 @@ impl Batch {
         Self(self.0, self.1 * 10)
     }
 
+    /// Freeing a PD is one command and nothing else, so what that costs beyond rxe is the round trip
+    /// to the device. The count is the same, since the first command of a batch wakes the emulator.
+    fn floor(self) -> Option<Self> {
+        matches!(self.0, Object::Region(_)).then_some(Self(Object::Pd, self.1))
+    }
+
     fn steps(self) -> &'static [&'static str] {
         match self.0 {
+            Object::Pd => &["allocate", "free"],
             Object::Qp => &["create", "connect", "destroy"],
             Object::Region(_) => &["register", "deregister"],
         }
@@ -46,6 +54,7 @@ impl Batch {
 
     fn case(self, step: &str) -> String {
         match self {
+            Self(Object::Pd, count) => format!("{step} PD, of {count}"),
             Self(Object::Qp, count) => format!("{step} QP, of {count}"),
             Self(Object::Region(size), count) => format!("{step} {}, of {count}", size_name(size)),
         }
@@ -53,6 +62,7 @@ impl Batch {
 
     fn measure(self, testbed: &Testbed, device: Device, section: &mut Section) -> Result<()> {
         let arguments = match self {
+            Self(Object::Pd, count) => format!("pd {count}"),
             Self(Object::Qp, count) => format!("qp {count}"),
             Self(Object::Region(size), count) => format!("register {size} {count}"),
         };
@@ -74,6 +84,10 @@ pub fn measure(rounds: usize) -> Result<Section> {
         for batch in BESIDE_RXE {
             batch.measure(&testbed, Ferro, &mut section)?;
             batch.measure(&testbed, Rxe, &mut section)?;
+            if let Some(floor) = batch.floor() {
+                floor.measure(&testbed, Ferro, &mut section)?;
+                floor.measure(&testbed, Rxe, &mut section)?;
+            }
             if SCALED_UP.contains(&batch) {
                 batch.tenfold().measure(&testbed, Ferro, &mut section)?;
             }
@@ -85,8 +99,19 @@ pub fn measure(rounds: usize) -> Result<Section> {
         for &step in batch.steps() {
             let case = batch.case(step);
             let rxe = (Rxe.name(), section.median(&case, Rxe.name()));
-            let target = (step != "deregister").then_some(AtMost(2.0));
-            section.compare(&case, Some(rxe), target);
+            let target = if step == "create" { 0.5 } else { 1.25 };
+            section.compare(&case, Some(rxe), Some(AtMost(target)));
+            if let Some(floor) = batch.floor().filter(|_| step == "deregister") {
+                let [ours, theirs] =
+                    [FERRO, Rxe.name()].map(|device| section.median(&floor.case("free"), device));
+                section.comparisons.push(Comparison {
+                    case: case.clone() + ", floor",
+                    unit: "us",
+                    value: section.median(&case, FERRO),
+                    reference: Some(("rxe and a round trip", rxe.1 + ours - theirs)),
+                    target: None,
+                });
+            }
         }
     }
     for batch in SCALED_UP {

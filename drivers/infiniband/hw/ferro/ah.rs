@@ -62,6 +62,7 @@ pub(crate) struct AddressHandle<'a> {
     counted_in: Option<Arc<Hca<'a>>>,
 }
 
+#[vtable]
 impl<'a> rdma::ah::Operations<Ferro<'a>> for AddressHandle<'a> {
     fn create(
         pd: &Pd<'a>,

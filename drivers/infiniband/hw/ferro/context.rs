@@ -5,16 +5,11 @@
 use crate::{device::Ferro, hca::Handle};
 use ferro_abi::{
     command::ObjectKind,
-    limits::PAGE_BYTES,
-    registers::DOORBELL_BAR,
     user::{ContextReply, ContextRequest, DOORBELL_MMAP_OFFSET, USER_ABI_VERSION},
     Layout,
 };
 use kernel::prelude::*;
-use rdma::{
-    mmap::{IoPages, Mappings},
-    udata::Udata,
-};
+use rdma::{mmap::Mappings, udata::Udata};
 
 pub(crate) struct Context<'a>(pub(crate) Handle<'a>);
 
@@ -25,6 +20,7 @@ pub(crate) fn read_request<R: Layout>(udata: &Udata<'_, Ferro<'_>>) -> Result<R>
         .ok_or(EOPNOTSUPP)
 }
 
+#[vtable]
 impl<'a> rdma::context::Operations<Ferro<'a>> for Context<'a> {
     fn create(
         driver: &Ferro<'a>,
@@ -39,8 +35,7 @@ impl<'a> rdma::context::Operations<Ferro<'a>> for Context<'a> {
             return Err(EPROTONOSUPPORT);
         }
         let handle = Handle::allocate(&driver.0, ObjectKind::Context)?;
-        let offset = handle.number as usize * PAGE_BYTES;
-        let doorbell = IoPages::of_bar(driver.0.control.device, DOORBELL_BAR, offset, PAGE_BYTES)?;
+        let doorbell = driver.0.control.registers().doorbell_page(handle.number)?;
         mappings.offer_io(DOORBELL_MMAP_OFFSET, doorbell)?;
         Ok(Ok(Self(handle)))
     }

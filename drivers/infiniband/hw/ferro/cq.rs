@@ -22,8 +22,7 @@ use kernel::{
     sync::{Arc, Mutex},
 };
 use rdma::{
-    completion::Completions,
-    cq::{Arm, CqFlags, CqInit},
+    cq::{CqFlags, CqInit},
     udata::Udata,
 };
 
@@ -43,6 +42,7 @@ impl Cq<'_> {
     }
 }
 
+#[vtable]
 impl<'a> rdma::cq::Operations<Ferro<'a>> for Cq<'a> {
     fn create(
         driver: &Ferro<'a>,
@@ -91,9 +91,12 @@ impl<'a> rdma::cq::Operations<Ferro<'a>> for Cq<'a> {
                 (handle, None, Some(cq))
             }
         };
-        Ok(
-            try_pin_init!(Self { handle, _subscription: subscription, user <- new_mutex!(user), kernel }),
-        )
+        Ok(try_pin_init!(Self {
+            handle,
+            _subscription: subscription,
+            user <- new_mutex!(user),
+            kernel,
+        }))
     }
 
     fn capacity(&self) -> u32 {
@@ -119,15 +122,5 @@ impl<'a> rdma::cq::Operations<Ferro<'a>> for Cq<'a> {
             .run_with(command, extents(&ring.memory))?;
         *current = Some(ring);
         Ok(())
-    }
-
-    fn poll(&self, out: &mut Completions<'_>) -> Result {
-        self.in_kernel()?
-            .poll(out, self.handle.hca.control.is_dead())
-    }
-
-    fn arm(&self, arm: Arm) -> Result<bool> {
-        self.in_kernel()?
-            .arm(arm, self.handle.hca.control.is_dead())
     }
 }

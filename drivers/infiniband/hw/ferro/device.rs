@@ -4,19 +4,17 @@
 
 use crate::{ah, context, cq, domain, hca::Hca, mr, qp, srq};
 use ferro_abi::{
-    command::{
-        ModifyPort, ProcessMad, QueryCounters, QueryGid, QueryPkey, QueryPort, SetDescription,
-    },
+    command::{ModifyPort, QueryCounters, QueryGid, QueryPkey, QueryPort, SetDescription},
     counters,
     limits::*,
-    port::{is_for_agents, PortInfo, PortState},
+    port::{PortInfo, PortState},
     registers::{DEVICE_ABI_VERSION, DEVICE_ID, VENDOR_ID},
 };
-use kernel::{prelude::*, sync::Arc};
+use kernel::{num::Bounded, prelude::*, sync::Arc};
 use rdma::{
     device::{Atomicity, Capabilities, Description, DeviceAttributes, Properties},
-    mad,
     port::{Gid, Mtu, PortAttributes, PortProperties},
+    DriverId, Verbs,
 };
 
 /// Timestamps count nanoseconds; the verbs give the clock in kHz.
@@ -42,24 +40,46 @@ fn dead_port() -> PortInfo {
 
 pub(crate) struct Ferro<'a>(pub(crate) Arc<Hca<'a>>);
 
+impl<'a> rdma::mr::HasMr for Ferro<'a> {
+    type Mr = mr::Region<'a>;
+}
+
+impl<'a> rdma::mw::HasMw for Ferro<'a> {
+    type Mw = mr::Window<'a>;
+}
+
+impl<'a> rdma::ah::HasAh for Ferro<'a> {
+    type Ah = ah::AddressHandle<'a>;
+}
+
+impl<'a> rdma::srq::HasSrq for Ferro<'a> {
+    type Srq = srq::Srq<'a>;
+}
+
+impl<'a> rdma::xrcd::HasXrcd for Ferro<'a> {
+    type Xrcd = domain::Xrcd<'a>;
+}
+
+#[vtable]
 impl<'a> rdma::Driver for Ferro<'a> {
     type Context = context::Context<'a>;
     type Pd = domain::Pd<'a>;
-    type Xrcd = domain::Xrcd<'a>;
-    type Mr = mr::Region<'a>;
-    type Mw = mr::Window<'a>;
-    type Ah = ah::AddressHandle<'a>;
     type Cq = cq::Cq<'a>;
-    type Srq = srq::Srq<'a>;
     type Qp = qp::Qp<'a>;
+
+    // None has been assigned, so the provider goes by the PCI id.
+    const ID: DriverId = DriverId::UNKNOWN;
+    const VERBS: Verbs<Self> = Verbs::BASIC
+        .with_mw()
+        .with_srq()
+        .with_xrcd()
+        .with_kernel_verbs();
 
     const ADAPTER_TYPE: &'static CStr = c"Ferro";
     const BOARD_ID: &'static CStr = c"FERRO_0000000001";
 
     const USER_ABI_VERSION: u32 = ferro_abi::user::USER_ABI_VERSION;
     const COUNTERS: &'static [&'static CStr] = counters::NAMES;
-
-    const MANAGED: bool = true;
 
     fn query_device(&self) -> DeviceAttributes {
         let info = &self.0.info;
@@ -133,6 +153,7 @@ impl<'a> rdma::Driver for Ferro<'a> {
             state: u32::from(info.state).try_into()?,
             max_mtu: u32::from(info.max_mtu).try_into()?,
             active_mtu: u32::from(info.active_mtu).try_into()?,
+            lmc: Bounded::try_new(info.lmc).ok_or(EPROTO)?,
             properties: PortProperties {
                 port_cap_flags: info.capabilities,
                 max_msg_sz: MAX_MESSAGE_BYTES,
@@ -140,7 +161,6 @@ impl<'a> rdma::Driver for Ferro<'a> {
                 qkey_viol_cntr: info.qkey_violations,
                 lid: info.lid.into(),
                 sm_lid: info.sm_lid.into(),
-                lmc: info.lmc,
                 sm_sl: info.sm_service_level,
                 max_vl_num: info.virtual_lanes,
                 subnet_timeout: info.subnet_timeout,
@@ -184,28 +204,6 @@ impl<'a> rdma::Driver for Ferro<'a> {
             ..Default::default()
         };
         self.0.control.run(command).map(drop)
-    }
-
-    fn process_mad(
-        &self,
-        request: &mad::Request<'_>,
-        response: &mut mad::Mad,
-    ) -> Result<mad::Outcome> {
-        // The device answers from the wire by itself, so only local requests get past this.
-        if !is_for_agents(request.mad) {
-            return Ok(mad::Outcome::Ignored);
-        }
-        let reply = self.0.control.run(ProcessMad {
-            mad: *request.mad,
-            port: request.port.try_into()?,
-            ignore_m_key: request.ignore_m_key.into(),
-            ..Default::default()
-        })?;
-        *response = reply.mad;
-        Ok(match reply.answered {
-            0 => mad::Outcome::Consumed,
-            _ => mad::Outcome::Answered,
-        })
     }
 
     fn set_description(&self, text: &Description) -> Result {

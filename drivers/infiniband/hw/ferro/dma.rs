@@ -5,7 +5,6 @@
 //! The device may change it at any time, so it is only ever copied in and out.
 
 use ferro_abi::{
-    limits::PAGE_BYTES,
     memory::Extent,
     ring::{Ring, Word},
     Layout,
@@ -14,6 +13,7 @@ use kernel::{
     device::Bound,
     dma::Coherent,
     io::{io_project, Io},
+    page::PAGE_SIZE,
     pci,
     prelude::*,
     sync::barrier::{dma_mb, Full, Read, Write},
@@ -49,7 +49,7 @@ impl Buffer {
     }
 
     /// Writes a word in one access.
-    fn store(&self, offset: usize, value: u32) -> Result {
+    pub(crate) fn store(&self, offset: usize, value: u32) -> Result {
         io_project!(self.0, [try: offset..offset + 4])
             .try_cast::<u32>()?
             .write_val(value);
@@ -65,26 +65,27 @@ pub(crate) struct KernelRing {
 
 impl KernelRing {
     pub(crate) fn new(device: &pci::Device<Bound>, geometry: Ring) -> Result<Self> {
-        let count = geometry.bytes() / PAGE_BYTES;
+        let count = geometry.bytes().div_ceil(PAGE_SIZE);
         let mut pages = KVVec::with_capacity(count, GFP_KERNEL)?;
         for _ in 0..count {
-            pages.push(Buffer::new(device, PAGE_BYTES)?, GFP_KERNEL)?;
+            pages.push(Buffer::new(device, PAGE_SIZE)?, GFP_KERNEL)?;
         }
         Ok(Self { geometry, pages })
     }
 
     pub(crate) fn extents(&self) -> impl Iterator<Item = Extent> + '_ {
-        self.pages.iter().map(|page| Extent {
+        let starts = (0..self.geometry.bytes()).step_by(PAGE_SIZE);
+        self.pages.iter().zip(starts).map(|(page, start)| Extent {
             address: page.address(),
-            bytes: PAGE_BYTES as u64,
+            bytes: PAGE_SIZE.min(self.geometry.bytes() - start) as u64,
             reserved: [],
         })
     }
 
     fn locate(&self, offset: usize) -> Result<(&Buffer, usize)> {
         Ok((
-            self.pages.get(offset / PAGE_BYTES).ok_or(EINVAL)?,
-            offset % PAGE_BYTES,
+            self.pages.get(offset / PAGE_SIZE).ok_or(EINVAL)?,
+            offset % PAGE_SIZE,
         ))
     }
 

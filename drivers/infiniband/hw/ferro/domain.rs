@@ -20,6 +20,7 @@ fn allocate<'a>(
     Handle::allocate(&driver.0, kind)
 }
 
+#[vtable]
 impl<'a> rdma::pd::Operations<Ferro<'a>> for Pd<'a> {
     fn create(
         driver: &Ferro<'a>,
@@ -29,6 +30,7 @@ impl<'a> rdma::pd::Operations<Ferro<'a>> for Pd<'a> {
     }
 }
 
+#[vtable]
 impl<'a> rdma::xrcd::Operations<Ferro<'a>> for Xrcd<'a> {
     fn create(
         driver: &Ferro<'a>,

@@ -100,7 +100,7 @@ impl irq::Handler for Vector<'_> {
     fn handle(&self) -> irq::IrqReturn {
         let queue = &self.hca.event_queues[self.number as usize];
         if queue.drain(|event| _ = self.dispatch(event)) == Ok(true) {
-            self.hca.control.ring_event_queue(self.number);
+            self.hca.control.registers().ring_event_queue(self.number);
         }
         if self.number == ASYNC_EVENT_QUEUE {
             self.hca.control.interrupt();

@@ -3,13 +3,11 @@
 //! The state of one adapter, and ownership of the objects that it holds.
 
 use crate::{
-    control::{Control, Registers},
-    events::EventQueue,
-    listeners::Listeners,
+    control::Control, events::EventQueue, listeners::Listeners, registers::Registers,
     user_cqs::UserCqs,
 };
 use ferro_abi::command::{
-    Allocate, Command, Created, Destroy, DeviceInfo, ObjectKind, QueryDevice,
+    Allocate, Command, Created, Destroy, DeviceInfo, Features, ObjectKind, QueryDevice,
 };
 use ferro_abi::memory::Extent;
 use kernel::{
@@ -43,6 +41,17 @@ impl<'a> Hca<'a> {
         let control = KBox::pin_init(Control::new(device, registers), GFP_KERNEL)?;
         control.enable()?;
         let info = control.run(QueryDevice::default())?;
+        let missing = Features::KNOWN.without(info.features);
+        if !missing.is_empty() {
+            dev_err!(
+                device,
+                "the device is too old: it lacks features {:#x}\n",
+                missing.0
+            );
+            return Err(ENODEV);
+        }
+        control.registers().check_doorbell_stride()?;
+        control.enable_shadow_doorbell()?;
         let mut event_queues = KVec::new();
         for _ in 0..info.event_queues {
             event_queues.push(EventQueue::new(device)?, GFP_KERNEL)?;

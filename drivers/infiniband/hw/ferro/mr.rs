@@ -68,11 +68,55 @@ impl<'a> Region<'a> {
         try_pin_init!(Self { handle, pinned <- new_mutex!(pinned), page_list })
     }
 
+    pub(crate) fn register_dma(
+        pd: &Pd<'a>,
+        access: Access,
+    ) -> Result<impl PinInit<Self, Error> + use<'a>> {
+        let command = describe(pd, RegionKind::Physical, access);
+        let handle = Handle::create(&pd.0.hca, ObjectKind::Region, command, empty())?;
+        Ok(Self::new(handle, None, None))
+    }
+
+    pub(crate) fn allocate(
+        pd: &Pd<'a>,
+        max_pages: u32,
+    ) -> Result<impl PinInit<Self, Error> + use<'a>> {
+        if !(1..=MAX_FAST_REGISTER_PAGES).contains(&max_pages) {
+            return Err(EINVAL);
+        }
+        let hca = &pd.0.hca;
+        let addresses = Buffer::new(hca.control.device, max_pages as usize * size_of::<u64>())?;
+        let command = CreateRegion {
+            max_pages,
+            ..describe(pd, RegionKind::Fast, Access::default())
+        };
+        let handle = Handle::create(hca, ObjectKind::Region, command, empty())?;
+        Ok(Self::new(
+            handle,
+            None,
+            Some(PageList {
+                addresses,
+                max_pages,
+            }),
+        ))
+    }
+
+    pub(crate) fn set_page(&self, index: u32, address: u64) -> Result {
+        let list = self
+            .page_list
+            .as_ref()
+            .filter(|list| index < list.max_pages)
+            .ok_or(ENOMEM)?;
+        list.addresses
+            .write(index as usize * size_of::<u64>(), address.as_bytes())
+    }
+
     pub(crate) fn page_list_address(&self) -> Option<u64> {
         self.page_list.as_ref().map(|list| list.addresses.address())
     }
 }
 
+#[vtable]
 impl<'a> rdma::mr::Operations<Ferro<'a>> for Region<'a> {
     fn register_user(
         pd: &Pd<'a>,
@@ -105,33 +149,6 @@ impl<'a> rdma::mr::Operations<Ferro<'a>> for Region<'a> {
                 memory,
             }),
             None,
-        ))
-    }
-
-    fn register_dma(pd: &Pd<'a>, access: Access) -> Result<impl PinInit<Self, Error>> {
-        let command = describe(pd, RegionKind::Physical, access);
-        let handle = Handle::create(&pd.0.hca, ObjectKind::Region, command, empty())?;
-        Ok(Self::new(handle, None, None))
-    }
-
-    fn allocate(pd: &Pd<'a>, max_pages: u32) -> Result<impl PinInit<Self, Error>> {
-        if !(1..=MAX_FAST_REGISTER_PAGES).contains(&max_pages) {
-            return Err(EINVAL);
-        }
-        let hca = &pd.0.hca;
-        let addresses = Buffer::new(hca.control.device, max_pages as usize * size_of::<u64>())?;
-        let command = CreateRegion {
-            max_pages,
-            ..describe(pd, RegionKind::Fast, Access::default())
-        };
-        let handle = Handle::create(hca, ObjectKind::Region, command, empty())?;
-        Ok(Self::new(
-            handle,
-            None,
-            Some(PageList {
-                addresses,
-                max_pages,
-            }),
         ))
     }
 
@@ -188,16 +205,6 @@ impl<'a> rdma::mr::Operations<Ferro<'a>> for Region<'a> {
         Ok(())
     }
 
-    fn set_page(&self, index: u32, address: u64) -> Result {
-        let list = self
-            .page_list
-            .as_ref()
-            .filter(|list| index < list.max_pages)
-            .ok_or(ENOMEM)?;
-        list.addresses
-            .write(index as usize * size_of::<u64>(), address.as_bytes())
-    }
-
     fn deregister(&self) -> Result {
         self.handle.destroy_unless_busy()
     }
@@ -205,6 +212,7 @@ impl<'a> rdma::mr::Operations<Ferro<'a>> for Region<'a> {
 
 pub(crate) struct Window<'a>(Handle<'a>);
 
+#[vtable]
 impl<'a> rdma::mw::Operations<Ferro<'a>> for Window<'a> {
     fn create(
         pd: &Pd<'a>,
@@ -222,5 +230,30 @@ impl<'a> rdma::mw::Operations<Ferro<'a>> for Window<'a> {
 
     fn key(&self) -> u32 {
         self.0.number
+    }
+}
+
+#[cfg(CONFIG_INFINIBAND_FERRO_KUNIT_TEST)]
+#[kunit_tests(ferro_regions)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_zero_based_region_starts_at_zero_and_has_no_such_right() {
+        let range = UserRange {
+            address: 0x1000,
+            bytes: 1,
+            iova: 0x7123,
+        };
+        let zero_based = Access::REMOTE_READ | Access::ZERO_BASED;
+        assert_eq!(first_iova(range, Access::REMOTE_READ), 0x7123);
+        assert_eq!(first_iova(range, zero_based), 0);
+        assert_eq!(region_rights(zero_based), memory::Access::REMOTE_READ);
+    }
+
+    #[test]
+    fn hints_that_the_device_lacks_do_not_reach_it() {
+        let hinted = Access::LOCAL_WRITE | Access::HUGETLB | Access(1 << 29);
+        assert_eq!(region_rights(hinted), memory::Access::LOCAL_WRITE);
     }
 }

@@ -24,11 +24,11 @@ same_variants! {
     device::qp::QpType, rdma::qp::QpType: Smi Gsi Rc Uc Ud XrcInitiator XrcTarget;
     device::qp::QpState, rdma::qp::QpState: Reset Init Rtr Rts Sqd Sqe Error;
     device::port::PortState, rdma::port::PortState: Down Init Armed Active;
-    device::completion::CompletionStatus, rdma::completion::Status:
+    device::completion::CompletionStatus, rdma::kernel_verbs::Status:
         Success LocalLength LocalQpOperation LocalProtection Flushed WindowBind BadResponse
         LocalAccess RemoteInvalidRequest RemoteAccess RemoteOperation RetryExceeded
         RnrRetryExceeded General;
-    device::completion::CompletionOpcode, rdma::completion::Opcode:
+    device::completion::CompletionOpcode, rdma::kernel_verbs::Opcode:
         Send Write Read CompareSwap FetchAdd LocalInvalidate Receive ReceiveWriteWithImmediate;
     device::event::EventKind, rdma::event::PortEvent:
         PortActive = Active PortError = Error LidChange PkeyChange SmChange ClientReregister
@@ -36,7 +36,8 @@ same_variants! {
     device::event::EventKind, rdma::event::QpEvent:
         QpFatal = Fatal QpRequestError = RequestError QpAccessError = AccessError
         CommunicationEstablished SendQueueDrained PathMigrated PathMigrationError LastWqeReached;
-    device::event::EventKind, rdma::event::SrqEvent: SrqError = Error SrqLimitReached = LimitReached;
+    device::event::EventKind, rdma::event::SrqEvent:
+        SrqError = Error SrqLimitReached = LimitReached;
 }
 
 same_flags! {
@@ -47,5 +48,5 @@ same_flags! {
     device::memory::Access, rdma::mr::Access:
         LOCAL_WRITE REMOTE_WRITE REMOTE_READ REMOTE_ATOMIC MW_BIND ZERO_BASED FLUSH_GLOBAL
         RELAXED_ORDERING;
-    device::work::SendFlags, rdma::work::SendFlags: FENCE SIGNALED SOLICITED INLINE;
+    device::work::SendFlags, rdma::kernel_verbs::SendFlags: FENCE SIGNALED SOLICITED INLINE;
 }

@@ -28,7 +28,6 @@ use rdma::{
     restrack::Details,
     udata::Udata,
     umem::Umem,
-    work::{ReceiveRequests, SendRequests},
 };
 
 /// Where a QP's rings are.
@@ -50,7 +49,7 @@ pub(crate) struct Qp<'a> {
     rings: QpRings,
     /// Held throughout a modification.
     #[pin]
-    last_attempt: Mutex<Option<modify::Attempt>>,
+    history: Mutex<modify::History>,
 }
 
 fn capacity_of(rings: QpRings) -> Capacity {
@@ -65,7 +64,7 @@ fn capacity_of(rings: QpRings) -> Capacity {
 
 impl Qp<'_> {
     /// Runs `post`, which says whether the device needs a doorbell, and how the posting went.
-    fn post(&self, post: impl FnOnce(&KernelQp) -> (bool, Result)) -> Result {
+    pub(crate) fn post(&self, post: impl FnOnce(&KernelQp) -> (bool, Result)) -> Result {
         let Queues::Kernel(attachment) = &self.queues else {
             return Err(EINVAL);
         };
@@ -74,7 +73,7 @@ impl Qp<'_> {
         if hca.control.is_dead() {
             hca.flush_wanted.store(true, Release);
         } else if needs_doorbell {
-            hca.control.ring_qp(self.handle.number);
+            hca.control.registers().ring_qp(self.handle.number);
         }
         result
     }
@@ -92,7 +91,8 @@ impl Qp<'_> {
         let may_be_mistaken = matches!(self.queues, Queues::Kernel(_));
         match control.run(command) {
             Err(EINVAL) if may_be_mistaken => Err(EINVAL),
-            // The core never tries again, and will not destroy a QP that it believes to be attached.
+            // The core never tries again, and will not destroy a QP that it believes to be
+            // attached.
             Err(error) if !attach => {
                 let number = self.handle.number;
                 control.give_up(fmt!("it did not detach QP {}: {:?}", number, error));
@@ -103,6 +103,7 @@ impl Qp<'_> {
     }
 }
 
+#[vtable]
 impl<'a> rdma::qp::Operations<Ferro<'a>> for Qp<'a> {
     fn create(
         driver: &Ferro<'a>,
@@ -129,14 +130,6 @@ impl<'a> rdma::qp::Operations<Ferro<'a>> for Qp<'a> {
             .map(|current| attributes::from_device(&current))
     }
 
-    fn post_send(&self, requests: &mut SendRequests<'_, Ferro<'a>>) -> Result {
-        self.post(|qp| qp.post_send(requests))
-    }
-
-    fn post_receive(&self, requests: &mut ReceiveRequests<'_>) -> Result {
-        self.post(|qp| qp.post_receive(requests))
-    }
-
     fn attach_multicast(&self, gid: Gid, lid: u16) -> Result {
         self.set_membership(gid, lid, true)
     }
@@ -146,7 +139,7 @@ impl<'a> rdma::qp::Operations<Ferro<'a>> for Qp<'a> {
     }
 
     fn describe(&self, details: &Details) -> Result {
-        let attempt = *self.last_attempt.lock();
+        let attempt = self.history.lock().last_attempt;
         attempt.map_or(Ok(()), |attempt| attempt.describe(details))
     }
 }

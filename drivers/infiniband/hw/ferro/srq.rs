@@ -20,7 +20,7 @@ use kernel::{
     prelude::*,
     sync::{Arc, Mutex},
 };
-use rdma::{srq::SrqInit, udata::Udata, work::ReceiveRequests};
+use rdma::{srq::SrqInit, udata::Udata};
 
 /// An SRQ has either a user's ring or the kernel's.
 #[pin_data]
@@ -38,6 +38,7 @@ impl Srq<'_> {
     }
 }
 
+#[vtable]
 impl<'a> rdma::srq::Operations<Ferro<'a>> for Srq<'a> {
     fn create(
         init: SrqInit<'_, Ferro<'a>>,
@@ -49,8 +50,14 @@ impl<'a> rdma::srq::Operations<Ferro<'a>> for Srq<'a> {
             cookie: subscription.cookie,
             ring: ring.shape(),
             pd: init.pd.0.number,
-            xrcd: init.xrc.map_or(NO_OBJECT, |(xrcd, _)| xrcd.0.number),
-            cq: init.xrc.map_or(NO_OBJECT, |(_, cq)| cq.handle.number),
+            xrcd: init
+                .xrc
+                .as_ref()
+                .map_or(NO_OBJECT, |(xrcd, _)| xrcd.0.number),
+            cq: init
+                .xrc
+                .as_ref()
+                .map_or(NO_OBJECT, |(_, cq)| cq.handle.number),
             ..Default::default()
         };
         let (handle, user, kernel) = match udata {
@@ -85,9 +92,12 @@ impl<'a> rdma::srq::Operations<Ferro<'a>> for Srq<'a> {
                 (handle, None, Some(queue))
             }
         };
-        Ok(
-            try_pin_init!(Self { handle, _subscription: subscription, user <- new_mutex!(user), kernel }),
-        )
+        Ok(try_pin_init!(Self {
+            handle,
+            _subscription: subscription,
+            user <- new_mutex!(user),
+            kernel,
+        }))
     }
 
     fn number(&self) -> u32 {
@@ -150,9 +160,5 @@ impl<'a> rdma::srq::Operations<Ferro<'a>> for Srq<'a> {
             *current = ring;
         }
         Ok(())
-    }
-
-    fn post(&self, requests: &mut ReceiveRequests<'_>) -> Result {
-        self.in_kernel()?.post(requests)
     }
 }

@@ -69,22 +69,6 @@ c_fields! {
     }
 }
 
-impl Capacity {
-    /// Whether each queue that such a QP has holds at least what is `wanted`.
-    pub(crate) fn covers(self, wanted: Self, qp_type: QpType, has_srq: bool) -> bool {
-        let sends = self.max_send_wr >= wanted.max_send_wr
-            && self.max_send_sge >= wanted.max_send_sge
-            && self.max_inline_data >= wanted.max_inline_data;
-        let receives =
-            self.max_recv_wr >= wanted.max_recv_wr && self.max_recv_sge >= wanted.max_recv_sge;
-        match qp_type {
-            QpType::XrcTarget => true,
-            QpType::XrcInitiator => sends,
-            _ => sends && (receives || has_srq),
-        }
-    }
-}
-
 /// Declares [`Settings`], each field with the bit of the mask that says it is set.
 macro_rules! settings {
     ($($field:ident: $type:ty = $bit:ident,)*) => {
@@ -179,30 +163,5 @@ impl QpAttributes {
         self.settings.store(&mut raw);
         capacity.store(&mut raw.cap);
         raw
-    }
-}
-
-#[cfg(CONFIG_RUST_RDMA_KUNIT_TEST)]
-#[kernel::macros::kunit_tests(rdma_capacity)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_the_queues_that_a_qp_has_must_be_large_enough() {
-        let wanted = Capacity {
-            max_send_wr: 8,
-            max_recv_wr: 8,
-            max_send_sge: 3,
-            max_recv_sge: 1,
-            max_inline_data: 0,
-        };
-        let (mut few_sges, mut no_receives) = (wanted, wanted);
-        (few_sges.max_send_sge, no_receives.max_recv_wr) = (2, 0);
-        assert!(wanted.covers(wanted, QpType::Rc, false));
-        assert!(!few_sges.covers(wanted, QpType::Rc, true));
-        assert!(few_sges.covers(wanted, QpType::XrcTarget, false));
-        assert!(!no_receives.covers(wanted, QpType::Ud, false));
-        assert!(no_receives.covers(wanted, QpType::Ud, true));
-        assert!(no_receives.covers(wanted, QpType::XrcInitiator, false));
     }
 }

@@ -3,48 +3,44 @@
 //! The core's entry points for queue pairs.
 
 use super::{
-    mask, Capacity, Modification, Operations, QpAttributes, QpFlags, QpInit, QpMask, QpState,
-    QpType,
+    mask, Capacity, Modification, Operations, QpAttributes, QpFlags, QpInit, QpMask, QpType,
 };
 use crate::{
     ah::check_source_gid,
     bindings,
-    completion::Routes,
     cq::CqObject,
     event::{Keeper, QpEvents},
     object::{errno, Object},
     pd::PdObject,
     registration::driver_of,
     restrack::Details,
-    srq::SrqObject,
+    srq::SrqRef,
     udata::Udata,
-    work::{Queue, ReceiveRequests, SendRequests},
-    xrcd::XrcdObject,
+    verbs::slot,
+    xrcd::XrcdRef,
     Driver,
 };
 use kernel::prelude::*;
 
 /// What a QP was created as.
-struct State {
-    keeper: Keeper<bindings::ib_qp, Routes>,
-    qp_type: QpType,
+pub(crate) struct State {
+    keeper: Keeper<bindings::ib_qp>,
+    pub(crate) qp_type: QpType,
     signalling: bindings::ib_sig_type,
     flags: QpFlags,
-    has_srq: bool,
 }
 
 type QpObject<T> = Object<bindings::ib_qp, <T as Driver>::Qp, State>;
 
-pub(crate) fn install<T: Driver>(ops: &mut bindings::ib_device_ops) {
+pub(crate) const fn install<T: Driver>(ops: &mut bindings::ib_device_ops) {
     ops.size_ib_qp = QpObject::<T>::SIZE;
     ops.create_qp = Some(create::<T>);
     ops.modify_qp = Some(modify::<T>);
     ops.query_qp = Some(query::<T>);
-    ops.post_send = Some(post_send::<T>);
-    ops.post_recv = Some(post_receive::<T>);
-    ops.attach_mcast = Some(attach::<T>);
-    ops.detach_mcast = Some(detach::<T>);
-    ops.fill_res_qp_entry = Some(describe::<T>);
+    const { assert!(T::Qp::HAS_ATTACH_MULTICAST == T::Qp::HAS_DETACH_MULTICAST) };
+    ops.attach_mcast = slot(T::Qp::HAS_ATTACH_MULTICAST, Some(attach::<T>));
+    ops.detach_mcast = slot(T::Qp::HAS_DETACH_MULTICAST, Some(detach::<T>));
+    ops.fill_res_qp_entry = slot(T::Qp::HAS_DESCRIBE, Some(describe::<T>));
     ops.destroy_qp = Some(destroy::<T>);
 }
 
@@ -54,7 +50,7 @@ pub(crate) fn install<T: Driver>(ops: &mut bindings::ib_device_ops) {
 /// # Safety
 ///
 /// `qp` is a QP of a device registered for `T`, and lives for `'a`.
-unsafe fn parts<'a, T: Driver>(qp: *const bindings::ib_qp) -> (&'a T::Qp, &'a State) {
+pub(crate) unsafe fn parts<'a, T: Driver>(qp: *const bindings::ib_qp) -> (&'a T::Qp, &'a State) {
     // SAFETY: The real QP was made by `create`, and outlives those that point to it.
     unsafe {
         (
@@ -86,21 +82,7 @@ unsafe extern "C" fn create<T: Driver>(
         if !raw.rwq_ind_tbl.is_null() {
             return Err(EOPNOTSUPP);
         }
-        let has_srq = !raw.srq.is_null();
-        // SAFETY: The SRQ is a live one of our device.
-        let srq = has_srq.then(|| &unsafe { SrqObject::<T>::state(raw.srq) }.0.extra);
-        let signal_all = raw.sq_sig_type == bindings::IB_SIGNAL_ALL_WR;
-        let routes = Routes {
-            send: (Queue::own(), raw.send_cq.addr()),
-            receive: (
-                srq.map_or_else(Queue::own, Queue::share),
-                raw.recv_cq.addr(),
-            ),
-            is_datagram: matches!(qp_type, QpType::Ud | QpType::Smi | QpType::Gsi),
-            signal_all,
-        };
-        let wanted = Capacity::load(&raw.cap);
-        let keeper = Keeper::new(qp, routes)?;
+        let keeper = Keeper::new(qp, ())?;
         let flags = QpFlags(raw.create_flags);
         // SAFETY: Each object is null, or a live one of our device.
         let init = unsafe {
@@ -109,10 +91,11 @@ unsafe extern "C" fn create<T: Driver>(
                 pd: PdObject::<T>::optional((*qp).pd),
                 send_cq: CqObject::<T>::optional(raw.send_cq),
                 receive_cq: CqObject::<T>::optional(raw.recv_cq),
-                srq: SrqObject::<T>::optional(raw.srq),
-                xrcd: XrcdObject::<T>::optional(raw.xrcd),
-                capacity: wanted,
-                signal_all,
+                // The core takes no reference to an SRQ that a program names for a target.
+                srq: SrqRef::optional(raw.srq).filter(|_| qp_type != QpType::XrcTarget),
+                xrcd: XrcdRef::optional(raw.xrcd),
+                capacity: Capacity::load(&raw.cap),
+                signal_all: raw.sq_sig_type == bindings::IB_SIGNAL_ALL_WR,
                 flags,
                 port: raw.port_num,
                 events: QpEvents(keeper.0.clone()),
@@ -124,21 +107,10 @@ unsafe extern "C" fn create<T: Driver>(
             qp_type,
             signalling: raw.sq_sig_type,
             flags,
-            has_srq,
         };
         // SAFETY: The core allocated `size_ib_qp` bytes, and frees them after `destroy`.
         let data = unsafe { QpObject::<T>::init(qp, state, data) }?;
-        let capacity = data.capacity();
-        // Consumers size their arrays by the answer and fill them as far as they asked. For one
-        // that uses its RDMA read and write helpers, the core divides by the number of SGEs.
-        if !capacity.covers(wanted, qp_type, has_srq)
-            || (raw.cap.max_rdma_ctxs != 0 && capacity.max_send_sge == 0)
-        {
-            // SAFETY: The object is initialized, and after our failure the core only frees it.
-            unsafe { QpObject::<T>::drop_in_place(qp) };
-            return Err(EINVAL);
-        }
-        capacity.store(&mut raw.cap);
+        data.capacity().store(&mut raw.cap);
         let number = match qp_type {
             QpType::Smi => 0,
             QpType::Gsi => 1,
@@ -167,12 +139,8 @@ unsafe extern "C" fn modify<T: Driver>(
     let core_mask = QpMask(core_mask as u32);
     errno(|| {
         let mask = match &udata {
-            Some(udata) => {
-                let reread = QpMask(udata.reread_core_word(mask::OFFSET_IN_REQUEST)?);
-                // SAFETY: uverbs zeroes the attributes before it fills them in.
-                let new_state = unsafe { (*raw).qp_state }.try_into().ok();
-                mask::recover(reread, core_mask, state.qp_type, new_state)?
-            }
+            // SAFETY: With udata the caller is uverbs, and these are its arguments.
+            Some(udata) => unsafe { mask::of_user(raw, core_mask, state.qp_type, udata) }?,
             None => core_mask,
         };
         if core_mask.contains(QpMask::AV) {
@@ -190,13 +158,7 @@ unsafe extern "C" fn modify<T: Driver>(
             core_mask,
             attributes,
             udata,
-        })?;
-        if mask.contains(QpMask::STATE) && attributes.settings.qp_state == QpState::Reset as u32 {
-            let routes = &state.keeper.0.extra;
-            routes.send.0.end_all();
-            routes.receive.0.end_all();
-        }
-        Ok(())
+        })
     })
 }
 
@@ -234,47 +196,6 @@ unsafe extern "C" fn query<T: Driver>(
 
 /// # Safety
 ///
-/// Only the core calls this, as `post_send` of a device registered for `T`.
-unsafe extern "C" fn post_send<T: Driver>(
-    qp: *mut bindings::ib_qp,
-    list: *const bindings::ib_send_wr,
-    failed: *mut *const bindings::ib_send_wr,
-) -> c_int {
-    // SAFETY: The consumer passes a live QP.
-    let (data, state) = unsafe { parts::<T>(qp) };
-    let routes = &state.keeper.0.extra;
-    // SAFETY: The consumer passes a list of requests for that QP.
-    unsafe {
-        SendRequests::post(
-            list,
-            failed,
-            &routes.send.0,
-            routes.is_datagram,
-            |requests| data.post_send(requests),
-        )
-    }
-}
-
-/// # Safety
-///
-/// Only the core calls this, as `post_recv` of a device registered for `T`.
-unsafe extern "C" fn post_receive<T: Driver>(
-    qp: *mut bindings::ib_qp,
-    list: *const bindings::ib_recv_wr,
-    failed: *mut *const bindings::ib_recv_wr,
-) -> c_int {
-    // SAFETY: The consumer passes a live QP.
-    let (data, state) = unsafe { parts::<T>(qp) };
-    let post = |requests: &mut ReceiveRequests<'_>| match state.has_srq {
-        true => Err(EINVAL),
-        false => data.post_receive(requests),
-    };
-    // SAFETY: The consumer passes a list of requests for that QP.
-    unsafe { ReceiveRequests::post(list, failed, &state.keeper.0.extra.receive.0, post) }
-}
-
-/// # Safety
-///
 /// Only the core calls this, as `attach_mcast` of a device registered for `T`.
 unsafe extern "C" fn attach<T: Driver>(
     qp: *mut bindings::ib_qp,
@@ -296,7 +217,14 @@ unsafe extern "C" fn detach<T: Driver>(
 ) -> c_int {
     // SAFETY: The core passes a live QP, and a GID that may be unaligned.
     let (data, gid) = unsafe { (parts::<T>(qp).0, *gid.cast()) };
-    errno(|| data.detach_multicast(gid, lid))
+    let status = errno(|| data.detach_multicast(gid, lid));
+    // After an error uverbs forgets the membership but can never destroy the QP. It then frees what
+    // the QP's event handlers use, with their gates still open.
+    // SAFETY: The QP is live, and this field never changes.
+    match unsafe { (*qp).uobject }.is_null() {
+        true => status,
+        false => 0,
+    }
 }
 
 /// # Safety

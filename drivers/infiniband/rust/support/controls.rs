@@ -3,7 +3,8 @@
 //! Files in debugfs that take writes, and that a program may keep open past the module's end.
 //!
 //! Closing one of the `kernel` crate's own reads its operations, which went with their module. The
-//! short operations used here are read only while the file exists.
+//! short operations used here are read only while the file exists, and at its first open. As for C
+//! modules, debugfs does not check for removal before that one read.
 
 use crate::bindings;
 use kernel::{
@@ -48,7 +49,8 @@ impl<T: Control> Controls<T> {
     ///
     /// # Safety
     ///
-    /// The result must be dropped, not leaked, before anything that `control` borrows goes away.
+    /// The result must be dropped, not leaked, before anything that `control` borrows goes away,
+    /// and before its module is unloaded.
     pub unsafe fn create(name: &CStr, control: T) -> Result<Self> {
         let control = KBox::into_raw(KBox::new(control, GFP_KERNEL)?);
         let top = core::ptr::null_mut();

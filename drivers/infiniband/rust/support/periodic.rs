@@ -38,7 +38,8 @@ impl<T: Task> Periodic<T> {
     ///
     /// # Safety
     ///
-    /// The result must be dropped, not leaked, before anything that `task` borrows goes away.
+    /// The result must be dropped, not leaked, before anything that `task` borrows goes away, and
+    /// before its module is unloaded.
     pub unsafe fn start(task: T) -> impl PinInit<Self> {
         pin_init!(&this in Self {
             task,

@@ -9,7 +9,7 @@ use kernel::{
     types::Opaque,
 };
 
-/// Wakes a task from any context. A signal that nobody waits for is remembered.
+/// Wakes one task, from any context. Signals that nobody waits for are counted, and remembered.
 ///
 /// # Invariants
 ///
@@ -34,7 +34,7 @@ impl Signal {
         })
     }
 
-    /// Wakes the waiter.
+    /// Wakes the first waiter.
     pub fn raise(&self) {
         // SAFETY: By the invariant the completion is initialized.
         unsafe { bindings::complete(self.inner.get()) };
@@ -50,5 +50,15 @@ impl Signal {
     pub fn wait(&self, limit: Msecs) {
         // SAFETY: By the invariant the completion is initialized.
         unsafe { bindings::wait_for_completion_timeout(self.inner.get(), msecs_to_jiffies(limit)) };
+    }
+
+    /// Sleeps likewise, but fails with `EINTR` if the task is being killed.
+    pub fn wait_killable(&self, limit: Msecs) -> Result {
+        let jiffies = msecs_to_jiffies(limit);
+        // SAFETY: By the invariant the completion is initialized.
+        match unsafe { bindings::wait_for_completion_killable_timeout(self.inner.get(), jiffies) } {
+            ..0 => Err(EINTR),
+            0.. => Ok(()),
+        }
     }
 }

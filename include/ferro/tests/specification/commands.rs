@@ -9,18 +9,20 @@ use ferro_abi::{command::*, counters::Counters, memory::*, port::PortInfo, qp::*
 fn device() {
     encodes! {
         CommandHeader[32] {
-            extents_address: LONG, extents: 1, status: 2, done: 3, opcode: 0x51, polling: 4
-        } => "8877665544332211 01000000 02000000 03000000 5100 04";
+            extents_address: LONG, extents: 1, status: 2, done: 3, opcode: 0x51, polling: 4,
+            extent_list: 5,
+        } => "8877665544332211 01000000 02000000 03000000 5100 04 05";
         Extent[16] { address: LONG, bytes: 0x1000 } => "8877665544332211 0010000000000000";
         Done[8] {} => "";
         Created[8] { number: 0x010203 } => "03020100";
         QueryDevice[8] {} => "";
         AddExtents[8] {} => "";
         CreateEventQueue[16] { ring: SHAPE, number: 3 } => "00400000 40000000 03000000";
+        SetShadowDoorbell[8] { address: LONG } => "8877665544332211";
         Allocate[8] { kind: 2 } => "02";
         Destroy[8] { number: 0x0102, kind: 6 } => "02010000 06";
         DeviceInfo[128] {
-            features: 1, node_guid: LONG, firmware_version: 2, max_region_bytes: 3,
+            features: Features::DOORBELL_STRIDE, node_guid: LONG, firmware_version: 2, max_region_bytes: 3,
             max_contexts: 4, max_pds: 5, max_xrcds: 6, max_regions: 7, max_windows: 8, max_cqs: 9,
             max_srqs: 10, max_qps: 11, max_multicast_groups: 12, max_qps_per_group: 13,
             pkeys: 14, gids: 15, ports: 16, event_queues: 17,

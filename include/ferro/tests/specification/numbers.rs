@@ -61,13 +61,16 @@ fn registers() {
         ($($name:ident)*) => {$(listed(DEVICE, $name, stringify!($name));)*};
     }
     offsets!(VERSION STATE CONTROL COMMAND_QUEUE_LOW COMMAND_QUEUE_HIGH COMMAND_DOORBELL);
-    offsets!(EVENT_DOORBELL QP_DOORBELL CLOCK);
+    offsets!(EVENT_DOORBELL DOORBELL_STRIDE QP_DOORBELL CLOCK);
     assert_eq!(
         (VENDOR_ID, DEVICE_ID, CLASS_CODE),
         (0x1af4, 0x10f0, 0x020700)
     );
     assert_eq!((DEVICE_ABI_VERSION, CONTROL_BAR, DOORBELL_BAR), (1, 0, 2));
-    assert_eq!((COMMAND_SLOTS, COMMAND_SLOT_BYTES), (8, 512));
+    assert_eq!(
+        (COMMAND_SLOTS, COMMAND_SLOT_BYTES, EXTENT_LISTS),
+        (8, 512, 8)
+    );
 }
 
 #[test]
@@ -100,6 +103,7 @@ fn bits_given_in_the_text() {
         )*)*};
     }
     bits! {
+        Features: 0 DOORBELL_STRIDE 1 EXTENT_LISTS 2 SHADOW_DOORBELL;
         SendFlags: 0 FENCE 1 SIGNALED 2 SOLICITED 3 INLINE;
         CompletionFlags: 0 GRH 1 IMMEDIATE 3 INVALIDATED;
         RegionChanges: 0 TRANSLATION 1 PD 2 ACCESS;

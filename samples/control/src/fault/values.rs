@@ -55,9 +55,9 @@ pub(super) const COMMAND_ERRORS: &[(&str, Errno)] = &[
 ];
 /// The device's commands. A test in the emulator keeps this list equal to the device ABI's.
 pub const COMMANDS: &str = "query-device add-extents create-event-queue allocate destroy \
-    query-port query-gid query-pkey query-counters modify-port set-link process-mad \
-    set-description create-region modify-region create-cq resize-cq create-srq modify-srq \
-    query-srq create-qp modify-qp query-qp multicast";
+    set-shadow-doorbell query-port query-gid query-pkey query-counters modify-port set-link \
+    process-mad set-description create-region modify-region create-cq resize-cq create-srq \
+    modify-srq query-srq create-qp modify-qp query-qp multicast";
 pub(super) const GENERAL_ERROR: u8 = 21;
 /// The errors of `enum ibv_wc_status` that the device reports.
 pub const STATUSES: &[(&str, u8)] = &[

@@ -44,6 +44,7 @@ pub struct Fabric {
     pub subnet: Subnet,
     run_queue: RunQueue,
     last_requester: Option<(usize, u32)>,
+    last_commanded: Option<usize>,
     /// Where the payload of the packet being sent is.
     extents: Vec<Extent>,
 }
@@ -54,6 +55,7 @@ impl Fabric {
             subnet: Subnet::new(nodes, ports, lids),
             run_queue: RunQueue::new(nodes),
             last_requester: None,
+            last_commanded: None,
             extents: Vec::new(),
         }
     }
@@ -118,6 +120,11 @@ impl Fabric {
         self.last_requester.take()
     }
 
+    /// The node that last executed a command, if one has since the last call.
+    pub fn take_last_commanded(&mut self) -> Option<usize> {
+        self.last_commanded.take()
+    }
+
     /// Adds the woken QPs to the run queue, and says whether any QP is in it.
     #[inline]
     fn collect_woken(&mut self) -> bool {
@@ -136,6 +143,7 @@ impl Fabric {
         {
             hooks.poll(&mut self.subnet);
             self.hca(node).execute_command(hooks);
+            self.last_commanded = Some(node);
             self.subnet.run_management(hooks);
             self.collect_woken();
         }

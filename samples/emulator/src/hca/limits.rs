@@ -2,8 +2,8 @@
 
 //! How much an emulated HCA holds.
 
-/// Doorbell pages, the kernel's included.
-pub const DOORBELL_PAGES: u32 = 1024;
+/// Room for 1024 doorbell pages of 4 KiB, the kernel's included.
+pub const DOORBELL_BAR_BYTES: u32 = 4 << 20;
 /// Event queues, and so MSI-X vectors.
 pub const EVENT_QUEUES: u32 = 5;
 /// Of each kind: PDs, XRCDs, CQs, SRQs and QPs.

@@ -47,7 +47,7 @@ use ferro_ib::{
     management::{Description, ManagedPort, OutgoingMad},
     Nanos,
 };
-use limits::{DOORBELL_PAGES, OBJECTS};
+use limits::OBJECTS;
 use qp::QpHost;
 use resources::PendingFailure;
 use std::{collections::VecDeque, rc::Rc};
@@ -70,6 +70,8 @@ pub struct Hca {
     state: DeviceState,
     resets: u64,
     commands: commands::CommandQueue,
+    doorbell_stride: u32,
+    /// It gets its size when the HCA is enabled.
     contexts: Table<()>,
     pds: Table<()>,
     xrcds: Table<()>,
@@ -95,7 +97,8 @@ impl Hca {
             state: DeviceState::Reset,
             resets: 0,
             commands: commands::CommandQueue::default(),
-            contexts: Table::new(DOORBELL_PAGES, 0..DOORBELL_PAGES),
+            doorbell_stride: ferro_abi::limits::PAGE_BYTES as u32,
+            contexts: Table::new(0, 0..0),
             pds: numbered_from(1),
             xrcds: numbered_from(1),
             groups: multicast::Groups::default(),

@@ -2,7 +2,7 @@
 
 //! The control registers and the doorbell pages.
 
-use super::{commands::Executor, Hca};
+use super::{commands::Executor, limits::DOORBELL_BAR_BYTES, table::Table, Hca};
 use crate::hooks::Hooks;
 use ferro_abi::{
     limits::PAGE_BYTES,
@@ -12,12 +12,14 @@ use ferro_abi::{
 impl Hca {
     /// Reads from a BAR. Whatever is not a register reads as zero.
     pub fn read_bar(&self, bar: u32, offset: usize, data: &mut [u8]) {
+        let stride = self.doorbell_stride as usize;
         let (start, value) = match (bar, offset & !3) {
             (CONTROL_BAR, at @ registers::VERSION) => (at, registers::DEVICE_ABI_VERSION.into()),
             (CONTROL_BAR, at @ registers::STATE) => (at, self.state as u64),
             (CONTROL_BAR, at @ registers::COMMAND_QUEUE_LOW) => (at, self.commands.address),
             (CONTROL_BAR, at @ registers::COMMAND_QUEUE_HIGH) => (at, self.commands.address >> 32),
-            (DOORBELL_BAR, at) if (at & !7) % PAGE_BYTES == CLOCK => (at & !7, self.resources.now),
+            (CONTROL_BAR, at @ registers::DOORBELL_STRIDE) => (at, self.doorbell_stride.into()),
+            (DOORBELL_BAR, at) if (at & !7) % stride == CLOCK => (at & !7, self.resources.now),
             (_, at) => (at, 0),
         };
         let bytes = u64::to_le_bytes(value).into_iter().skip(offset - start);
@@ -31,14 +33,19 @@ impl Hca {
         let Ok(value) = data.try_into().map(u32::from_le_bytes) else {
             return;
         };
-        if bar == DOORBELL_BAR && offset % PAGE_BYTES == QP_DOORBELL {
+        let stride = self.doorbell_stride as usize;
+        if bar == DOORBELL_BAR && offset % stride == QP_DOORBELL {
             let owner = self.qps.get(value).map(|qp| qp.context.created.context);
-            if owner.is_some_and(|context| context as usize == offset / PAGE_BYTES) {
+            if owner.is_some_and(|context| context as usize == offset / stride) {
                 self.qps.wake(value);
             }
         } else if bar == CONTROL_BAR {
             self.write_control(offset, value);
         }
+    }
+
+    pub(super) fn doorbell_pages(&self) -> u32 {
+        DOORBELL_BAR_BYTES / self.doorbell_stride
     }
 
     pub fn has_command(&self) -> bool {
@@ -66,6 +73,12 @@ impl Hca {
             (registers::COMMAND_QUEUE_HIGH, DeviceState::Reset) => {
                 *address = (*address & u64::from(u32::MAX)) | (u64::from(value) << 32);
             }
+            (registers::DOORBELL_STRIDE, DeviceState::Reset) => {
+                let strides = PAGE_BYTES as u32..=registers::MAX_DOORBELL_STRIDE;
+                if value.is_power_of_two() && strides.contains(&value) {
+                    self.doorbell_stride = value;
+                }
+            }
             (registers::COMMAND_DOORBELL, DeviceState::Running) => {
                 if !self.commands.submit(value) {
                     self.fail();
@@ -82,6 +95,7 @@ impl Hca {
         if self.commands.address % PAGE_BYTES as u64 != 0 {
             return self.fail();
         }
+        self.contexts = Table::new(self.doorbell_pages(), 0..self.doorbell_pages());
         // The first context gets number 0, which is the kernel's.
         self.contexts.insert(|_| ());
         self.state = DeviceState::Running;

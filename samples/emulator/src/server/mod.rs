@@ -118,9 +118,19 @@ pub fn serve(
     let start = Instant::now();
     let now = || start.elapsed().as_nanos() as Nanos;
     let mut poller = busy_poll::BusyPoller::new();
+    let mut bursts = busy_poll::BurstPoller::default();
     let mut deadline: Option<Nanos> = Some(0);
     loop {
-        let timeout = deadline.map(|at| at.saturating_sub(now()));
+        let has_other_work = || {
+            let is_quiet =
+                wait(&slots, control, stop, Some(0)).is_ok_and(|ready| !ready.contains(&true));
+            !is_quiet || deadline.is_some_and(|at| at <= now())
+        };
+        // The sockets are read even after a command was polled, since it follows earlier doorbells.
+        let timeout = match bursts.poll(&mut fabric, now, has_other_work) {
+            true => Some(0),
+            false => deadline.map(|at| at.saturating_sub(now())),
+        };
         let ready = wait(&slots, control, stop, timeout)?;
         fabric.set_time(now());
         if ready[slots.len() + 1] {
@@ -154,6 +164,9 @@ pub fn serve(
                 }
             }
             let time = now();
+            if let Some(node) = fabric.take_last_commanded() {
+                bursts.note_command(node, time);
+            }
             let is_busy = next.is_some_and(|at| at <= time) || poller.poll(&mut fabric, now);
             if !is_busy {
                 break fabric.stop_polling().or(next);

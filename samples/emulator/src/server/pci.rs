@@ -2,8 +2,8 @@
 
 //! The function's PCI configuration space.
 
-use crate::hca::limits::{DOORBELL_PAGES, EVENT_QUEUES};
-use ferro_abi::{limits::PAGE_BYTES, registers::*};
+use crate::hca::limits::{DOORBELL_BAR_BYTES, EVENT_QUEUES};
+use ferro_abi::registers::*;
 
 pub(super) const CONFIG_BYTES: usize = 4096;
 
@@ -21,7 +21,7 @@ const POWER: usize = 0x90;
 pub(super) fn bar_bytes(bar: u32) -> usize {
     match bar {
         CONTROL_BAR => CONTROL_BAR_BYTES,
-        DOORBELL_BAR => DOORBELL_PAGES as usize * PAGE_BYTES,
+        DOORBELL_BAR => DOORBELL_BAR_BYTES as usize,
         _ => 0,
     }
 }

@@ -33,7 +33,7 @@ pub const PAGE: u64 = PAGE_BYTES as u64;
 pub const RAM_BYTES: u64 = 64 << 20;
 pub const SECOND: Nanos = 1_000_000_000;
 pub const ALL_RIGHTS: Access = Access(0x11f);
-const COMMAND_QUEUE: u64 = PAGE;
+pub const COMMAND_QUEUE: u64 = PAGE;
 const EXTENT_LIST: u64 = 2 * PAGE;
 const HEAP: u64 = 8 * PAGE;
 
@@ -208,6 +208,15 @@ pub struct Node {
 
 impl Node {
     pub fn boot(subnet: &Rc<Subnet>, index: usize, whole_ram: DmaRange) -> Rc<Self> {
+        Self::boot_with_stride(subnet, index, whole_ram, PAGE as u32)
+    }
+
+    pub fn boot_with_stride(
+        subnet: &Rc<Subnet>,
+        index: usize,
+        whole_ram: DmaRange,
+        stride: u32,
+    ) -> Rc<Self> {
         let ram = Rc::new(Memory::default());
         let ring = Ring::for_events(16).unwrap();
         let node = Rc::new(Self {
@@ -228,6 +237,7 @@ impl Node {
             memory.map(node.whole_ram.clone()).unwrap();
             memory.set_bus_master(true);
         }
+        node.write_register(CONTROL_BAR, DOORBELL_STRIDE, stride);
         node.write_register(CONTROL_BAR, COMMAND_QUEUE_LOW, COMMAND_QUEUE as u32);
         node.write_register(CONTROL_BAR, CONTROL, Control::Enable as u32);
         for (number, queue) in (0..).zip(&node.event_queues) {

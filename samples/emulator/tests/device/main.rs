@@ -4,6 +4,7 @@
 
 mod allocations;
 mod capture;
+mod command_queue;
 mod commands;
 mod datagrams;
 mod device_faults;

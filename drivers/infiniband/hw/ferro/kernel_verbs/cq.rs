@@ -15,7 +15,7 @@ use kernel::{
     rbtree::{RBTree, RBTreeNode},
     sync::{Arc, SpinLockIrq},
 };
-use rdma::{completion::Completions, cq::Arm};
+use rdma::kernel_verbs::{Arm, Completions};
 
 /// A QP's number, and whether its send side is meant.
 type Key = (u32, bool);

@@ -8,9 +8,9 @@ use ferro_abi::{
     work::{self, ReceiveHeader, SendHeader, SendOpcode},
 };
 use kernel::prelude::*;
-use rdma::{
-    completion::{Completion, CompletionFlags, Details, Opcode, Status},
-    work::{Destination, Extra, FastRegistration, Operation, Remote, SendRequest, Sge},
+use rdma::kernel_verbs::{
+    Completion, CompletionFlags, Destination, Details, Extra, FastRegistration, Opcode, Operation,
+    Remote, SendRequest, Sge, Status,
 };
 use zerocopy::transmute;
 
@@ -202,5 +202,73 @@ pub(super) fn read_completion(entry: &completion::Completion) -> Completion {
             dlid_path_bits: entry.path_bits,
             port_num: entry.port.into(),
         },
+    }
+}
+
+#[cfg(CONFIG_INFINIBAND_FERRO_KUNIT_TEST)]
+#[kunit_tests(ferro_cqes)]
+mod tests {
+    use super::*;
+    use completion::{CompletionFlags as Flags, CompletionStatus};
+
+    fn decode(change: impl FnOnce(&mut completion::Completion)) -> Completion {
+        let mut entry = completion::Completion::default();
+        change(&mut entry);
+        read_completion(&entry)
+    }
+
+    #[test]
+    fn each_field_reaches_its_place() {
+        let seen = decode(|entry| {
+            (entry.bytes, entry.immediate_or_key, entry.source_qpn) = (1, 2, 3);
+            (entry.vendor_error, entry.pkey_index, entry.source_lid) = (4, 5, 6);
+            (entry.service_level, entry.path_bits, entry.port) = (7, 8, 9);
+        });
+        let expected = Details {
+            byte_len: 1,
+            src_qp: 3,
+            vendor_err: 4,
+            pkey_index: 5,
+            slid: 6,
+            sl: 7,
+            dlid_path_bits: 8,
+            port_num: 9,
+        };
+        assert_eq!((seen.details, seen.immediate_or_key), (expected, 2));
+    }
+
+    #[test]
+    fn flags_get_the_kernels_numbers() {
+        for (theirs, ours) in [
+            (Flags::GRH, CompletionFlags::GRH),
+            (Flags::IMMEDIATE, CompletionFlags::IMMEDIATE),
+            (Flags::INVALIDATED, CompletionFlags::INVALIDATED),
+            (Flags(!Flags::KNOWN.0), CompletionFlags::default()),
+        ] {
+            assert_eq!(decode(|entry| entry.flags = theirs).flags, ours);
+        }
+    }
+
+    #[test]
+    fn opcodes_get_the_kernels_numbers() {
+        for (theirs, ours) in [
+            (CompletionOpcode::Read, Opcode::Read),
+            (CompletionOpcode::FastRegister, Opcode::Register),
+            (CompletionOpcode::LocalInvalidate, Opcode::LocalInvalidate),
+            (CompletionOpcode::Receive, Opcode::Receive),
+        ] {
+            assert_eq!(decode(|entry| entry.opcode = theirs as u8).opcode, ours);
+        }
+    }
+
+    #[test]
+    fn only_success_is_success() {
+        for raw in 0..=u8::MAX {
+            let status = decode(|entry| entry.status = raw).status;
+            match CompletionStatus::from_raw(raw) {
+                Some(known) => assert_eq!(status as u32, known as u32),
+                None => assert!(status != Status::Success),
+            }
+        }
     }
 }

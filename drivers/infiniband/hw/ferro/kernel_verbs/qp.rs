@@ -16,7 +16,7 @@ use ferro_abi::{
 use kernel::{device::Bound, pci, prelude::*, sync::Arc};
 use rdma::{
     event::QpEvents,
-    work::{ReceiveRequests, SendRequests, WorkId},
+    kernel_verbs::{ReceiveRequests, SendRequests, WorkId},
 };
 
 pub(crate) struct KernelQp {
@@ -132,20 +132,24 @@ impl Attachment {
             queue.set_open(state != QpState::Reset);
         }
         if state == QpState::Reset {
-            self.cqs
-                .iter()
-                .try_for_each(|cq| cq.purge(self.number, &self.qp))?;
+            self.purge();
             self.qp.own_queues().try_for_each(OwnQueue::reset)?;
         }
         Ok(())
+    }
+
+    fn purge(&self) {
+        for cq in &self.cqs {
+            // This fails only for a ring that makes no sense, which cannot be polled either.
+            let _ = cq.purge(self.number, &self.qp);
+        }
     }
 }
 
 impl Drop for Attachment {
     fn drop(&mut self) {
+        self.purge();
         for (cq, queue) in self.cqs.iter().zip([Queue::Send, Queue::Receive]) {
-            // This fails only for a ring that makes no sense, which cannot be polled either.
-            let _ = cq.purge(self.number, &self.qp);
             cq.detach(self.number, queue, &self.qp);
         }
     }

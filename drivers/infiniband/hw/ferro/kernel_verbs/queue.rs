@@ -2,7 +2,10 @@
 
 //! Work queues, with the consumer's id of each request that is outstanding.
 
-use super::encode::write_receive;
+use super::{
+    encode::write_receive,
+    outstanding::{slots, Outstanding},
+};
 use crate::dma::KernelRing;
 use ferro_abi::ring::Ring;
 use kernel::{
@@ -11,22 +14,12 @@ use kernel::{
     prelude::*,
     sync::{Arc, SpinLockIrq},
 };
-use rdma::work::{ReceiveRequests, WorkId};
-
-fn slots<T>(geometry: Ring, value: impl Fn(u32) -> T) -> Result<KVVec<T>> {
-    let mut slots = KVVec::with_capacity(geometry.depth() as usize, GFP_KERNEL)?;
-    for slot in 0..geometry.depth() {
-        slots.push(value(slot), GFP_KERNEL)?;
-    }
-    Ok(slots)
-}
+use rdma::kernel_verbs::{ReceiveRequests, WorkId};
 
 struct InOrder {
     /// Whether the QP's state allows posting.
     open: bool,
-    posted: u32,
-    retired: u32,
-    ids: KVVec<Option<WorkId>>,
+    requests: Outstanding<WorkId>,
 }
 
 /// A QP's own queue, whose requests complete in order. The device knows each by its index.
@@ -41,9 +34,7 @@ impl OwnQueue {
     pub(super) fn new(device: &pci::Device<Bound>, geometry: Ring) -> Result<Pin<KBox<Self>>> {
         let state = InOrder {
             open: false,
-            posted: 0,
-            retired: 0,
-            ids: slots(geometry, |_| None)?,
+            requests: Outstanding::new(geometry)?,
         };
         let ring = KernelRing::new(device, geometry)?;
         KBox::pin_init(
@@ -58,48 +49,33 @@ impl OwnQueue {
         &self,
         mut write: impl FnMut(Result<u32>) -> Result<Option<WorkId>>,
     ) -> (bool, Result) {
-        let geometry = self.ring.geometry;
         let mut state = self.state.lock();
-        let first = state.posted;
+        let first = state.requests.posted();
         let result = loop {
             let index = match state.open {
-                true => geometry
-                    .has_room(state.posted, state.retired)
-                    .then_some(state.posted)
-                    .ok_or(ENOMEM),
+                true => state.requests.next_index().ok_or(ENOMEM),
                 false => Err(EINVAL),
             };
             match write(index) {
-                Ok(Some(id)) => {
-                    let index = state.posted;
-                    state.ids[geometry.slot(index)] = Some(id);
-                    state.posted = index.wrapping_add(1);
-                }
+                Ok(Some(id)) => state.requests.push(id),
                 other => break other.map(drop),
             }
         };
+        let posted = state.requests.posted();
         let announce = || {
             self.ring
-                .publish(state.posted)
+                .publish(posted)
                 .and_then(|()| self.ring.needs_doorbell())
         };
-        (state.posted != first && announce() != Ok(false), result)
+        (posted != first && announce() != Ok(false), result)
     }
 
-    /// Retires the request with this index, and the unsignalled ones before it.
     pub(super) fn retire(&self, index: u32) -> Option<WorkId> {
-        let mut state = self.state.lock();
-        if index.wrapping_sub(state.retired) >= state.posted.wrapping_sub(state.retired) {
-            return None;
-        }
-        state.retired = index.wrapping_add(1);
-        state.ids[self.ring.geometry.slot(index)].take()
+        self.state.lock().requests.retire(index)
     }
 
-    /// The index of the oldest request that is outstanding.
     pub(super) fn oldest(&self) -> Option<u32> {
-        let state = self.state.lock();
-        (state.retired != state.posted).then_some(state.retired)
+        self.state.lock().requests.oldest()
     }
 
     pub(super) fn set_open(&self, open: bool) {
@@ -109,7 +85,7 @@ impl OwnQueue {
     /// Forgets every request, after the device has.
     pub(super) fn reset(&self) -> Result {
         let mut state = self.state.lock();
-        (state.posted, state.retired) = (0, 0);
+        state.requests.clear();
         self.ring.publish(0)
     }
 }

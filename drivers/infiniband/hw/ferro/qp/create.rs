@@ -2,7 +2,7 @@
 
 //! Creating a queue pair.
 
-use super::{capacity_of, Qp, Queues};
+use super::{capacity_of, modify::History, Qp, Queues};
 use crate::{
     context::read_request,
     device::Ferro,
@@ -75,10 +75,11 @@ fn describe(init: &QpInit<'_, Ferro<'_>>, qp_type: QpType) -> Result<CreateQp> {
         )?,
         xrcd: named(
             qp_type == QpType::XrcTarget,
-            init.xrcd.map(|xrcd| xrcd.0.number),
+            init.xrcd.as_ref().map(|xrcd| xrcd.0.number),
         )?,
         srq: init
             .srq
+            .as_ref()
             .filter(|_| qp_type.receives())
             .map_or(NO_OBJECT, |srq| srq.handle.number),
         flags: QpFlags::SIGNAL_ALL.when(init.signal_all)
@@ -149,6 +150,6 @@ pub(super) fn create<'a>(
         queues,
         qp_type,
         rings,
-        last_attempt <- new_mutex!(None),
+        history <- new_mutex!(History::NEW),
     }))
 }

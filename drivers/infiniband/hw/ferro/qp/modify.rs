@@ -17,8 +17,22 @@ use ferro_abi::{
 use kernel::{prelude::*, str::NullTerminatedFormatter};
 use rdma::{qp::Modification, restrack::Details};
 
-/// By itself a QP changes state at most twice: to SQE, and to the error state.
-const ATTEMPTS: usize = 3;
+/// One for the state that was last set, and one for each that a query can find: that state, and the
+/// two that a QP enters by itself, SQE and the error state.
+const ATTEMPTS: usize = 4;
+
+/// What modifications have done to a QP.
+pub(super) struct History {
+    state: QpState,
+    pub(super) last_attempt: Option<Attempt>,
+}
+
+impl History {
+    pub(super) const NEW: Self = Self {
+        state: QpState::Reset,
+        last_attempt: None,
+    };
+}
 
 /// A modification as the driver received it.
 #[derive(Clone, Copy)]
@@ -100,23 +114,35 @@ impl Qp<'_> {
     /// Judges the proposal by the QP's present state, and returns the reason if it is refused.
     fn apply_if_valid(&self, proposal: &mut Proposal, core_mask: QpMask) -> Result<Option<Reason>> {
         let tables = self.handle.hca.info.tables();
-        let mut last_attempt = self.last_attempt.lock();
+        let mut history = self.history.lock();
+        // The state that was last set is nearly always right, and the device says when it is not.
+        let mut assumed = Some(history.state).filter(|_| !self.handle.hca.control.is_dead());
         for _ in 0..ATTEMPTS {
-            proposal.from = QpState::from_raw(self.attributes()?.state).ok_or(EIO)?;
+            let is_assumed = assumed.is_some();
+            proposal.from = match assumed.take() {
+                Some(state) => state,
+                None => QpState::from_raw(self.attributes()?.state).ok_or(EIO)?,
+            };
             let verdict = proposal.validate(tables);
             let reason = verdict.err().map(|refusal| Reason {
                 refusal,
                 proposal: *proposal,
                 tables,
             });
-            *last_attempt = Some(Attempt {
+            history.last_attempt = Some(Attempt {
                 mask: proposal.mask,
                 core_mask,
                 reason,
             });
-            match verdict.map_or(Ok(()), |to| self.apply(proposal, to)) {
-                Err(EAGAIN) => {}
-                result => return result.map(|()| reason),
+            match verdict.map(|to| self.apply(proposal, to).map(|()| to)) {
+                Ok(Ok(to)) => {
+                    history.state = to;
+                    return Ok(None);
+                }
+                Ok(Err(EAGAIN)) => {}
+                Ok(Err(error)) => return Err(error),
+                Err(_) if is_assumed => {}
+                Err(_) => return Ok(reason),
             }
         }
         Err(EIO)

@@ -161,7 +161,8 @@ mod suite {
             | QpMask::MIN_RNR_TIMER;
         let mut faulty = proposal(Caller::User, QpType::Rc, QpState::Init, QpState::Rtr, mask);
         faulty.attributes.min_rnr_timer = 32;
-        let expected = c"RC INIT -> RTR: missing MAX_DEST_RD_ATOMIC|DEST_QPN; unexpected QKEY; out of range MIN_RNR_TIMER: min_rnr_timer is 32, but must be 0 to 31";
+        let expected = c"RC INIT -> RTR: missing MAX_DEST_RD_ATOMIC|DEST_QPN; unexpected QKEY; \
+            out of range MIN_RNR_TIMER: min_rnr_timer is 32, but must be 0 to 31";
         assert!(*reason(&faulty)? == *expected);
 
         let skipping = proposal(

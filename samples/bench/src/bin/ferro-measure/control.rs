@@ -10,6 +10,17 @@ use ferro_verbs::Memory;
 /// perftest's depth of a send queue.
 const DEPTH: u32 = 128;
 
+pub fn domains(device: &Device, count: usize) -> Result<()> {
+    drop(device.context.alloc_pd()?);
+    let allocate = || (0..count).map(|_| Ok(device.context.alloc_pd()?)).collect();
+    let (domains, allocate): (Vec<_>, _) = timed(allocate)?;
+    report_each(
+        count,
+        [("allocate", allocate), ("free", time_to_drop(domains)?)],
+    );
+    Ok(())
+}
+
 pub fn queue_pairs(device: &Device, count: usize) -> Result<()> {
     let cq = device.context.create_cq(1)?;
     let cycle = |count: usize| -> Result<[f64; 3]> {
@@ -21,9 +32,12 @@ pub fn queue_pairs(device: &Device, count: usize) -> Result<()> {
     };
     // An emulated processor first has to translate the code.
     cycle(2)?;
-    for (name, time) in ["create", "connect", "destroy"].iter().zip(cycle(count)?) {
-        report(name, time / count as f64, "us");
-    }
+    report_each(
+        count,
+        ["create", "connect", "destroy"]
+            .into_iter()
+            .zip(cycle(count)?),
+    );
     Ok(())
 }
 
@@ -33,9 +47,21 @@ pub fn regions(device: &Device, bytes: usize, count: usize) -> Result<()> {
     drop(device.register(&memory)?);
     let register = || (0..count).map(|_| device.register(&memory)).collect();
     let (regions, register): (Vec<_>, _) = timed(register)?;
-    report("register", register / count as f64, "us");
-    report("deregister", time_to_drop(regions)? / count as f64, "us");
+    report_each(
+        count,
+        [
+            ("register", register),
+            ("deregister", time_to_drop(regions)?),
+        ],
+    );
     Ok(())
+}
+
+/// Comes after all the timing, since output keeps the guest's agent and the host busy for a while.
+fn report_each<'a>(count: usize, totals: impl IntoIterator<Item = (&'a str, f64)>) {
+    for (name, total) in totals {
+        report(name, total / count as f64, "us");
+    }
 }
 
 fn time_to_drop<T>(objects: Vec<T>) -> Result<f64> {

@@ -35,6 +35,8 @@ enum Case {
     },
     /// Time for a small write while another QP moves 1 GiB messages
     BehindBulk,
+    /// Time to allocate and free each of COUNT PDs
+    Pd { count: NonZeroUsize },
     /// Time to create, connect and destroy each of COUNT QPs
     Qp { count: NonZeroUsize },
     /// Time to register and deregister each of COUNT regions
@@ -58,6 +60,7 @@ fn main() -> anyhow::Result<()> {
         Case::IdleQps { count } => scale::idle_qps(&device, count.get()),
         Case::ActiveQps { count } => scale::active_qps(&device, count.get()),
         Case::BehindBulk => scale::behind_bulk(&device),
+        Case::Pd { count } => control::domains(&device, count.get()),
         Case::Qp { count } => control::queue_pairs(&device, count.get()),
         Case::Register { bytes, count } => control::regions(&device, bytes.get(), count.get()),
         Case::Hold { count } => scale::hold(&device, count.get()),

@@ -12,10 +12,11 @@ impl Executor<'_> {
     pub(super) fn query_device(&mut self, _: &QueryDevice) -> Result<DeviceInfo, Status> {
         let tables = self.hca.resources.tables();
         Ok(DeviceInfo {
+            features: Features::KNOWN,
             node_guid: self.hca.identity.node_guid,
             firmware_version: FIRMWARE_VERSION,
             max_region_bytes: limits::REGION_BYTES,
-            max_contexts: limits::DOORBELL_PAGES - 1,
+            max_contexts: self.hca.doorbell_pages() - 1,
             max_pds: limits::OBJECTS,
             max_xrcds: limits::OBJECTS,
             max_regions: limits::REGIONS,

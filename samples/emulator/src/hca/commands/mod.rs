@@ -7,6 +7,7 @@ mod memory;
 mod port;
 mod qp;
 mod queues;
+mod shadow;
 
 use super::{
     dma::{Buffer, BusError, Order},
@@ -28,10 +29,12 @@ use zerocopy::IntoBytes;
 #[derive(Debug, Default)]
 pub(super) struct CommandQueue {
     pub address: u64,
+    /// The address of the shadow doorbell.
+    shadow: Option<u64>,
     submitted: u32,
     executed: u32,
-    /// What [`AddExtents`] has gathered for the next command.
-    pending: Option<Buffer>,
+    /// What [`AddExtents`] has gathered in each list.
+    pending: [Option<Buffer>; EXTENT_LISTS as usize],
     /// Until when a hook delays the next command.
     hung_until: Option<Nanos>,
 }
@@ -43,6 +46,10 @@ impl CommandQueue {
     /// Takes the command doorbell. False if it announces more commands than the queue holds.
     #[must_use]
     pub fn submit(&mut self, count: u32) -> bool {
+        // Polling the shadow doorbell can get ahead of a write that is on its way.
+        if self.shadow.is_some() && self.submitted.wrapping_sub(count) as i32 >= 0 {
+            return true;
+        }
         self.submitted = count;
         count.wrapping_sub(self.executed) <= COMMAND_SLOTS
     }
@@ -103,7 +110,11 @@ impl Executor<'_> {
 
     /// Takes the pending extents, followed by those that the header points to.
     fn collect_extents(&mut self, header: &CommandHeader) -> Result<Buffer, Status> {
-        let pending = self.hca.commands.pending.take();
+        let lists = &mut self.hca.commands.pending;
+        let pending = (lists
+            .get_mut(usize::from(header.extent_list))
+            .ok_or(Status::Invalid)?)
+        .take();
         let mut buffer = pending.unwrap_or_else(|| Buffer::new(&self.hca.resources.quota));
         if header.extents > MAX_EXTENTS_PER_COMMAND || !header.reserved_is_zero() {
             return Err(Status::Invalid);
@@ -129,7 +140,7 @@ impl Executor<'_> {
             (plain { $($plain:ident => $run:ident,)* } buffered { $($buffered:ident => $fill:ident,)* }) => {
                 match opcode {
                     Opcode::AddExtents => self.handle(body, |this, _: &AddExtents| {
-                        this.hca.commands.pending = Some(buffer);
+                        this.hca.commands.pending[usize::from(header.extent_list)] = Some(buffer);
                         Ok(Done::default())
                     }),
                     $(Opcode::$plain => self.handle(body, |this, request: &command::$plain| {
@@ -145,6 +156,7 @@ impl Executor<'_> {
         handlers! {
             plain {
                 QueryDevice => query_device,
+                SetShadowDoorbell => set_shadow_doorbell,
                 Allocate => allocate,
                 Destroy => destroy,
                 QueryPort => query_port,

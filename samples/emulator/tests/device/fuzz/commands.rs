@@ -167,6 +167,10 @@ fn command(input: &mut Input<'_>, fixture: &Fixture, numbers: &Numbers) -> (Opco
             ring: shape(Ring::for_events(depth).unwrap()),
             number: input.below(6) as u32,
         }),
+        // A valid address would be written to, so this starts far from any.
+        Opcode::SetShadowDoorbell => raw!(SetShadowDoorbell {
+            address: input.pick(&[u64::MAX - 127, u64::MAX])
+        }),
         Opcode::Allocate => raw!(Allocate {
             kind: input.below(4) as u8
         }),

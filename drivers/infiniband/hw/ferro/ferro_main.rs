@@ -6,15 +6,22 @@
 //!
 //! 1. An object's mutex: a QP's modification, a ring that may be resized, a region's memory, and
 //!    in the abstraction the node's description.
-//! 2. The command queue's mutex, or that of the table of users' CQs.
-//! 3. An object's event gate, in the abstraction. Consumers' handlers run under it.
-//! 4. A kernel CQ's spinlock.
-//! 5. A kernel work queue's spinlock.
+//! 2. A command's tag, or the mutex of the table of users' CQs.
+//! 3. The mutex that is held while the device is being stopped.
+//! 4. An object's event gate, in the abstraction. Consumers' handlers run under it.
+//! 5. A kernel CQ's spinlock.
+//! 6. A kernel work queue's spinlock.
 //!
-//! The spinlock of the table of listeners is never held together with 3, 4 or 5. No lock is held
-//! while user memory is copied or pinned, since a program can stall a page fault for ever.
+//! The spinlocks of the command queue and of the table of listeners are never held together with 4,
+//! 5 or 6. No lock is held while user memory is copied or pinned, since a program can stall a page
+//! fault for ever.
+
+#![crate_name = "ferro"]
 
 mod ah;
+mod commands;
+#[cfg(CONFIG_INFINIBAND_FERRO_KUNIT_TEST)]
+mod consumer_tests;
 mod context;
 mod control;
 mod cq;
@@ -31,6 +38,7 @@ mod listeners;
 mod mr;
 mod numbering;
 mod qp;
+mod registers;
 mod srq;
 mod user_cqs;
 mod user_ring;
@@ -122,12 +130,11 @@ impl pci::Driver for FerroDriver {
             device.dma_set_mask_and_coherent(DmaMask::new::<64>())?;
             device.dma_set_max_seg_size(1 << 31);
         }
-        let registers = control::Registers::reset(device)?;
+        let registers = registers::Registers::reset(device)?;
         device.set_master();
         let hca = Hca::start(device, registers)?;
 
         let config = rdma::Config {
-            module: kernel::module::this_module::<LocalModule>(),
             name: c"ferro",
             node_guid: hca.info.node_guid,
             description: ferro_abi::port::DEFAULT_DESCRIPTION,

@@ -2,7 +2,6 @@
 
 //! Just enough of a kernel consumer to use a device through ib_core's public functions.
 
-use crate::bindings::{self as c, ib_device};
 use core::ptr::{null, null_mut};
 use kernel::{
     device::Device,
@@ -14,12 +13,13 @@ use kernel::{
     sync::atomic::{Atomic, Relaxed},
     time::Delta,
 };
+use rdma_sys::{self as c, ib_device};
 
 pub(super) const PORT: u32 = 1;
 pub(super) const QKEY: u32 = 0x1234;
 pub(super) const DEPTH: u32 = 16;
 pub(super) const PAGE: usize = 4096;
-const NAME: *const c_char = kernel::str::as_char_ptr_in_const_context(c"rdma_selftest");
+const NAME: *const c_char = kernel::str::as_char_ptr_in_const_context(c"ferro_test");
 
 /// Waits for something that the device does.
 pub(super) fn eventually<T>(mut look: impl FnMut() -> Result<Option<T>>) -> Result<T> {
@@ -173,12 +173,13 @@ impl Rig {
         let mut port = c::ib_port_attr::default();
         // SAFETY: The device is registered.
         to_result(unsafe { c::ib_query_port(self.device, PORT, &mut port) })?;
-        let address = crate::ah::AddressVector {
-            port: PORT,
-            destination_lid: port.lid as u16,
+        let mut address = c::rdma_ah_attr {
+            type_: c::RDMA_AH_ATTR_TYPE_IB,
+            port_num: PORT,
             ..Default::default()
         };
-        Ok(address.to_raw())
+        address.__bindgen_anon_1.ib.dlid = port.lid as u16;
+        Ok(address)
     }
 
     /// Creates, and later destroys, an address handle with interrupts off.

@@ -2,10 +2,10 @@
 
 //! Walking a consumer's list of requests, of either kind.
 
-use super::{Expected, Queue, WorkId};
+use super::WorkId;
 use crate::bindings::{ib_recv_wr, ib_send_wr};
-use core::mem::offset_of;
-use kernel::{prelude::*, sync::atomic::Relaxed};
+use core::{marker::PhantomData, mem::offset_of};
+use kernel::prelude::*;
 
 /// What both kinds of request start with.
 #[repr(C)]
@@ -25,16 +25,20 @@ static_assert!(offset_of!(ib_recv_wr, __bindgen_anon_1) == offset_of!(Head<()>, 
 /// `W` is `ib_send_wr` or `ib_recv_wr`. `next` is null or a well-formed list during `'a`.
 pub(super) struct List<'a, W> {
     next: *const W,
-    queue: &'a Queue,
+    _requests: PhantomData<&'a W>,
 }
 
-impl<'a, W> List<'a, W> {
+impl<W> List<'_, W> {
     /// # Safety
     ///
-    /// `first` is the list of a post to `queue` that lasts for as long as the result is used.
-    pub(super) unsafe fn new(first: *const W, queue: &'a Queue) -> Self {
+    /// `first` is the list of a post that lasts for as long as the result is used. By the contract
+    /// of [`KernelVerbs`](super::KernelVerbs), no completion makes the consumer free it sooner.
+    pub(super) unsafe fn new(first: *const W) -> Self {
         // INVARIANT: The caller vouches for the list.
-        Self { next: first, queue }
+        Self {
+            next: first,
+            _requests: PhantomData,
+        }
     }
 
     /// The next request, which is well formed until `self` changes.
@@ -42,16 +46,11 @@ impl<'a, W> List<'a, W> {
         (!self.next.is_null()).then_some(self.next)
     }
 
-    pub(super) fn accept(&mut self, expected: Expected) -> Option<WorkId> {
+    pub(super) fn accept(&mut self) -> Option<WorkId> {
         // SAFETY: By the invariant the request is valid, and as asserted it starts with a `Head`.
         let head = unsafe { self.peek()?.cast::<Head<W>>().read() };
         self.next = head.next;
-        Some(WorkId {
-            value: head.id,
-            queue: self.queue.id,
-            expected,
-            place: self.queue.accepted.fetch_add(1, Relaxed),
-        })
+        Some(WorkId(head.id))
     }
 
     /// A post succeeds exactly if every request was accepted, whatever the driver says: the

@@ -2,7 +2,8 @@
 
 //! Management datagrams for a device's own agents. The core has no agent of its own.
 
-use crate::{bindings, registration::driver_of, Driver};
+use super::KernelVerbs;
+use crate::{bindings, registration::driver_of};
 use kernel::prelude::*;
 
 /// A management datagram, as on the wire.
@@ -29,16 +30,10 @@ pub enum Outcome {
     Answered,
 }
 
-pub(crate) fn install<T: Driver>(ops: &mut bindings::ib_device_ops) {
-    if T::MANAGED {
-        ops.process_mad = Some(process::<T>);
-    }
-}
-
 /// # Safety
 ///
 /// Only the core calls this, as `process_mad` of a device registered for `T`.
-unsafe extern "C" fn process<T: Driver>(
+pub(super) unsafe extern "C" fn process<T: KernelVerbs>(
     device: *mut bindings::ib_device,
     flags: c_int,
     port: u32,

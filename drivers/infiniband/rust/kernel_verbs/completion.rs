@@ -2,11 +2,8 @@
 
 //! Work completions for consumers in the kernel.
 
-use crate::{
-    bindings,
-    event::QpEvents,
-    work::{Expected, Queue, WorkId},
-};
+use super::WorkId;
+use crate::{bindings, event::QpEvents};
 use core::marker::PhantomData;
 use kernel::prelude::*;
 
@@ -86,37 +83,13 @@ pub struct Completion {
     pub details: Details,
 }
 
-/// Where a QP's requests come from and complete: each queue, with the address of its CQ.
-pub(crate) struct Routes {
-    pub(crate) send: (Queue, usize),
-    pub(crate) receive: (Queue, usize),
-    pub(crate) is_datagram: bool,
-    pub(crate) signal_all: bool,
-}
-
-impl Routes {
-    /// The nearest to `completion` that a working device could say of such a request, if it would
-    /// say anything. Consumers cast ids by the opcode, and index their buffers by the length.
-    fn conform(&self, mut completion: Completion, expected: Expected) -> Option<Completion> {
-        let succeeded = completion.status == Status::Success;
-        if succeeded && !expected.signaled && !self.signal_all {
-            return None;
-        }
-        let is_receive = expected.opcode == Opcode::Receive;
-        // This length is that of the peer's write, which went elsewhere.
-        if completion.opcode == Opcode::ReceiveWriteWithImmediate && is_receive && !self.is_datagram
-        {
-            return Some(completion);
-        }
-        completion.opcode = expected.opcode;
-        if completion.details.byte_len > expected.bytes {
-            completion.details.byte_len = expected.bytes;
-            if succeeded && is_receive {
-                completion.status = Status::LocalLength;
-            }
-        }
-        Some(completion)
-    }
+/// Which completion an armed CQ reports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Arm {
+    /// The next one.
+    Any,
+    /// The next one that is solicited or failed.
+    Solicited,
 }
 
 /// The array that a consumer polls into.
@@ -125,7 +98,6 @@ impl Routes {
 ///
 /// `array` has room for `room` entries during `'a`, and the first `count` are written.
 pub struct Completions<'a> {
-    cq: usize,
     array: *mut bindings::ib_wc,
     room: c_int,
     count: c_int,
@@ -136,13 +108,8 @@ impl Completions<'_> {
     /// # Safety
     ///
     /// `array` has room for `room` entries for as long as the result is used.
-    pub(crate) unsafe fn new(
-        cq: *mut bindings::ib_cq,
-        array: *mut bindings::ib_wc,
-        room: c_int,
-    ) -> Self {
+    pub(super) unsafe fn new(array: *mut bindings::ib_wc, room: c_int) -> Self {
         Self {
-            cq: cq.addr(),
             array,
             room,
             count: 0,
@@ -150,7 +117,7 @@ impl Completions<'_> {
         }
     }
 
-    pub(crate) fn count(&self) -> c_int {
+    pub(super) fn count(&self) -> c_int {
         self.count
     }
 
@@ -160,38 +127,23 @@ impl Completions<'_> {
         self.count >= self.room
     }
 
-    /// Completes a request of `qp`.
-    ///
-    /// The completion is discarded if the consumer no longer waits for it: a later request of the
-    /// same queue has completed (SRQs have no order), the QP has been reset or is being destroyed,
-    /// or an unsignalled request has succeeded. Its opcode becomes the request's own, and a receive
-    /// that is longer than its buffers becomes a [`Status::LocalLength`].
+    /// Completes a request of `qp`. [`KernelVerbs`](super::KernelVerbs) says when that is allowed.
     ///
     /// # Errors
     ///
-    /// `ENOSPC` if the array is full. `EINVAL` if the request was not posted to that QP or its
-    /// SRQ, or does not complete on this CQ: consumers keep pointers in their requests' ids.
+    /// `ENOSPC` if the array is full.
     pub fn push(&mut self, id: WorkId, qp: &QpEvents, completion: &Completion) -> Result {
-        let routes = &qp.0.extra;
-        let (queue, _) = [&routes.send, &routes.receive]
-            .into_iter()
-            .find(|(queue, cq)| (queue.id, *cq) == (id.queue, self.cq))
-            .ok_or(EINVAL)?;
         if self.is_full() {
             return Err(ENOSPC);
         }
-        let completion = routes.conform(*completion, id.expected);
-        let (true, Some(qp), Some(completion)) = (queue.end(&id), qp.0.target(), completion) else {
-            return Ok(());
-        };
         let mut raw = bindings::ib_wc {
-            qp,
+            qp: qp.0.address(),
             status: completion.status as u32,
             opcode: completion.opcode as u32,
             wc_flags: completion.flags.0 as c_int,
             ..Default::default()
         };
-        raw.__bindgen_anon_1.wr_id = id.value;
+        raw.__bindgen_anon_1.wr_id = id.0;
         raw.ex.imm_data = completion.immediate_or_key;
         completion.details.store(&mut raw);
         // SAFETY: By the invariant the array has room for this entry, since it is not full.

@@ -3,8 +3,8 @@
 //! Connecting the test's QPs, and building their requests.
 
 use super::consumer::{eventually, Owned, Qp, Rig, PORT, QKEY};
-use crate::bindings as c;
 use kernel::prelude::*;
+use rdma_sys as c;
 
 const REMOTE_RIGHTS: u32 =
     c::IB_ACCESS_REMOTE_READ | c::IB_ACCESS_REMOTE_WRITE | c::IB_ACCESS_REMOTE_ATOMIC;

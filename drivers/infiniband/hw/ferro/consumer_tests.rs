@@ -1,22 +1,22 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! KUnit tests of the kernel's verbs, through ib_core, on a device that this crate registered.
+//! KUnit tests of the kernel's verbs, through ib_core, on one of the driver's devices.
 //!
 //! The device's first port must be active. Posting, polling, arming and address handles are all
 //! used with interrupts off.
 
-mod completions;
 mod consumer;
 mod requests;
 
-use crate::bindings as c;
 use consumer::{eventually, Rig, DEPTH, PAGE};
 use core::ptr::null_mut;
+use ferro_abi::registers::{DEVICE_ID, VENDOR_ID};
 use kernel::{
     error::to_result,
     prelude::*,
     sync::atomic::{Atomic, Relaxed},
 };
+use rdma_sys as c;
 use requests::*;
 
 const SUCCESS: u32 = c::IB_WC_SUCCESS;
@@ -30,8 +30,8 @@ fn with_rig(test: impl FnOnce(&Rig) -> Result) -> Result {
     /// Only the core calls this, as `add` of the client below.
     unsafe extern "C" fn add(device: *mut c::ib_device) -> c_int {
         // SAFETY: The core passes a registered device.
-        let map = unsafe { (*device).ops.mmap };
-        if map.is_some_and(|map| map as usize == crate::mmap::map as usize) {
+        let id = unsafe { ((*device).attrs.vendor_id, (*device).attrs.vendor_part_id) };
+        if id == (VENDOR_ID.into(), DEVICE_ID.into()) {
             DEVICE.store(device, Relaxed);
         }
         // Declining the device means that the core needs no `remove`.
@@ -39,7 +39,7 @@ fn with_rig(test: impl FnOnce(&Rig) -> Result) -> Result {
     }
 
     let client = c::ib_client {
-        name: c"rdma_selftest".as_char_ptr(),
+        name: c"ferro_test".as_char_ptr(),
         add: Some(add),
         ..Default::default()
     };
@@ -57,7 +57,7 @@ fn with_rig(test: impl FnOnce(&Rig) -> Result) -> Result {
     test(&unsafe { Rig::new(device) }?)
 }
 
-#[kunit_tests(rdma_kernel_verbs)]
+#[kunit_tests(ferro_kernel_verbs)]
 mod tests {
     use super::*;
 
@@ -154,6 +154,29 @@ mod tests {
             assert_eq!(
                 perform(rig, &qp, Request::Read(start, key), &[rig.sge(0, 1)])?.0,
                 c::IB_WC_REM_ACCESS_ERR
+            );
+            Ok(())
+        })
+    }
+
+    #[test]
+    fn a_key_works_only_with_its_latest_tag() -> Result {
+        with_rig(|rig| {
+            let region = rig.fast_region([2, 3])?;
+            let (qp, _peer) = pair(rig, None)?;
+            let [(start, old), (_, new)] = [0xff, 0].map(|tag| address_and_key(&region, tag));
+            for request in [
+                Request::Register(&region, old),
+                Request::Invalidate(old),
+                Request::Register(&region, new),
+            ] {
+                assert_eq!(perform(rig, &qp, request, &[])?.0, SUCCESS);
+            }
+            let last = start + 2 * PAGE as u64 - 1;
+            let read = |key| perform(rig, &qp, Request::Read(last, key), &[rig.sge(0, 1)]);
+            assert_eq!(
+                (read(new)?.0, read(old)?.0),
+                (SUCCESS, c::IB_WC_REM_ACCESS_ERR)
             );
             Ok(())
         })

@@ -1,0 +1,114 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A driver's table of operations.
+
+use crate::{
+    ah::{self, HasAh},
+    bindings, context, cq, device,
+    kernel_verbs::{self, KernelVerbs},
+    mr::{self, HasMr},
+    mw::{self, HasMw},
+    pd, port, qp,
+    srq::{self, HasSrq},
+    stats, sysfs,
+    xrcd::{self, HasXrcd},
+    Driver,
+};
+use core::marker::PhantomData;
+
+/// The verbs of the driver `T`, for [`Driver::VERBS`]. The core reports any other as unsupported.
+///
+/// # Invariants
+///
+/// Each slot of `ops` is null or this crate's callback for `T`. The size, the constructors and the
+/// destructor of a kind of object are set together.
+pub struct Verbs<T> {
+    pub(crate) ops: bindings::ib_device_ops,
+    /// The callbacks are for exactly this type.
+    _driver: PhantomData<fn(T) -> T>,
+}
+
+impl<T: Driver> Verbs<T> {
+    /// Queries, contexts, PDs, CQs and QPs, for user space.
+    pub const BASIC: Self = {
+        // SAFETY: The structure is integers, raw pointers and optional function pointers.
+        let mut ops: bindings::ib_device_ops = unsafe { core::mem::zeroed() };
+        context::install::<T>(&mut ops);
+        cq::install::<T>(&mut ops);
+        device::install::<T>(&mut ops);
+        pd::install::<T>(&mut ops);
+        port::install::<T>(&mut ops);
+        qp::install::<T>(&mut ops);
+        stats::install::<T>(&mut ops);
+        sysfs::install::<T>(&mut ops);
+        // INVARIANT: Each `install`, here and below, sets all that one kind of object needs.
+        Self {
+            ops,
+            _driver: PhantomData,
+        }
+    };
+
+    /// Adds memory regions.
+    pub const fn with_mr(mut self) -> Self
+    where
+        T: HasMr,
+    {
+        mr::install::<T>(&mut self.ops);
+        self
+    }
+
+    /// Adds memory windows.
+    pub const fn with_mw(mut self) -> Self
+    where
+        T: HasMw,
+    {
+        mw::install::<T>(&mut self.ops);
+        self
+    }
+
+    /// Adds address handles.
+    pub const fn with_ah(mut self) -> Self
+    where
+        T: HasAh,
+    {
+        ah::install::<T>(&mut self.ops);
+        self
+    }
+
+    /// Adds shared receive queues.
+    pub const fn with_srq(mut self) -> Self
+    where
+        T: HasSrq,
+    {
+        srq::install::<T>(&mut self.ops);
+        self
+    }
+
+    /// Adds XRC domains.
+    pub const fn with_xrcd(mut self) -> Self
+    where
+        T: HasXrcd,
+    {
+        xrcd::install::<T>(&mut self.ops);
+        self
+    }
+
+    /// Opens the device to consumers in the kernel, and adds the regions and address handles that
+    /// they all need.
+    pub const fn with_kernel_verbs(mut self) -> Self
+    where
+        T: KernelVerbs,
+    {
+        kernel_verbs::install::<T>(&mut self.ops);
+        self.with_mr().with_ah()
+    }
+}
+
+/// Fills a slot only for a driver that has the method behind it.
+pub(crate) const fn slot<F: Copy>(is_implemented: bool, callback: Option<F>) -> Option<F> {
+    if is_implemented {
+        callback
+    } else {
+        None
+    }
+}
