@@ -122,6 +122,8 @@ pub enum Command {
     Soak(Rest),
     /// Measure speed and cost beside rxe and siw; `ferro bench --help` shows the options
     Bench(Rest),
+    /// Write the driver as a patch series for Linux; `ferro series --help` shows the options
+    Series(Rest),
     /// Run a host program that uses the ferro-cluster crate; meant as cargo's runner
     Enter {
         /// The program and its arguments
@@ -143,6 +145,7 @@ impl Command {
             Self::Test(_) => Some("test"),
             Self::Soak(_) => Some("soak"),
             Self::Bench(_) => Some("bench"),
+            Self::Series(_) => Some("series"),
             Self::Enter { .. } => Some("enter"),
             Self::Clean => Some("clean"),
             _ => None,

@@ -29,7 +29,4 @@ mod queue;
 mod raw;
 mod verbs;
 
-#[allow(warnings, clippy::all, clippy::pedantic, clippy::restriction)]
-mod sys {
-    include!(concat!(env!("OUT_DIR"), "/driver.rs"));
-}
+use ferro_provider_sys as sys;

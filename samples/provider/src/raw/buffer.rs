@@ -2,16 +2,13 @@
 
 //! Zeroed, page-aligned memory for rings, from `mmap` or from a parent domain's callbacks.
 
-use super::object::UseRef;
+use super::{object::UseRef, pages};
 use crate::{
-    error::{ensure, Errno, Result, EINVAL, ENOMEM},
+    error::{ensure, Result, EINVAL, ENOMEM},
     sys,
 };
 use ferro_abi::limits::PAGE_BYTES;
-use std::{
-    ffi::c_void,
-    ptr::{self, NonNull},
-};
+use std::{ffi::c_void, ptr::NonNull};
 
 /// `IBV_ALLOCATOR_USE_DEFAULT`.
 const USE_DEFAULT: usize = usize::MAX;
@@ -73,10 +70,10 @@ impl Allocator {
                 return Ok(buffer);
             }
         }
-        let start = map(bytes, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1, 0)?;
-        // SAFETY: The range is the mapping just made, so no other memory is hidden from a child.
+        let start = pages::take(bytes)?;
+        // SAFETY: The range is the pages just taken, so no other memory is hidden from a child.
         if unsafe { sys::ibv_dontfork_range(start.as_ptr(), bytes) } != 0 {
-            // SAFETY: `start` is the only pointer to that mapping, and is not used again.
+            // SAFETY: `start` is the only pointer to those pages, and is not used again.
             unsafe { libc::munmap(start.as_ptr(), bytes) };
             return Err(ENOMEM);
         }
@@ -85,7 +82,7 @@ impl Allocator {
 }
 
 /// Invariant: it owns `bytes` bytes at `start`. They came from the callbacks of `allocator` if
-/// `custom` is set, and are a mapping marked by `ibv_dontfork_range` if not.
+/// `custom` is set, and are mapped pages marked by `ibv_dontfork_range` if not.
 pub struct Buffer {
     start: NonNull<c_void>,
     bytes: usize,
@@ -116,22 +113,11 @@ impl Drop for Buffer {
             Some((resource, (pd, callbacks))) => unsafe {
                 (callbacks.free)(pd, callbacks.context, start, resource as u64);
             },
-            // SAFETY: By the invariant this is a whole mapping that `self` owns, marked once.
+            // SAFETY: By the invariant these are whole pages that `self` owns, marked once.
             None => unsafe {
                 sys::ibv_dofork_range(start, self.bytes);
                 libc::munmap(start, self.bytes);
             },
         }
     }
-}
-
-/// Makes a readable and writable mapping at an address of the kernel's choice.
-pub(super) fn map(bytes: usize, flags: i32, fd: i32, offset: u64) -> Result<NonNull<c_void>> {
-    let protection = libc::PROT_READ | libc::PROT_WRITE;
-    let flags = flags & !libc::MAP_FIXED;
-    // SAFETY: Without `MAP_FIXED` no existing mapping changes.
-    let start = unsafe { libc::mmap(ptr::null_mut(), bytes, protection, flags, fd, offset as _) };
-    NonNull::new(start)
-        .filter(|_| start != libc::MAP_FAILED)
-        .ok_or_else(Errno::last)
 }

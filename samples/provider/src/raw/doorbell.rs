@@ -2,7 +2,7 @@
 
 //! A context's mapping of the device's doorbell page.
 
-use super::buffer;
+use super::pages;
 use crate::error::Result;
 use ferro_abi::{
     limits::PAGE_BYTES,
@@ -17,7 +17,7 @@ pub struct DoorbellPage(NonNull<c_void>);
 impl DoorbellPage {
     pub fn map(command_fd: RawFd) -> Result<Self> {
         let offset = DOORBELL_MMAP_OFFSET;
-        buffer::map(PAGE_BYTES, libc::MAP_SHARED, command_fd, offset).map(Self)
+        pages::map(PAGE_BYTES, libc::MAP_SHARED, command_fd, offset).map(Self)
     }
 
     /// Rings the doorbell: tells the device that this QP has new WQEs.

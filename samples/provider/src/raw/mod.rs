@@ -9,4 +9,5 @@ pub mod buffer;
 pub mod doorbell;
 pub mod lock;
 pub mod object;
+mod pages;
 pub mod ring;

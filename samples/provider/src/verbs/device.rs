@@ -47,7 +47,7 @@ static REGISTER_ON_LOAD: extern "C" fn() = register;
 
 extern "C" fn register() {
     // SAFETY: libibverbs keeps the pointer, and the table and all that it points to are static.
-    unsafe { sys::verbs_register_driver_34(OPERATIONS) }
+    unsafe { sys::verbs_register_driver(OPERATIONS) }
 }
 
 extern "C" fn alloc(_: *mut sys::verbs_sysfs_dev) -> *mut sys::verbs_device {

@@ -9,6 +9,7 @@ mod capture;
 mod clients;
 mod clock;
 mod cm;
+mod commands;
 mod conformance;
 mod endurance;
 mod explain;
@@ -21,12 +22,15 @@ mod kbuild;
 mod kunit;
 mod lint;
 mod mask;
+mod misuse;
 mod model;
 mod packages;
 mod pyverbs;
 mod reboot;
 mod reload;
 mod run;
+mod sample;
+mod series;
 mod setup;
 mod software;
 mod start;
@@ -49,12 +53,12 @@ macro_rules! groups {
 /// long groups come first, so that the workers finish together.
 pub const GROUPS: &[&[Suite]] = groups! {
     cases:
-    lint host kbuild;
-    reload model unprivileged injection storage reboot teardown;
+    lint misuse host kbuild series;
+    reload sample model unprivileged injection storage reboot teardown;
     subnet hpc cm endurance;
     pyverbs;
     conformance kunit;
-    transports bypass clients clock mask abi;
+    transports bypass clients clock mask abi commands;
     explain faults capture;
     software;
     start bundle;
@@ -65,6 +69,7 @@ pub const GROUPS: &[&[Suite]] = groups! {
 /// The long forms.
 pub const SOAK_GROUPS: &[&[Suite]] = groups! {
     soak:
+    series;
     fuzz;
     endurance;
     teardown reboot;

@@ -158,17 +158,17 @@ fn deleted_kernel_source() -> Result<()> {
 fn unsupported_rdma_core() -> Result<()> {
     let user = User::with_own_cache()?;
     let real = root::env_path("RDMA_CORE_SOURCE")?;
-    let newer = "set(PACKAGE_VERSION \"59.0\")\nset(IBVERBS_PABI_VERSION \"59\")\n";
+    let newer = "set(PACKAGE_VERSION \"66.0\")\nset(IBVERBS_PABI_VERSION \"66\")\n";
     fs::write(user.file("CMakeLists.txt"), newer)?;
-    let installed = "Name: libibverbs\nDescription:\nVersion: 1.15.59.0\n";
+    let installed = "Name: libibverbs\nDescription:\nVersion: 1.15.66.0\n";
     fs::write(user.file("libibverbs.pc"), installed)?;
     for (source, cause) in [
         (
             user.file(""),
-            "59.0 (private ABI 59), but the provider supports only",
+            "66.0, but the provider supports only rdma-core 50 to 65",
         ),
         (user.file(".."), "is not an rdma-core source tree"),
-        (real, "but the installed libibverbs is from 59.0"),
+        (real, "but the installed libibverbs is from 66.0"),
     ] {
         let mut cargo = Command::new("cargo");
         cargo
