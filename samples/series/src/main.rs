@@ -20,7 +20,7 @@ use std::{env, fs, path::PathBuf, process::ExitCode};
 #[derive(Parser)]
 #[command(name = "ferro series", bin_name = "ferro series")]
 struct Args {
-    /// Who sends the series, signs it off and goes in MAINTAINERS, as 'NAME <ADDRESS>'
+    /// Who sends the series, signs it off and goes in MAINTAINERS, as `NAME <ADDRESS>`
     #[arg(long)]
     author: Author,
     /// A new or empty directory for the patches
