@@ -56,7 +56,9 @@ fn generate() -> Result<(), String> {
             "--",
             "-I",
         ])
-        .arg(&include))
+        .arg(&include)
+        .arg("-I")
+        .arg(include.join("published")))
 }
 
 /// Tells the compiler which release this is, and returns the number of its private ABI.
@@ -122,8 +124,11 @@ fn lay_out_headers(source: &Path, include: &Path, private_abi: &str) -> std::io:
         fs::remove_dir_all(include)?;
     }
     fs::create_dir_all(include.join("kernel-abi"))?;
+    fs::create_dir_all(include.join("published"))?;
     for (name, directory) in [
         ("infiniband", "libibverbs"),
+        // One kernel header is included by this name too, and the system's copy may be older.
+        ("published/infiniband", "kernel-headers/rdma"),
         ("rdma", "kernel-headers/rdma"),
         ("ccan", "ccan"),
         ("util", "util"),
