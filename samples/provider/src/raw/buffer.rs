@@ -74,7 +74,7 @@ impl Allocator {
         // SAFETY: The range is the pages just taken, so no other memory is hidden from a child.
         if unsafe { sys::ibv_dontfork_range(start.as_ptr(), bytes) } != 0 {
             // SAFETY: `start` is the only pointer to those pages, and is not used again.
-            unsafe { libc::munmap(start.as_ptr(), bytes) };
+            unsafe { pages::release(start, bytes) };
             return Err(ENOMEM);
         }
         Ok(buffer(start, None))
@@ -82,7 +82,7 @@ impl Allocator {
 }
 
 /// Invariant: it owns `bytes` bytes at `start`. They came from the callbacks of `allocator` if
-/// `custom` is set, and are mapped pages marked by `ibv_dontfork_range` if not.
+/// `custom` is set, and from `pages::take`, marked by `ibv_dontfork_range`, if not.
 pub struct Buffer {
     start: NonNull<c_void>,
     bytes: usize,
@@ -113,10 +113,10 @@ impl Drop for Buffer {
             Some((resource, (pd, callbacks))) => unsafe {
                 (callbacks.free)(pd, callbacks.context, start, resource as u64);
             },
-            // SAFETY: By the invariant these are whole pages that `self` owns, marked once.
+            // SAFETY: By the invariant `self` owns these pages from `take`, which are marked once.
             None => unsafe {
                 sys::ibv_dofork_range(start, self.bytes);
-                libc::munmap(start, self.bytes);
+                pages::release(self.start, self.bytes);
             },
         }
     }

@@ -3,18 +3,27 @@
 //! Fresh pages for rings.
 //!
 //! Small rings are cut from a larger mapping. That saves a system call for each, and lets the
-//! kernel fault their pages in as large folios. Each ring's owner unmaps its own pages.
+//! kernel fault their pages in as large folios. Each ring's pages are unmapped with it, and the rest
+//! of the mapping with the last ring.
 
 use crate::error::{Errno, Result};
 use ferro_abi::limits::PAGE_BYTES;
 use std::{
     ffi::c_void,
     ptr::{self, NonNull},
-    sync::Mutex,
+    sync::{
+        atomic::{AtomicUsize, Ordering::Relaxed},
+        Mutex,
+    },
 };
 
 const RESERVE_BYTES: usize = 1 << 20;
 const ANONYMOUS: i32 = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+
+/// Only ever `try_lock`ed: a child that was forked while another thread held it would wait forever.
+static RESERVE: Mutex<Option<Reserve>> = Mutex::new(None);
+/// How many results of `take` have not been released.
+static TAKEN: AtomicUsize = AtomicUsize::new(0);
 
 /// Invariant: it owns `bytes` of mapped pages at `start`, which have never been handed out.
 struct Reserve {
@@ -34,11 +43,25 @@ impl Drop for Reserve {
     }
 }
 
-/// Returns zeroed pages that hold `bytes`, for the caller to unmap.
+/// Returns zeroed pages that hold `bytes`, for the caller to `release`.
 pub(super) fn take(bytes: usize) -> Result<NonNull<c_void>> {
-    static RESERVE: Mutex<Option<Reserve>> = Mutex::new(None);
+    let start = cut_or_map(bytes)?;
+    TAKEN.fetch_add(1, Relaxed);
+    Ok(start)
+}
 
-    // Waiting for the lock would hang a child that was forked while another thread held it.
+/// # Safety
+///
+/// `take(bytes)` returned `start`, and those pages are not used or released again.
+pub(super) unsafe fn release(start: NonNull<c_void>, bytes: usize) {
+    // SAFETY: These are whole pages that only the caller refers to.
+    unsafe { libc::munmap(start.as_ptr(), bytes) };
+    if TAKEN.fetch_sub(1, Relaxed) == 1 {
+        drop(RESERVE.try_lock().map(|mut reserve| reserve.take()));
+    }
+}
+
+fn cut_or_map(bytes: usize) -> Result<NonNull<c_void>> {
     let guard = RESERVE.try_lock().ok();
     let Some(mut guard) = guard.filter(|_| bytes <= RESERVE_BYTES / 4) else {
         return map(bytes, ANONYMOUS, -1, 0);
@@ -79,13 +102,13 @@ mod tests {
         let sizes = (0..200).map(|round| [1, 7, 64, 65][round % 4] * PAGE_BYTES);
         let taken = Vec::from_iter(sizes.map(|bytes| (take(bytes).unwrap(), bytes)));
         for (start, bytes) in taken {
-            // SAFETY: The pages are ours until the line that unmaps them.
+            // SAFETY: The pages are ours until they are released.
             let pages =
                 unsafe { NonNull::slice_from_raw_parts(start.cast::<u8>(), bytes).as_mut() };
             assert!(pages.iter().step_by(PAGE_BYTES).all(|&byte| byte == 0));
             pages.fill(1);
-            // SAFETY: `pages` is not used again.
-            assert_eq!(unsafe { libc::munmap(start.as_ptr(), bytes) }, 0);
+            // SAFETY: `take` gave these pages, and `pages` is not used again.
+            unsafe { release(start, bytes) };
         }
     }
 }
