@@ -133,15 +133,19 @@ fn doorbell_pages_follow_the_stride() {
     });
     create.rings.send = sends.ring.shape();
     let qp = node.run_with(create, &[sends.extent()]).unwrap().number;
-    let attributes = with!(QpAttributes {
-        state: QpState::Error as u8
-    });
-    node.run(with!(ModifyQp {
-        qp,
-        attributes,
-        mask: QpMask::STATE
-    }))
-    .unwrap();
+    let to_init = QpMask::PKEY_INDEX | QpMask::PORT | QpMask::ACCESS_FLAGS;
+    for (state, mask) in [(QpState::Init, to_init), (QpState::Error, QpMask::STATE)] {
+        let attributes = with!(QpAttributes {
+            state: state as u8,
+            port: 1
+        });
+        node.run(with!(ModifyQp {
+            qp,
+            attributes,
+            mask: mask | QpMask::STATE
+        }))
+        .unwrap();
+    }
     node.subnet.run_for(SECOND);
     sends.push(&SendHeader::default(), &[]);
     let flushed_after = |offset| {
