@@ -38,8 +38,9 @@ impl Batch {
         Self(self.0, self.1 * 10)
     }
 
-    /// Freeing a PD is one command and nothing else, so what that costs beyond rxe is the round trip
-    /// to the device. The count is the same, since the first command of a batch wakes the emulator.
+    /// Allocating or freeing a PD is one command and nothing else, so what that costs beyond rxe is
+    /// the round trip to the device. The count is the same, since the first command of a batch wakes
+    /// the emulator.
     fn floor(self) -> Option<Self> {
         matches!(self.0, Object::Region(_)).then_some(Self(Object::Pd, self.1))
     }
@@ -96,14 +97,15 @@ pub fn measure(rounds: usize) -> Result<Section> {
     testbed.finish()?;
 
     for batch in BESIDE_RXE {
-        for &step in batch.steps() {
+        for (index, &step) in batch.steps().iter().enumerate() {
             let case = batch.case(step);
             let rxe = (Rxe.name(), section.median(&case, Rxe.name()));
             let target = if step == "create" { 0.5 } else { 1.25 };
             section.compare(&case, Some(rxe), Some(AtMost(target)));
-            if let Some(floor) = batch.floor().filter(|_| step == "deregister") {
+            if let Some(floor) = batch.floor() {
+                let bare = floor.case(floor.steps()[index]);
                 let [ours, theirs] =
-                    [FERRO, Rxe.name()].map(|device| section.median(&floor.case("free"), device));
+                    [FERRO, Rxe.name()].map(|device| section.median(&bare, device));
                 section.comparisons.push(Comparison {
                     case: case.clone() + ", floor",
                     unit: "us",
