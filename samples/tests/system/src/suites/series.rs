@@ -45,6 +45,9 @@ fn refusals() -> Result<()> {
 }
 
 pub fn soak(harness: &mut Harness) -> Result<()> {
+    harness.case("checkpatch", |_| {
+        output_of(script("series/try").arg("checkpatch")).map(drop)
+    });
     // Both forms are built in one tree, so each gets a harness that has built nothing for it.
     for form in ["module", "built-in"] {
         harness.case(form, |_| {
