@@ -50,15 +50,18 @@ pub(super) fn take(bytes: usize) -> Result<NonNull<c_void>> {
     Ok(start)
 }
 
+/// Returns what `munmap` did.
+///
 /// # Safety
 ///
 /// `take(bytes)` returned `start`, and those pages are not used or released again.
-pub(super) unsafe fn release(start: NonNull<c_void>, bytes: usize) {
+pub(super) unsafe fn release(start: NonNull<c_void>, bytes: usize) -> i32 {
     // SAFETY: These are whole pages that only the caller refers to.
-    unsafe { libc::munmap(start.as_ptr(), bytes) };
+    let status = unsafe { libc::munmap(start.as_ptr(), bytes) };
     if TAKEN.fetch_sub(1, Relaxed) == 1 {
         drop(RESERVE.try_lock().map(|mut reserve| reserve.take()));
     }
+    status
 }
 
 fn cut_or_map(bytes: usize) -> Result<NonNull<c_void>> {
@@ -108,7 +111,7 @@ mod tests {
             assert!(pages.iter().step_by(PAGE_BYTES).all(|&byte| byte == 0));
             pages.fill(1);
             // SAFETY: `take` gave these pages, and `pages` is not used again.
-            unsafe { release(start, bytes) };
+            assert_eq!(unsafe { release(start, bytes) }, 0);
         }
     }
 }
