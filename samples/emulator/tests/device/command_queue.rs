@@ -120,38 +120,19 @@ fn doorbell_pages_follow_the_stride() {
         [4096, stride].map(|page| read(DOORBELL_BAR, page + CLOCK) != 0),
         [false, true]
     );
-    let (pd, cq) = (node.allocate(ObjectKind::Pd), node.create_cq(4));
-    let (context, sends) = (
-        node.allocate(ObjectKind::Context),
-        node.queue(Ring::for_sends(4, 1, 0).unwrap()),
-    );
-    let mut create = with!(CreateQp {
-        context,
-        pd,
-        send_cq: cq.number,
-        qp_type: QpType::XrcInitiator as u8
-    });
-    create.rings.send = sends.ring.shape();
-    let qp = node.run_with(create, &[sends.extent()]).unwrap().number;
-    let to_init = QpMask::PKEY_INDEX | QpMask::PORT | QpMask::ACCESS_FLAGS;
-    for (state, mask) in [(QpState::Init, to_init), (QpState::Error, QpMask::STATE)] {
-        let attributes = with!(QpAttributes {
-            state: state as u8,
-            port: 1
-        });
-        node.run(with!(ModifyQp {
-            qp,
-            attributes,
-            mask: mask | QpMask::STATE
-        }))
-        .unwrap();
-    }
+    let options = Options {
+        user_context: true,
+        ..Options::default()
+    };
+    let end = End::new(&node, QpType::XrcInitiator, options);
+    end.modify(QpState::Init, end.attributes_of_peer(), QpMask::NONE);
+    end.move_to(QpState::Error);
     node.subnet.run_for(SECOND);
-    sends.push(&SendHeader::default(), &[]);
+    end.sends.push(&SendHeader::default(), &[]);
     let flushed_after = |offset| {
-        node.write_register(DOORBELL_BAR, context as usize * offset, qp);
+        node.write_register(DOORBELL_BAR, end.context as usize * offset, end.qpn);
         node.subnet.run_for(SECOND);
-        cq.poll().len()
+        end.cq.poll().len()
     };
     assert_eq!([4096, stride].map(flushed_after), [0, 1]);
 }
