@@ -16,7 +16,7 @@
 use crate::{
     counters::Counters,
     memory::Access,
-    port::{PortInfo, DESCRIPTION_BYTES, MAD_BYTES},
+    port::{Mac, PortInfo, DESCRIPTION_BYTES, MAD_BYTES},
     qp::{QpAttributes, QpFlags, QpMask, QpShapes, Tables},
     ring::RingShape,
     Layout,
@@ -79,6 +79,8 @@ commands! {
     SetLink = 0x15 -> Done,
     ProcessMad = 0x16 -> MadReply,
     SetDescription = 0x17 -> Done,
+    SetGid = 0x18 -> Done,
+    SetNetdev = 0x19 -> Done,
     CreateRegion = 0x20 -> Created,
     ModifyRegion = 0x21 -> Done,
     CreateCq = 0x30 -> Created,
@@ -133,6 +135,8 @@ flags! {
         EXTENT_LISTS = 1,
         /// It has [`SetShadowDoorbell`].
         SHADOW_DOORBELL = 2,
+        /// Its ports are Ethernet and speak RoCEv2. It has [`SetGid`] and [`SetNetdev`].
+        ROCE = 3,
     }
 
     /// Options of a CQ.
@@ -305,6 +309,27 @@ layout! {
         0 => text: [u8; DESCRIPTION_BYTES],
     }
 
+    /// Sets an entry of an Ethernet port's GID table. A GID of zeros empties it.
+    struct SetGid[32] {
+        /// An IPv6 address, or an IPv4 address mapped to one.
+        0 => gid: [u8; 16],
+        /// Of the network interface that has the address.
+        16 => mac: Mac,
+        /// That interface's VLAN id, or [`NO_VLAN`](crate::port::NO_VLAN).
+        22 => vlan: u16,
+        24 => index: u16,
+        26 => port: u8,
+    }
+
+    /// Tells an Ethernet port the state of its network interface, which its own state follows.
+    struct SetNetdev[8] {
+        /// The size of the largest IP packet.
+        0 => mtu: u32,
+        4 => port: u8,
+        /// 1 if the interface is up and has a carrier, else 0.
+        5 => up: u8,
+    }
+
     /// Creates a region or a window, and returns its key.
     struct CreateRegion[32] {
         0 => iova: u64,
@@ -422,6 +447,11 @@ layout! {
     }
 }
 
+impl Features {
+    /// What every device of this version has.
+    pub const BASIC: Self = Self::KNOWN.without(Self::ROCE);
+}
+
 impl DeviceInfo {
     /// The sizes of the tables that QP attributes index.
     pub fn tables(&self) -> Tables {
@@ -429,6 +459,7 @@ impl DeviceInfo {
             ports: self.ports,
             pkeys: self.pkeys,
             gids: self.gids,
+            is_roce: self.features.contains(Features::ROCE),
         }
     }
 }

@@ -51,6 +51,10 @@ layout! {
         48 => service_level: u8,
         49 => path_bits: u8,
         50 => port: u8,
+        /// For a datagram on RoCE 4 or 6, and otherwise zero.
+        51 => ip_version: u8,
+        /// With an IP version: the VLAN id, or [`NO_VLAN`](crate::port::NO_VLAN).
+        52 => vlan: u16,
     }
 }
 

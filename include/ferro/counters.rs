@@ -60,7 +60,7 @@ counters! {
     RxOperationNaks = c"rx_operation_naks",
     /// Not sent, because the port is not active.
     DroppedLinkDown = c"dropped_link_down",
-    /// Sent to a LID that no active port has.
+    /// Sent to a LID or MAC that no active port has, or on RoCE from an unusable GID.
     DroppedNoRoute = c"dropped_no_route",
     /// Received for a LID or GID that is not this port's.
     DroppedWrongAddress = c"dropped_wrong_address",
@@ -84,8 +84,16 @@ counters! {
     DroppedBadCrc = c"dropped_bad_crc",
     /// Sent, and lost to a fault that the user asked for.
     DroppedByFault = c"dropped_by_fault",
-    /// Not sent, because the payload exceeds the link's MTU.
+    /// Not sent, or on RoCE not received, because the payload exceeds the link's MTU.
     DroppedTooLong = c"dropped_too_long",
+    /// RoCE frames received with a bad length, version or opcode.
+    DroppedMalformed = c"dropped_malformed",
+    /// Packets received with the ECN mark of congestion.
+    RxEcnMarked = c"rx_ecn_marked",
+    /// Congestion notification packets sent.
+    TxCnps = c"tx_cnps",
+    /// Congestion notification packets received.
+    RxCnps = c"rx_cnps",
 }
 
 layout! {

@@ -7,6 +7,12 @@ pub const MAD_BYTES: usize = 256;
 /// The size of a node's description.
 pub const DESCRIPTION_BYTES: usize = 64;
 
+/// In a field for a VLAN id: the frames have no tag.
+pub const NO_VLAN: u16 = 0xffff;
+
+/// An Ethernet address.
+pub type Mac = [u8; 6];
+
 /// How a node describes itself after a reset.
 pub const DEFAULT_DESCRIPTION: [u8; DESCRIPTION_BYTES] = description("Ferro HCA");
 
@@ -59,6 +65,8 @@ layout! {
         23 => active_speed: u8,
         24 => virtual_lanes: u8,
         25 => subnet_timeout: u8,
+        /// On RoCE: the permanent address of the network interface that shares the port.
+        26 => mac: Mac,
     }
 }
 

@@ -4,6 +4,7 @@
 
 use crate::{
     memory::Access,
+    port::Mac,
     ring::{Ring, RingKind, RingShape},
     work::{RECEIVE_RING, SEND_RING},
 };
@@ -168,6 +169,8 @@ layout! {
         99 => notify_drained: u8,
         /// From a query: not zero while a QP in SQD has sends under way.
         100 => draining: u8,
+        /// On RoCE: the next hop of `path`, and set with it.
+        101 => destination_mac: Mac,
     }
 
     /// The rings of a QP as they travel, unchecked.
@@ -186,6 +189,8 @@ pub struct Tables {
     pub pkeys: u16,
     /// GIDs of each port.
     pub gids: u16,
+    /// Whether the ports are Ethernet, so that every path needs a GRH.
+    pub is_roce: bool,
 }
 
 impl Tables {

@@ -70,12 +70,20 @@ impl Path {
                 self.source_gid_index,
                 0..tables.gids.into(),
             )
-            .or_else(|| OutOfRange::check("grh.flow_label", self.flow_label, 0..1 << 20))
+            // UCX sets the upper bits on RoCE, and other adapters ignore them.
+            .or_else(|| {
+                OutOfRange::check("grh.flow_label", self.flow_label, 0..1 << 20)
+                    .filter(|_| !tables.is_roce)
+            })
         };
         OutOfRange::check("port_num", self.port, tables.port_numbers())
             .or_else(|| OutOfRange::check("sl", self.service_level, 0..16))
             .or_else(|| OutOfRange::check("src_path_bits", self.source_path_bits, 0..128))
-            .or_else(|| (self.global != 0).then(in_grh)?)
+            .or_else(|| match self.global {
+                0 if tables.is_roce => OutOfRange::check("is_global", self.global, 1..2),
+                0 => None,
+                _ => in_grh(),
+            })
     }
 }
 

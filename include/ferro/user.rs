@@ -50,6 +50,14 @@ layout! {
         8 => rings: QpShapes,
     }
 
+    /// Answers a request to create an address handle, with what the kernel has resolved on RoCE.
+    struct AhReply[8] {
+        /// The next hop.
+        0 => destination_mac: [u8; 6],
+        /// The route's, which replaces the program's.
+        6 => hop_limit: u8,
+    }
+
     /// Answers a request to modify a QP that the driver refuses, if the provider left room.
     struct Refusal[512] {
         /// Why, as text padded with zeros.

@@ -8,6 +8,7 @@
 use crate::{
     limits::{MAX_INLINE_BYTES, MAX_SGES, MAX_WORK_REQUESTS},
     memory::Access,
+    port::Mac,
     qp::{Path, QpType},
     ring::{Ring, RingKind},
 };
@@ -203,6 +204,8 @@ layout! {
         36 => qkey: u32,
         /// Used on a GSI QP alone.
         40 => pkey_index: u16,
+        /// On RoCE: the next hop.
+        42 => destination_mac: Mac,
     }
 
     /// Operands of a window bind. Zero bytes unbind a window of type 1.

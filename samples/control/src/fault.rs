@@ -56,17 +56,14 @@ pub enum PacketAction {
     Corrupt,
     /// A bit of the payload flips before the CRCs are computed.
     CorruptSilently,
+    /// On RoCE, its ECN field is set to "congestion experienced".
+    MarkEcn,
 }
 
 impl PacketAction {
     /// Whether the action would have no effect on a packet without payload, and so skips those.
     pub fn needs_payload(self) -> bool {
-        match self {
-            Self::CorruptSilently => true,
-            Self::Drop | Self::Duplicate | Self::Delay(_) | Self::Reorder(_) | Self::Corrupt => {
-                false
-            }
-        }
+        self == Self::CorruptSilently
     }
 }
 
@@ -135,6 +132,7 @@ pub enum Operation {
     Ack,
     Nak,
     RnrNak,
+    Cnp,
 }
 
 /// Who created a QP.
@@ -156,6 +154,7 @@ pub enum Class {
 /// What a fault applies to. `None` matches anything, except that MADs match only if `class` is set.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Selector {
+    /// Counted from the cluster's first node.
     pub node: Option<usize>,
     pub port: Option<u8>,
     pub qpn: Option<u32>,

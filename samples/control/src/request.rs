@@ -33,6 +33,8 @@ pub enum Request {
     Objects,
     /// The QPs that have long been waiting for their peers.
     StalledQps,
+    /// On RoCE: the MTU that the network interfaces should have.
+    Mtu,
     /// Prints the pending log lines and then [`SYNC_LINE`]. Fails if the capture has.
     Sync,
 }

@@ -7,7 +7,7 @@ use ferro_control::{
     Shape,
 };
 
-const SHAPE: Shape = Shape { nodes: 2, ports: 1 };
+const SHAPE: Shape = Shape::new(2, 1);
 const PLAN: &str = "version = 1\nseed = 0x10\n\n[[fault]]\nkind = \"drop\"\nprobability = 0.05\n\
                     qp = 0x100\n\n[[fault]]\ntime = \"2s\"\nkind = \"link-down\"\nnode = 1\n";
 

@@ -9,6 +9,8 @@
 
 #[path = "../tests/device/driver.rs"]
 mod driver;
+#[path = "../tests/device/ethernet.rs"]
+mod ethernet;
 #[path = "../tests/device/fuzz/mod.rs"]
 mod fuzz;
 #[path = "../tests/device/heap.rs"]

@@ -48,13 +48,17 @@ pub trait Hooks {
         false
     }
 
-    /// Puts a frame on its link, or does not. `sender` is `None` for the switch.
+    /// Puts a frame on its link, or does not. `sender` is `None` unless an HCA sent it.
     fn enqueue(&mut self, frame: Frame, sender: Option<&mut Hca>, link: &mut Link, now: Nanos) {
         link.push(frame, now, 0);
     }
 
     /// Sees a frame leave its link's queue for the switch.
     fn dequeued(&mut self, frame: &Frame, now: Nanos) {}
+
+    /// Sees a frame from a netdev or the uplink enter the Ethernet switch. If it is a packet for an
+    /// HCA, it then passes [`Self::enqueue`] too.
+    fn frame_received(&mut self, frame: &[u8], now: Nanos) {}
 
     /// May inspect and change the whole subnet, and returns when it next needs to.
     ///

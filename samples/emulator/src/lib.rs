@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! An emulated InfiniBand subnet of Ferro HCAs, served to QEMU over vfio-user.
+//! An emulated InfiniBand subnet or RoCE network of Ferro HCAs, served to QEMU over vfio-user.
 //!
 //! - [`hca`] is the device, and [`fabric`] the links and the switch between the devices.
 //! - [`inspect`] holds faults, explanations and capture. The device and the fabric reach it only

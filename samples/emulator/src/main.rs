@@ -5,13 +5,14 @@
 use anyhow::{bail, ensure, Context, Result};
 use clap::{value_parser, CommandFactory, Parser, ValueEnum};
 use ferro_control::{
-    args::{FaultArgs, Generate},
-    Shape, MAX_NODES, MAX_PORTS, READY_LINE,
+    args::{FaultArgs, Generate, LinkArgs},
+    network::{netdev_socket_suffix, port_mac, LinkLayer, MANAGEMENT_NETWORK},
+    MAX_NODES, MAX_PORTS, READY_LINE,
 };
 use ferro_emulator::{
-    fabric::{Fabric, Lids},
+    fabric::{Addresses, Fabric, Lids},
     inspect::{Capture, Inspector},
-    server::{self, Control},
+    server::{self, Control, EthernetPorts, Tap},
 };
 use signal_hook::consts::{SIGINT, SIGTERM};
 use std::{
@@ -25,11 +26,14 @@ use std::{
     time::SystemTime,
 };
 
-/// Serve emulated InfiniBand HCAs to QEMU
+/// Serve emulated InfiniBand or RoCE HCAs to QEMU
 ///
 /// Serves one HCA on each SOCKET to QEMU's vfio-user-pci device, all on one switch, and prints
 /// "ready" once every socket listens. Faults that fire and explanations go to standard output,
 /// other messages to standard error.
+///
+/// With --link roce it also listens on SOCKET.eth1 (and SOCKET.eth2), for the stream netdev of the
+/// port's virtio-net device. That must have the MAC 02:fe:22:00:NODE:PORT, in hexadecimal.
 ///
 /// A socket serves one guest at a time. When that guest exits, its links go down, the other guests
 /// go on, and the socket accepts a new guest.
@@ -46,9 +50,15 @@ use std::{
     verbatim_doc_comment
 )]
 struct Options {
-    /// What gives the ports their LIDs
-    #[arg(long, value_name = "MODE", required = true)]
+    /// What gives the ports their LIDs; required on InfiniBand
+    #[arg(long, value_name = "MODE", required_unless_present_any = ["layer", "generate"])]
+    #[arg(required_if_eq("layer", "ib"))]
     sm: Option<SubnetManager>,
+    #[command(flatten)]
+    link: LinkArgs,
+    /// Keep the management network of `ferro run` off the uplink
+    #[arg(long, hide = true)]
+    hide_management_network: bool,
     /// Ports of each HCA, 1 or 2
     #[arg(long, value_name = "N", default_value_t = 1)]
     #[arg(value_parser = value_parser!(u8).range(1..=MAX_PORTS.into()))]
@@ -116,19 +126,20 @@ fn stop_signals() -> std::io::Result<UnixStream> {
     Ok(reader)
 }
 
-fn open_capture(path: &Path, mebibytes: u64) -> std::io::Result<Capture> {
+fn open_capture(path: &Path, mebibytes: u64, link: LinkLayer) -> std::io::Result<Capture> {
     let epoch = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     let epoch = epoch.as_nanos() as u64;
     if path
         .metadata()
         .is_ok_and(|found| found.file_type().is_fifo())
     {
-        return Capture::to_pipe(path.into(), epoch);
+        return Capture::to_pipe(path.into(), link, epoch);
     }
 
     Capture::to_file(
         File::create(path)?,
         mebibytes.saturating_mul(1 << 20),
+        link,
         epoch,
     )
 }
@@ -143,7 +154,8 @@ fn run(options: Options) -> Result<()> {
         "give 1 to {MAX_NODES} sockets, not {nodes}"
     );
     let faults = options.faults.read()?;
-    let mut plan = faults.parse(Shape { nodes, ports })?;
+    let shape = options.link.shape(nodes, ports)?;
+    let mut plan = faults.parse(shape)?;
     if options.check {
         plan.seed.inspect(|seed| println!("seed {seed}"));
         plan.faults
@@ -152,25 +164,44 @@ fn run(options: Options) -> Result<()> {
         return Ok(());
     }
     plan.seed.get_or_insert_with(|| fastrand::u32(..).into());
-    let lids = match options.sm {
-        Some(SubnetManager::Static) => Lids::Static,
-        _ => Lids::Unassigned,
+    let addresses = match options.sm {
+        _ if shape.is_roce() => Addresses::Roce {
+            first_node: shape.first_node,
+            mac: port_mac,
+        },
+        Some(SubnetManager::Static) => Addresses::Infiniband(Lids::Static),
+        _ => Addresses::Infiniband(Lids::Unassigned),
     };
-    let (mut fabric, mut inspector) = (Fabric::new(nodes, ports, lids), Inspector::default());
+    let (mut fabric, mut inspector) = (
+        Fabric::with_addresses(nodes, ports, addresses),
+        Inspector::default(),
+    );
+    let open_tap = |name| Tap::open(name).with_context(|| format!("cannot use --uplink {name:?}"));
+    let uplink = options.link.uplink.as_deref().map(open_tap).transpose()?;
+    fabric.subnet.ethernet.private_network = options
+        .hide_management_network
+        .then_some(MANAGEMENT_NETWORK);
     inspector.inject(&mut fabric.subnet, plan, false)?;
     if options.explain {
         inspector.explain();
     }
     if let Some(path) = &options.capture {
-        let capture = open_capture(path, options.capture_limit);
+        let capture = open_capture(path, options.capture_limit, shape.link);
         inspector.capture(capture.with_context(|| format!("cannot capture to {path:?}"))?);
     }
     let stop = stop_signals()?;
-    let paths = [options.sockets, options.control].concat();
+    let netdevs = fabric.subnet.ports().filter(|_| shape.is_roce()).map(|id| {
+        let mut path = options.sockets[id.node].clone();
+        path.as_mut_os_string().push(netdev_socket_suffix(id.port));
+        path
+    });
+    let netdevs = Vec::from_iter(netdevs);
+    let paths = [&options.sockets[..], &netdevs, &options.control].concat();
     let mut listeners = listen(&paths)?;
-    let control = Control::new(listeners.split_off(nodes))?;
+    let control = Control::new(listeners.split_off(nodes + netdevs.len()))?;
+    let ethernet = EthernetPorts::new(listeners.split_off(nodes), uplink, &mut fabric.subnet);
     println!("{READY_LINE}");
-    let served = server::serve(fabric, inspector, listeners, &control, &stop);
+    let served = server::serve(fabric, inspector, listeners, ethernet, &control, &stop);
     remove(&paths);
     served.context("cannot wait for guests")
 }

@@ -156,6 +156,7 @@ fn random_packet(rng: &mut Rng) -> (Packet, Vec<u8>) {
         service_level: rng.u8(..16),
         pkey: rng.u16(..),
         grh: rng.bool().then_some(grh),
+        ethernet: None,
     };
     let mut payload = vec![0; bytes as usize];
     rng.fill(&mut payload);
@@ -174,6 +175,53 @@ fn every_valid_packet_survives_a_round_trip() {
     }
     // RC and XRC have 25 opcodes each, UC has 12 and UD 2.
     assert_eq!(opcodes.len(), 64);
+}
+
+fn decode_frame(bytes: &[u8]) -> Option<(Packet, &[u8])> {
+    roce::RoceFrame::recognize(&ethernet::EthernetFrame::parse(bytes)?)?
+        .decode()
+        .ok()
+}
+
+#[test]
+fn every_roce_packet_survives_a_round_trip_and_no_change_to_its_transport_part() {
+    let mut rng = Rng::with_seed(3);
+    for _ in 0..5000 {
+        let (mut packet, payload) = random_packet(&mut rng);
+        let (Some(mut grh), false) = (packet.route.grh, packet.is_subnet_management()) else {
+            continue;
+        };
+        if rng.bool() {
+            let mut address = || {
+                std::net::Ipv4Addr::from(rng.u32(..))
+                    .to_ipv6_mapped()
+                    .octets()
+            };
+            (grh.source, grh.destination, grh.flow_label) = (address(), address(), 0);
+        }
+        let vlan = rng.bool().then(|| rng.u16(..=ethernet::MAX_VLAN));
+        packet.route = Route {
+            destination_lid: 0,
+            source_lid: 0,
+            service_level: vlan.map_or(0, |_| rng.u8(..8)),
+            grh: Some(grh),
+            ethernet: Some(ethernet::Ethernet {
+                destination: [rng.u8(..); 6],
+                source: [rng.u8(..); 6],
+                vlan,
+                udp_source_port: rng.u16(..),
+            }),
+            ..packet.route
+        };
+        let mut bytes = encode(&packet, &payload);
+        assert_eq!(bytes.len() as u64, packet.link_bytes(), "{packet:?}");
+        assert_eq!(decode_frame(&bytes), Some((packet, &payload[..])));
+        assert_eq!(decode_frame(&bytes[..rng.usize(..bytes.len())]), None);
+        // The ICRC leaves out the BTH's fifth byte.
+        let place = bytes.len() - 1 - rng.usize(..packet.header.transport_bytes() as usize - 5);
+        bytes[place] ^= 1 << rng.u8(..8);
+        assert_eq!(decode_frame(&bytes), None);
+    }
 }
 
 #[test]

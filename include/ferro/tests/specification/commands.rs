@@ -2,7 +2,7 @@
 
 //! Commands and their replies.
 
-use crate::{GID, LONG, PATH, PATH_HEX, SHAPE, SHAPES};
+use crate::{GID, LONG, MAC, PATH, PATH_HEX, SHAPE, SHAPES};
 use ferro_abi::{command::*, counters::Counters, memory::*, port::PortInfo, qp::*};
 
 #[test]
@@ -52,7 +52,11 @@ fn ports() {
             capabilities: 1, bad_pkeys: 2, qkey_violations: 3, lid: 4, sm_lid: 5, state: 6,
             physical_state: 7, lmc: 8, sm_service_level: 9, max_mtu: 10, active_mtu: 11,
             active_width: 12, active_speed: 13, virtual_lanes: 14, subnet_timeout: 15,
-        } => "01000000 02000000 03000000 0400 0500 06 07 08 09 0a 0b 0c 0d 0e 0f";
+            mac: MAC,
+        } => "01000000 02000000 03000000 0400 0500 06 07 08 09 0a 0b 0c 0d 0e 0f 020304050607";
+        SetGid[32] { gid: GID, mac: MAC, vlan: 0x0abc, index: 0x0103, port: 2 }
+            => "fe800000000000000102030405060708 020304050607 bc0a 0301 02";
+        SetNetdev[8] { mtu: 9000, port: 2, up: 1 } => "28230000 02 01";
     }
 }
 
@@ -96,9 +100,9 @@ fn qps() {
             send_psn: 4, destination_qpn: 5, pkey_index: 6, alternate_pkey_index: 7, state: 8,
             port: 9, path_mtu: 10, timeout: 11, alternate_timeout: 12, retry_count: 13,
             rnr_retry: 14, min_rnr_timer: 15, max_reads_out: 16, max_reads_in: 17,
-            migration_state: 18, notify_drained: 19, draining: 20,
+            migration_state: 18, notify_drained: 19, draining: 20, destination_mac: MAC,
         } => zeros(32) + PATH_HEX + "01000000 02000000 03000000 04000000 05000000 0600 0700 \
-              08 09 0a 0b 0c 0d 0e 0f 10 11 12 13 14";
+              08 09 0a 0b 0c 0d 0e 0f 10 11 12 13 14 020304050607";
         ModifyQp[144] { attributes: only_path, qp: 1, mask: QpMask::DEST_QPN, from: 3 }
             => format!("{PATH_HEX} {} 01000000 00001000 03", zeros(96));
         QueryQp[8] { qp: 0x0102 } => "02010000";

@@ -39,6 +39,7 @@ const SHAPES: QpShapes = QpShapes {
     reserved: [],
 };
 const GID: [u8; 16] = 0xfe80_0000_0000_0000_0102_0304_0506_0708_u128.to_be_bytes();
+const MAC: [u8; 6] = [2, 3, 4, 5, 6, 7];
 const PATH: Path = Path {
     destination_gid: GID,
     flow_label: 0xabcde,
@@ -82,6 +83,7 @@ fn driver_and_provider() {
         SrqReply[8] { number: 0x010203 } => "03020100";
         QpRequest[24] { address: LONG, rings: SHAPES }
             => "8877665544332211 08000000 00020000 00400000 40000000";
+        AhReply[8] { destination_mac: MAC, hop_limit: 64 } => "020304050607 40";
         Refusal[512] { text: [b'x'; 512] } => "78".repeat(512);
     }
 }

@@ -103,7 +103,7 @@ fn bits_given_in_the_text() {
         )*)*};
     }
     bits! {
-        Features: 0 DOORBELL_STRIDE 1 EXTENT_LISTS 2 SHADOW_DOORBELL;
+        Features: 0 DOORBELL_STRIDE 1 EXTENT_LISTS 2 SHADOW_DOORBELL 3 ROCE;
         SendFlags: 0 FENCE 1 SIGNALED 2 SOLICITED 3 INLINE;
         CompletionFlags: 0 GRH 1 IMMEDIATE 3 INVALIDATED;
         RegionChanges: 0 TRANSLATION 1 PD 2 ACCESS;

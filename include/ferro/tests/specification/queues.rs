@@ -59,8 +59,8 @@ fn work_requests() {
             address: LONG, key: 1, srq: 2, operand: 3, compare: 4, flush_bytes: 5, flush_type: 6,
             flush_level: 7,
         } => "8877665544332211 01000000 02000000 0300000000000000 0400000000000000 05000000 06 07";
-        Datagram[48] { path: PATH, qpn: 1, qkey: 0x8001_0000, pkey_index: 2 }
-            => format!("{PATH_HEX} 01000000 00000180 0200");
+        Datagram[48] { path: PATH, qpn: 1, qkey: 0x8001_0000, pkey_index: 2, destination_mac: crate::MAC }
+            => format!("{PATH_HEX} 01000000 00000180 0200 020304050607");
         Bind[48] { address: LONG, bytes: 1, window_key: 2, region_key: 3, access: Access::ZERO_BASED }
             => "8877665544332211 0100000000000000 02000000 03000000 20000000";
         FastRegister[48] {
@@ -77,9 +77,9 @@ fn completions_and_events() {
             id: LONG, timestamp: 1, bytes: 2, immediate_or_key: 3, qpn: 4, source_qpn: 5, srq: 6,
             vendor_error: 7, pkey_index: 9, source_lid: 10, status: 11, opcode: 12,
             flags: CompletionFlags::INVALIDATED, queue: 13, service_level: 14, path_bits: 15,
-            port: 16,
+            port: 16, ip_version: 4, vlan: 0xffff,
         } => "8877665544332211 0100000000000000 02000000 03000000 04000000 05000000 06000000 \
-              07000000 0900 0a00 0b 0c 08 0d 0e 0f 10";
+              07000000 0900 0a00 0b 0c 08 0d 0e 0f 10 04 ffff";
         Event[16] { cookie: LONG, kind: 128, port: 2 } => "8877665544332211 80 02";
     }
 }

@@ -61,6 +61,10 @@ const KINDS: &[(&str, (Action, &str, &str))] = &[
         ),
     ),
     (
+        "ecn",
+        (Action::Packet(PacketAction::MarkEcn), "", PACKET_SELECTORS),
+    ),
+    (
         "link-down",
         (
             Action::State(StateChange::LinkDown),
@@ -177,10 +181,10 @@ impl Builder {
             "node" => {
                 let lower = value.trim().to_lowercase();
                 let digits = lower.strip_prefix("node").unwrap_or(value);
-                let nodes = self.shape.nodes as u64;
-                let node = values::number(key, digits, 0..=nodes - 1)
+                let (first, nodes) = (self.shape.first_node as u64, self.shape.nodes as u64);
+                let node = values::number(key, digits, first..=first + nodes - 1)
                     .map_err(|error| anyhow!("{error} (the number of nodes is {nodes})"))?;
-                selector.node = Some(node as usize);
+                selector.node = Some((node - first) as usize);
             }
             "port" => {
                 selector.port = Some(values::number(key, value, 1..=self.shape.ports.into())? as u8)
@@ -222,8 +226,15 @@ impl Builder {
 
     pub fn finish(self) -> Result<Fault> {
         let Self {
-            mut fault, given, ..
+            mut fault,
+            given,
+            shape,
+            ..
         } = self;
+        ensure!(
+            fault.action != Action::Packet(PacketAction::MarkEcn) || shape.is_roce(),
+            "ecn needs --link roce"
+        );
         let is_timed = fault.is_timed();
         let Fault {
             action,

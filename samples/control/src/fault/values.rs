@@ -26,6 +26,7 @@ pub(super) const RESPONSES: &[(&str, Operation)] = &[
     ("ack", Operation::Ack),
     ("nak", Operation::Nak),
     ("rnr-nak", Operation::RnrNak),
+    ("cnp", Operation::Cnp),
 ];
 pub(super) const TRANSPORTS: &[(&str, Transport)] = &[
     ("rc", Transport::Rc),
@@ -56,8 +57,8 @@ pub(super) const COMMAND_ERRORS: &[(&str, Errno)] = &[
 /// The device's commands. A test in the emulator keeps this list equal to the device ABI's.
 pub const COMMANDS: &str = "query-device add-extents create-event-queue allocate destroy \
     set-shadow-doorbell query-port query-gid query-pkey query-counters modify-port set-link \
-    process-mad set-description create-region modify-region create-cq resize-cq create-srq \
-    modify-srq query-srq create-qp modify-qp query-qp multicast";
+    process-mad set-description set-gid set-netdev create-region modify-region create-cq resize-cq \
+    create-srq modify-srq query-srq create-qp modify-qp query-qp multicast";
 pub(super) const GENERAL_ERROR: u8 = 21;
 /// The errors of `enum ibv_wc_status` that the device reports.
 pub const STATUSES: &[(&str, u8)] = &[

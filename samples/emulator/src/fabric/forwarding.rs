@@ -19,11 +19,12 @@ impl Subnet {
     /// Whether a QP's link has room for another of its packets.
     #[inline]
     pub(super) fn can_transmit(&self, node: usize, qpn: u32) -> bool {
-        let port = self.hcas[node].qps.flow_controlled_port(qpn);
-        port.is_none_or(|port| {
+        let (qps, paused) = (&self.hcas[node].qps, self.ethernet.paused);
+        qps.flow_controlled_port(qpn).is_none_or(|port| {
             self.cables[self.cable_of(PortId { node, port })]
                 .to_switch
                 .has_room()
+                && (paused == 0 || qps.egress_ports(qpn).unwrap_or(0) & paused == 0)
         })
     }
 
@@ -40,11 +41,12 @@ impl Subnet {
         let (cable, node) = match from {
             Source::Hca(id) => (self.cable_of(id), Some(id.node)),
             Source::Switch { .. } => (0, None),
+            Source::Ethernet { port } => (port.into(), None),
         };
         let (is_hooked, is_blocked) = (hooks.wants_frames(), self.is_blocked(cable, packet));
         let link = &mut self.cables[cable].to_switch;
         if !is_hooked && !is_blocked && link.is_immediate(self.now) {
-            return self.leave_link(from, packet, payload, hooks);
+            return self.leave_link(from, qpn, packet, payload, hooks);
         }
         match Frame::new(from, qpn, *packet, payload) {
             Some(frame) if is_hooked => {
@@ -110,7 +112,7 @@ impl Subnet {
                 break;
             };
             hooks.dequeued(&frame, self.now);
-            self.leave_link(frame.from, &frame.packet, frame.payload(), hooks);
+            self.leave_link(frame.from, frame.qpn, &frame.packet, frame.payload(), hooks);
         }
         if was_full && cable != 0 && self.cables[cable].to_switch.has_room() {
             self.hcas[self.switch.peer_of(cable as u8).node]
@@ -135,11 +137,14 @@ impl Subnet {
     fn leave_link(
         &mut self,
         from: Source,
+        qpn: Option<u32>,
         packet: &Packet,
         payload: Payload<'_>,
         hooks: &mut dyn Hooks,
     ) {
         match from {
+            Source::Hca(id) if self.is_roce => self.forward_roce(id, qpn, packet, payload, hooks),
+            Source::Ethernet { port } => self.forward_decoded(port, packet, payload, hooks),
             Source::Hca(id) => self.enter_from_hca(id, packet, payload, hooks),
             Source::Switch { port: 0 } => _ = self.forward(0, packet, payload, hooks),
             Source::Switch { port } => _ = self.leave_switch(port, packet, payload, hooks),
@@ -232,7 +237,7 @@ impl Subnet {
     }
 
     #[inline]
-    fn reach_hca(
+    pub(super) fn reach_hca(
         &mut self,
         egress: u8,
         packet: &Packet,
@@ -247,7 +252,7 @@ impl Subnet {
         self.receive(id, packet, payload, hooks);
     }
 
-    fn receive(
+    pub(super) fn receive(
         &mut self,
         id: PortId,
         packet: &Packet,

@@ -24,6 +24,10 @@ pub enum Source {
     Switch {
         port: u8,
     },
+    /// A netdev or the uplink, at this port of the Ethernet switch.
+    Ethernet {
+        port: u8,
+    },
 }
 
 /// A queued packet, with a copy of its payload.

@@ -6,14 +6,16 @@
 //! its own turn. So on links without delay, any response comes before the timer is checked: however
 //! long the host keeps this process from running, only a packet that was really lost times out.
 
+mod ethernet;
 mod forwarding;
 mod link;
 mod run_queue;
 mod subnet;
 mod switch;
 
+pub use ethernet::{EthernetSwitch, LENGTH_BYTES, UPLINK};
 pub use link::{Frame, Link, Source, Ticket, Timing, LINK_CAPACITY, MAX_DELAYED};
-pub use subnet::{Cable, Lids, Subnet};
+pub use subnet::{Addresses, Cable, Lids, Subnet};
 
 use crate::{
     hca::{Hca, Payload, Role, Transmission, TurnEnd},
@@ -32,6 +34,8 @@ const STEP_COST: u32 = 1 << 10;
 const TURN: u32 = 256 << 10;
 /// The work between two looks at the sockets, and the turn of a QP that is alone.
 const QUANTUM: u32 = 1 << 20;
+/// The largest burst on RoCE, unless the QP's packets are known to stay in the emulator.
+const ETHERNET_BURST: u32 = 64 << 10;
 
 /// A port of an HCA.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,9 +54,14 @@ pub struct Fabric {
 }
 
 impl Fabric {
+    /// An InfiniBand subnet.
     pub fn new(nodes: usize, ports: u8, lids: Lids) -> Self {
+        Self::with_addresses(nodes, ports, Addresses::Infiniband(lids))
+    }
+
+    pub fn with_addresses(nodes: usize, ports: u8, addresses: Addresses) -> Self {
         Self {
-            subnet: Subnet::new(nodes, ports, lids),
+            subnet: Subnet::new(nodes, ports, addresses),
             run_queue: RunQueue::new(nodes),
             last_requester: None,
             last_commanded: None,
@@ -80,6 +89,7 @@ impl Fabric {
     pub fn work(&mut self, hooks: &mut dyn Hooks) -> Option<Nanos> {
         hooks.poll(&mut self.subnet);
         self.subnet.drain_links(hooks);
+        self.subnet.resume_senders();
         self.subnet.run_management(hooks);
         // QPs that have just received a packet go ahead of those whose timers expire.
         self.collect_woken();
@@ -182,7 +192,7 @@ impl Fabric {
             TURN
         };
         let is_hooked = hooks.wants_frames();
-        let burst = if is_hooked { 0 } else { turn };
+        let is_roce = self.subnet.is_roce;
         let mut spent = 0;
         while spent < turn {
             if !self.subnet.can_transmit(node, qpn) {
@@ -196,6 +206,13 @@ impl Fabric {
                     },
                 );
             }
+            let burst = match is_hooked {
+                true => 0,
+                false if is_roce && self.hca(node).qps.egress_ports(qpn) != Some(0) => {
+                    ETHERNET_BURST
+                }
+                false => turn,
+            };
             match self.subnet.hcas[node].transmit(qpn, role, burst, &mut self.extents, hooks) {
                 Transmission::Idle => return (spent, TurnEnd::Idle),
                 Transmission::Worked => spent += STEP_COST,

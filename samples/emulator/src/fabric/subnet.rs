@@ -2,13 +2,14 @@
 
 //! The HCAs, the switch, and the cables between them.
 
-use super::{switch::Switch, Link, PortId, Source};
+use super::{switch::Switch, EthernetSwitch, Link, PortId, Source};
 use crate::{
-    hca::{Hca, Identity, Payload},
+    hca::{Hca, Identity, Payload, Port},
     hooks::Hooks,
 };
 use ferro_ib::{
     management::{due_trap, ManagedPort, OutgoingMad},
+    wire::ethernet::Mac,
     Nanos,
 };
 
@@ -28,6 +29,17 @@ pub enum Lids {
     Unassigned,
 }
 
+/// The link layer, and how its ports are addressed.
+#[derive(Clone, Copy, Debug)]
+pub enum Addresses {
+    Infiniband(Lids),
+    Roce {
+        first_node: usize,
+        /// The MAC of a port, given its node's number and its own.
+        mac: fn(usize, u8) -> Mac,
+    },
+}
+
 /// A link in each direction, between a port and the switch.
 #[derive(Debug, Default)]
 pub struct Cable {
@@ -39,8 +51,13 @@ pub struct Cable {
 
 pub struct Subnet {
     pub hcas: Vec<Hca>,
+    pub is_roce: bool,
+    /// The number by which users know the first node. Everything else counts from 0.
+    pub first_node: usize,
+    /// It numbers the ports on either link layer, and forwards on InfiniBand.
     pub(super) switch: Switch,
-    /// By switch port. That of port 0 connects the switch's own management agents.
+    pub ethernet: EthernetSwitch,
+    /// By switch port. That of port 0 connects the switch's own management agents, or the uplink.
     pub cables: Vec<Cable>,
     /// The switch ports whose outgoing links have no room, a bit each.
     pub(super) congested: u64,
@@ -50,10 +67,14 @@ pub struct Subnet {
 }
 
 impl Subnet {
-    pub(super) fn new(nodes: usize, ports: u8, lids: Lids) -> Self {
+    pub(super) fn new(nodes: usize, ports: u8, addresses: Addresses) -> Self {
+        let first_node = match addresses {
+            Addresses::Infiniband(_) => 0,
+            Addresses::Roce { first_node, .. } => first_node,
+        };
         let static_lid = |id: PortId| (u16::from(id.port - 1) << 8) + id.node as u16 + 1;
         let hca = |node: usize| {
-            let ordinal = node as u16 + 1;
+            let ordinal = (first_node + node) as u16 + 1;
             let identity = Identity {
                 node,
                 node_guid: GUID_BASE + (u64::from(ordinal) << 8),
@@ -62,17 +83,22 @@ impl Subnet {
             };
             let ports = (1..=ports).map(|port| {
                 let managed = ManagedPort::addressed(identity.node_guid + u64::from(port));
-                match lids {
-                    Lids::Static => {
-                        managed.preassigned(static_lid(PortId { node, port }), &STATIC_PKEYS)
+                match addresses {
+                    Addresses::Infiniband(Lids::Static) => {
+                        let lid = static_lid(PortId { node, port });
+                        Port::new(managed.preassigned(lid, &STATIC_PKEYS), None)
                     }
-                    Lids::Unassigned => managed,
+                    Addresses::Infiniband(Lids::Unassigned) => Port::new(managed, None),
+                    Addresses::Roce { mac, .. } => Port::new(
+                        managed.preassigned(0, &[]),
+                        Some(mac(first_node + node, port)),
+                    ),
                 }
             });
             Hca::new(identity, ports)
         };
         let mut switch = Switch::new(SWITCH_GUID, nodes, ports);
-        if lids == Lids::Static {
+        if matches!(addresses, Addresses::Infiniband(Lids::Static)) {
             switch.preassign(0, STATIC_SWITCH_LID);
             for port in 1..=nodes as u8 * ports {
                 switch.preassign(port, static_lid(switch.peer_of(port)));
@@ -81,6 +107,9 @@ impl Subnet {
         Self {
             hcas: (0..nodes).map(hca).collect(),
             cables: switch.ports.iter().map(|_| Cable::default()).collect(),
+            ethernet: EthernetSwitch::new(switch.ports.len()),
+            is_roce: matches!(addresses, Addresses::Roce { .. }),
+            first_node,
             switch,
             congested: 0,
             multicast_copies: 0,
@@ -111,17 +140,29 @@ impl Subnet {
         self.switch.port_to(id).into()
     }
 
-    /// The MTU of a port's link: the lesser of those at its ends.
-    pub fn mtu(&self, id: PortId) -> u32 {
-        self.port(id)
-            .mtu()
-            .min(self.switch.ports[self.cable_of(id)].mtu())
+    /// The port at a cable's end. Panics for cable 0, which leads to none.
+    pub fn port_at(&self, cable: u8) -> PortId {
+        self.switch.peer_of(cable)
     }
 
-    /// Sends the agents' MADs, and brings link states and port events up to date.
+    /// The MTU of a port's link: the lesser of those at its ends.
+    pub fn mtu(&self, id: PortId) -> u32 {
+        let far = self.switch.ports[self.cable_of(id)].mtu();
+        self.port(id)
+            .mtu()
+            .min(if self.is_roce { u32::MAX } else { far })
+    }
+
+    /// Sends the agents' MADs and the CNPs, and brings link states and port events up to date.
     ///
     /// A response leaves before the link that its request disabled goes down.
     pub fn run_management(&mut self, hooks: &mut dyn Hooks) {
+        for node in 0..self.hcas.len() {
+            while let Some((port, cnp)) = self.hcas[node].next_cnp() {
+                let from = Source::Hca(PortId { node, port });
+                self.send(from, None, &cnp, Payload::Bytes(&[]), hooks);
+            }
+        }
         loop {
             while let Some((from, OutgoingMad { packet, mad, .. })) = self.next_agent_mad() {
                 self.send(from, None, &packet, Payload::Bytes(&mad.0), hooks);
@@ -155,7 +196,8 @@ impl Subnet {
         })
     }
 
-    /// A link is up while it is plugged in and both ends are enabled. Says whether any changed.
+    /// A link is up while it is plugged in and both ends are enabled. On RoCE the guest's netdev
+    /// tells of the cable. Says whether any link has changed.
     fn train_links(&mut self) -> bool {
         let mut changed = false;
         for (number, cable) in (0..).zip(&self.cables).skip(1) {
@@ -164,7 +206,8 @@ impl Subnet {
                 &mut self.hcas[id.node],
                 &mut self.switch.ports[usize::from(number)],
             );
-            let can_train = hca.is_running() && !cable.is_unplugged;
+            let netdev = hca.ethernet_port(id.port).map(|port| port.is_netdev_up);
+            let can_train = hca.is_running() && netdev.unwrap_or(!cable.is_unplugged);
             let near = hca.port_mut(id.port);
             let retraining = near.take_retraining() | far.take_retraining();
             let up = can_train && near.is_enabled() && far.is_enabled() && !retraining;

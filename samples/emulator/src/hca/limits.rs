@@ -15,4 +15,6 @@ pub const REGION_BYTES: u64 = 16 << 30;
 pub const EXTENTS: usize = 8 << 20;
 pub const MULTICAST_GROUPS: u32 = 1024;
 pub const QPS_PER_GROUP: u32 = 64;
+/// The length of a RoCE port's GID table.
+pub const ROCE_GIDS: u16 = 64;
 pub use ferro_ib::management::{GUIDS as GIDS, PKEYS};

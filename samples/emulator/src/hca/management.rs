@@ -2,7 +2,7 @@
 
 //! The HCA as a managed node: its ports, and what its management agents send.
 
-use super::{convert, Hca};
+use super::{convert, EthernetPort, Hca};
 use ferro_abi::registers::{DEVICE_ABI_VERSION, DEVICE_ID};
 use ferro_ib::{
     management::{self, ManagedPort, Node, NodeInfo, NodeKind, OutgoingMad},
@@ -38,6 +38,12 @@ impl Hca {
     #[inline]
     pub fn port_mut(&mut self, number: u8) -> &mut ManagedPort {
         &mut self.resources.ports[usize::from(number) - 1].managed
+    }
+
+    /// `None` on InfiniBand.
+    #[inline]
+    pub fn ethernet_port(&self, number: u8) -> Option<&EthernetPort> {
+        self.resources.port(number)?.ethernet.as_ref()
     }
 
     /// Raises asynchronous events for the changes to a port.

@@ -14,9 +14,11 @@ pub mod keys;
 pub mod limits;
 
 mod commands;
+mod congestion;
 mod convert;
 mod cq;
 mod deferred;
+mod ethernet;
 mod events;
 mod management;
 mod multicast;
@@ -33,6 +35,7 @@ mod transmit;
 mod wqe;
 
 pub use convert::{service_of, CompletionError};
+pub use ethernet::{has_usable_source, EthernetPort, GidEntry};
 pub use payload::Payload;
 pub use port::Port;
 pub use qp::{Endpoint, Qp, QpContext, Qps, TurnEnd};
@@ -44,7 +47,8 @@ use crate::hooks::{Hooks, QpEvent, QpView};
 use dma::Memory;
 use ferro_abi::{limits::MAX_24_BITS, registers::DeviceState};
 use ferro_ib::{
-    management::{Description, ManagedPort, OutgoingMad},
+    management::{Description, OutgoingMad},
+    wire::Packet,
     Nanos,
 };
 use limits::OBJECTS;
@@ -67,6 +71,8 @@ pub struct Hca {
     description: Description,
     /// Responses of the management agents that have yet to be sent.
     agent_responses: VecDeque<OutgoingMad>,
+    /// CNPs that have yet to be sent, each with its port.
+    cnps: VecDeque<(u8, Packet)>,
     state: DeviceState,
     resets: u64,
     commands: commands::CommandQueue,
@@ -82,11 +88,8 @@ pub struct Hca {
 
 impl Hca {
     /// An HCA without a guest.
-    pub fn new(identity: Identity, ports: impl Iterator<Item = ManagedPort>) -> Self {
-        Self::with(
-            identity,
-            Resources::new(Rc::default(), ports.map(Port::new).collect(), 0),
-        )
+    pub fn new(identity: Identity, ports: impl Iterator<Item = Port>) -> Self {
+        Self::with(identity, Resources::new(Rc::default(), ports.collect(), 0))
     }
 
     fn with(identity: Identity, resources: Resources) -> Self {
@@ -94,6 +97,7 @@ impl Hca {
             identity,
             description: ferro_abi::port::DEFAULT_DESCRIPTION,
             agent_responses: VecDeque::new(),
+            cnps: VecDeque::new(),
             state: DeviceState::Reset,
             resets: 0,
             commands: commands::CommandQueue::default(),

@@ -45,18 +45,38 @@ impl Payload<'_> {
                 skip,
             } => {
                 while to.bytes > 0 {
-                    let (first, later) = extents.split_first().ok_or(BusError)?;
-                    let from = extent(first.address + *skip, to.bytes.min(first.bytes - *skip));
+                    let from = take_piece(extents, skip, to.bytes)?;
                     target.copy(to.address, memory, from, order)?;
                     to = extent(to.address + from.bytes, to.bytes - from.bytes);
-                    *skip += from.bytes;
-                    if *skip == first.bytes {
-                        (*extents, *skip) = (later, 0);
-                    }
                 }
                 Ok(())
             }
         }
+    }
+
+    /// Moves the next bytes into `to`, filling it.
+    pub fn drain_into_slice(&mut self, mut to: &mut [u8]) -> Result<(), BusError> {
+        match self {
+            Self::Corrupt => return Err(BusError),
+            Self::Bytes(bytes) => {
+                let (now, later) = bytes.split_at_checked(to.len()).ok_or(BusError)?;
+                to.copy_from_slice(now);
+                *bytes = later;
+            }
+            Self::Borrowed {
+                memory,
+                extents,
+                skip,
+            } => {
+                while !to.is_empty() {
+                    let from = take_piece(extents, skip, to.len() as u64)?;
+                    let (now, later) = to.split_at_mut(from.bytes as usize);
+                    memory.read_into(from.address, now)?;
+                    to = later;
+                }
+            }
+        }
+        Ok(())
     }
 
     /// A copy, if this is the payload of a datagram that has the size of a MAD.
@@ -87,4 +107,16 @@ impl Payload<'_> {
             }
         }
     }
+}
+
+/// Takes up to `bytes` from the first of the extents, of which `skip` have been used.
+#[inline]
+fn take_piece(extents: &mut &[Extent], skip: &mut u64, bytes: u64) -> Result<Extent, BusError> {
+    let (first, later) = extents.split_first().ok_or(BusError)?;
+    let piece = extent(first.address + *skip, bytes.min(first.bytes - *skip));
+    *skip += piece.bytes;
+    if *skip == first.bytes {
+        (*extents, *skip) = (later, 0);
+    }
+    Ok(piece)
 }

@@ -2,6 +2,7 @@
 
 //! Ports: what a manager sets, what the driver counts, and the management QPs.
 
+use super::{has_usable_source, EthernetPort};
 use ferro_abi::{
     counters::{Counter, Counters},
     port::PortInfo,
@@ -9,15 +10,24 @@ use ferro_abi::{
 };
 use ferro_ib::{
     management::{port_info, ManagedPort, PortCounter},
-    wire::{is_multicast_lid, mad::PERMISSIVE_LID, Grh, Packet, Route},
+    wire::{
+        ethernet::{Ethernet, Mac},
+        is_multicast_lid,
+        mad::PERMISSIVE_LID,
+        Grh, Packet, Route, MAX_FLOW_LABEL,
+    },
 };
 
 /// Automatic path migration, and client re-registration.
 const CAPABILITIES: u32 = (1 << 5) | (1 << 25);
+/// The one capability that a RoCE port can have: a connection manager.
+const ROCE_CAPABILITIES: u32 = 1 << 16;
 
 #[derive(Debug)]
 pub struct Port {
     pub managed: ManagedPort,
+    /// On RoCE.
+    pub ethernet: Option<EthernetPort>,
     /// The port's state at power-on.
     initial: ManagedPort,
     /// The QP numbers that the driver knows the port's QP 0 and QP 1 by.
@@ -26,11 +36,12 @@ pub struct Port {
 }
 
 impl Port {
-    pub(super) fn new(mut managed: ManagedPort) -> Self {
+    pub fn new(mut managed: ManagedPort, mac: Option<Mac>) -> Self {
         managed.set_capabilities(CAPABILITIES);
         Self {
             initial: managed.clone(),
             managed,
+            ethernet: mac.map(EthernetPort::new),
             management_qps: [None; 2],
             counters: Counters::default(),
         }
@@ -41,6 +52,7 @@ impl Port {
         self.managed.set_capabilities(CAPABILITIES);
         self.managed.set_enabled(true);
         self.managed.retrain();
+        self.ethernet = self.ethernet.as_ref().map(|own| EthernetPort::new(own.mac));
         self.managed.counters = Default::default();
         (self.management_qps, self.counters) = Default::default();
     }
@@ -64,6 +76,8 @@ impl Port {
             Counter::DroppedLinkDown
         } else if !self.managed.fits_mtu(packet) {
             Counter::DroppedTooLong
+        } else if self.ethernet.is_some() && !has_usable_source(&packet.route) {
+            Counter::DroppedNoRoute
         } else {
             self.add(Counter::TxPackets, header.packets);
             self.add(Counter::TxBytes, header.bytes);
@@ -92,6 +106,15 @@ impl Port {
         }
         self.add(Counter::RxPackets, header.packets);
         self.add(Counter::RxBytes, header.bytes);
+        // The switch has already matched a RoCE packet with the GID table.
+        if self.ethernet.is_some() {
+            let fits = self.managed.fits_mtu(packet);
+            self.add(
+                Counter::DroppedTooLong,
+                if fits { 0 } else { header.packets },
+            );
+            return fits;
+        }
         let is_destination = self.is_destination(packet);
         if !is_destination {
             self.add(Counter::DroppedWrongAddress, header.packets);
@@ -103,7 +126,15 @@ impl Port {
     pub(super) fn query(&self) -> PortInfo {
         let get = |field| self.managed.get(field);
         PortInfo {
-            capabilities: self.managed.capabilities(),
+            capabilities: match self.ethernet {
+                Some(_) => self.managed.capabilities() & ROCE_CAPABILITIES,
+                None => self.managed.capabilities(),
+            },
+            mac: self
+                .ethernet
+                .as_ref()
+                .map(|own| own.mac)
+                .unwrap_or_default(),
             bad_pkeys: get(port_info::P_KEY_VIOLATIONS) as u32,
             qkey_violations: get(port_info::Q_KEY_VIOLATIONS) as u32,
             lid: self.managed.lid(),
@@ -135,22 +166,47 @@ impl Port {
                 && grh.is_none_or(|grh| self.managed.has_gid(grh.destination)))
     }
 
-    /// The addresses of a packet that leaves this port by `path`.
+    /// The addresses of a packet that leaves this port by `path`, on RoCE for `next_hop`.
     #[inline]
-    pub fn route(&self, path: &Path, pkey_index: u16) -> Route {
+    pub fn route(&self, path: &Path, pkey_index: u16, next_hop: Mac) -> Route {
         let port = &self.managed;
+        let grh = |source| Grh {
+            traffic_class: path.traffic_class,
+            flow_label: path.flow_label,
+            hop_limit: path.hop_limit,
+            source,
+            destination: path.destination_gid,
+        };
+        if let Some(ethernet) = &self.ethernet {
+            let source = ethernet
+                .gid(path.source_gid_index)
+                .copied()
+                .unwrap_or_default();
+            let mut grh = grh(source.gid);
+            // IPv4 has no flow label, and only a VLAN tag carries a priority.
+            grh.flow_label &= if grh.is_ipv4() { 0 } else { MAX_FLOW_LABEL };
+            return Route {
+                destination_lid: 0,
+                source_lid: 0,
+                service_level: source.vlan.map_or(0, |_| path.service_level & 7),
+                pkey: port.pkey(pkey_index).unwrap_or(0),
+                grh: Some(grh),
+                ethernet: Some(Ethernet {
+                    destination: next_hop,
+                    source: source.mac,
+                    vlan: source.vlan,
+                    udp_source_port: 0,
+                }),
+            };
+        }
         Route {
             destination_lid: path.destination_lid,
             source_lid: port.lid() | u16::from(port.path_bits(path.source_path_bits.into())),
             service_level: path.service_level,
             pkey: port.pkey(pkey_index).unwrap_or(0),
-            grh: (path.global != 0).then(|| Grh {
-                traffic_class: path.traffic_class,
-                flow_label: path.flow_label,
-                hop_limit: path.hop_limit,
-                source: port.gid(path.source_gid_index.into()).unwrap_or_default(),
-                destination: path.destination_gid,
-            }),
+            grh: (path.global != 0)
+                .then(|| grh(port.gid(path.source_gid_index.into()).unwrap_or_default())),
+            ethernet: None,
         }
     }
 
@@ -158,7 +214,7 @@ impl Port {
     pub(super) fn smp_route(&self, path: &Path) -> Route {
         let source_lid = match path.destination_lid {
             PERMISSIVE_LID => PERMISSIVE_LID,
-            _ => self.route(path, 0).source_lid,
+            _ => self.route(path, 0, Mac::default()).source_lid,
         };
         Route::of_smp(source_lid, path.destination_lid)
     }

@@ -26,6 +26,7 @@ use ferro_abi::{
 use ferro_ib::{
     transport::{self, Settings},
     wire::mad::{GSI_QPN, SMI_QPN},
+    Nanos,
 };
 
 pub type Endpoint = transport::Endpoint<SendWqe>;
@@ -35,6 +36,8 @@ pub struct Qp {
     pub endpoint: Endpoint,
     pub context: QpContext,
     schedule: scheduling::Schedule,
+    /// The earliest time at which it answers another ECN mark.
+    pub(super) next_cnp: Nanos,
 }
 
 impl Qp {
@@ -43,6 +46,7 @@ impl Qp {
             endpoint: Endpoint::new(context.settings(qpn)),
             context,
             schedule: Default::default(),
+            next_cnp: 0,
         }
     }
 
@@ -137,7 +141,7 @@ impl QpContext {
             PKEY_INDEX => pkey_index,
             PORT => port,
             QKEY => qkey,
-            AV => path,
+            AV => path destination_mac,
             PATH_MTU => path_mtu,
             TIMEOUT => timeout,
             RETRY_CNT => retry_count,

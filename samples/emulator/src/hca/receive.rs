@@ -12,7 +12,7 @@ use ferro_abi::{
 use ferro_ib::{
     management::{self, PortCounter, Violation},
     transport::PathMatch,
-    wire::{is_multicast_lid, mad::GSI_QKEY, Body, Packet, MULTICAST_QPN},
+    wire::{mad::GSI_QKEY, Body, Packet, MULTICAST_QPN},
 };
 
 /// A packet that has arrived at a port.
@@ -42,7 +42,7 @@ impl Hca {
             payload,
         };
         let header = &packet.header;
-        if is_multicast_lid(packet.route.destination_lid) {
+        if packet.route.is_multicast() {
             return self.receive_multicast(incoming, hooks);
         }
         let outcome = match packet.is_mad() {
@@ -61,7 +61,10 @@ impl Hca {
             self.count_drop(incoming, Err(Counter::DroppedWrongAddress));
             return 0;
         };
-        let is_loopback = self.port(incoming.port).has_lid(route.source_lid);
+        let is_loopback = match self.ethernet_port(incoming.port).zip(route.ethernet) {
+            Some((own, ethernet)) => own.has_mac(ethernet.source),
+            None => self.port(incoming.port).has_lid(route.source_lid),
+        };
         let (mut qpn, mut members) = (0, 0);
         while let Some(member) = self.groups.member_after(&grh.destination, qpn) {
             qpn = member;
@@ -90,7 +93,17 @@ impl Hca {
         let (Some(qp), Some(port)) = (self.qps.get(qpn), self.resources.port(incoming.port)) else {
             return Err(Counter::DroppedUnknownQp);
         };
-        let path = check_addresses(qp, port, incoming)?;
+        let (path, packet) = (check_addresses(qp, port, incoming)?, incoming.packet);
+        if port.ethernet.is_some() {
+            let is_from_peer = path.primary || qp.context.qp_type.is_datagram();
+            if packet.header.body == Body::Cnp {
+                let taken = is_from_peer.then(|| self.take_cnp(incoming.port, qpn));
+                return taken.ok_or(Counter::DroppedWrongPath);
+            }
+            if is_from_peer && packet.route.grh.is_some_and(|grh| grh.is_ecn_marked()) {
+                self.answer_ecn_mark(incoming.port, qpn, packet);
+            }
+        }
         self.run_transport(qpn, incoming, path, None, hooks);
         Ok(())
     }
@@ -118,7 +131,7 @@ impl Hca {
             Some(index) => index,
         };
         let mad = payload.to_mad(packet).ok_or(Counter::DroppedRefused)?;
-        if is_for_agents(&mad.0) {
+        if packet.route.ethernet.is_none() && is_for_agents(&mad.0) {
             let response = management::serve(self, port, packet, mad, self.resources.now);
             self.agent_responses.extend(response);
             return Ok(());
@@ -198,8 +211,19 @@ fn check_addresses(qp: &Qp, port: &Port, incoming: Incoming<'_>) -> Result<PathM
     }
     let (own, Packet { route, header }) = (&qp.context.attributes, incoming.packet);
     let in_partition = |index| port.managed.shares_partition(index, route.pkey);
-    let comes_by =
-        |path: &Path| path.port == incoming.port && path.destination_lid == route.source_lid;
+    let comes_by = |path: &Path| {
+        path.port == incoming.port
+            && match &port.ethernet {
+                None => path.destination_lid == route.source_lid,
+                Some(ethernet) => {
+                    let entry = ethernet.gid(path.source_gid_index);
+                    entry.is_some_and(|entry| entry.is_destination_of(route))
+                        && route
+                            .grh
+                            .is_some_and(|grh| grh.source == path.destination_gid)
+                }
+            }
+    };
     let path = PathMatch {
         primary: comes_by(&own.path) && in_partition(own.pkey_index),
         alternate: comes_by(&own.alternate_path) && in_partition(own.alternate_pkey_index),

@@ -65,10 +65,16 @@ impl Resources {
     }
 
     pub fn tables(&self) -> Tables {
+        let is_roce = self.ports.iter().any(|port| port.ethernet.is_some());
         Tables {
             ports: self.ports.len() as u8,
-            pkeys: limits::PKEYS,
-            gids: limits::GIDS,
+            pkeys: if is_roce { 1 } else { limits::PKEYS },
+            gids: if is_roce {
+                limits::ROCE_GIDS
+            } else {
+                limits::GIDS
+            },
+            is_roce,
         }
     }
 

@@ -5,7 +5,10 @@
 use super::{Hca, TurnEnd};
 use crate::hooks::{Hooks, QpEvent};
 use ferro_abi::{counters::Counter, memory::Extent, qp::QpType};
-use ferro_ib::{transport::Step, wire::Packet};
+use ferro_ib::{
+    transport::Step,
+    wire::{ethernet::udp_source_port, Packet},
+};
 
 /// The half of a QP that is asked for a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,7 +50,10 @@ impl Hca {
             Role::Requester => endpoint.request(&mut host, burst),
         };
         let (number, pkey_index) = (host.port, host.pkey_index);
-        let path = host.datagram_path.unwrap_or(host.context.attributes.path);
+        let own = &host.context.attributes;
+        let (path, next_hop) = host
+            .datagram_path
+            .unwrap_or((own.path, own.destination_mac));
         let is_smi = host.context.qp_type == QpType::Smi;
         self.apply_pending_failures(hooks);
 
@@ -56,11 +62,15 @@ impl Hca {
             (Step::Sent(header), Some(port)) => (header, port),
             _ => return Transmission::Worked,
         };
-        let route = if is_smi {
+        let mut route = if is_smi {
             port.smp_route(&path)
         } else {
-            port.route(&path, pkey_index)
+            port.route(&path, pkey_index, next_hop)
         };
+        if let Some(ethernet) = &mut route.ethernet {
+            ethernet.udp_source_port =
+                udp_source_port(path.flow_label, [qpn, header.destination_qpn]);
+        }
         let packet = Packet { route, header };
         // QP 0 talks only to QP 0, so that no program can pose as the subnet manager.
         if packet.is_subnet_management() != is_smi {

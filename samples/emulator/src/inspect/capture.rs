@@ -1,17 +1,20 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! A pcap file of ERF records, which stays valid even if the emulator is killed.
+//! A pcap file of Ethernet frames, or of ERF records with InfiniBand packets.
 //!
-//! SIGKILL can cut a write short, but only at a page boundary. So the file first grows by padding
-//! records that end at page boundaries, and the packets then overwrite those.
+//! SIGKILL can cut a write short, but only at a page boundary. So an ERF file first grows by padding
+//! records that end at page boundaries, and the packets then overwrite those. Ethernet has no
+//! padding, so there the last frame may be cut.
 
 use crate::{fabric::Frame, spool::Spool};
+use ferro_control::network::LinkLayer;
 use ferro_ib::Nanos;
 use std::{fmt, fs::File, io, os::unix::fs::FileExt, path::PathBuf};
 
 const NANOSECOND_PCAP: u32 = 0xa1b2_3c4d;
+const LINK_TYPE_ETHERNET: u32 = 1;
 const LINK_TYPE_ERF: u32 = 197;
-const SNAP_LENGTH: u32 = 0xffff;
+const SNAP_LENGTH: u32 = 1 << 18;
 const ERF_INFINIBAND: u8 = 21;
 const ERF_PADDING: u8 = 48;
 const ERF_VARYING_LENGTH: u8 = 1 << 2;
@@ -66,6 +69,7 @@ impl fmt::Display for CaptureEnd {
 
 pub struct Capture {
     sink: Sink,
+    link: LinkLayer,
     /// The time of day at which the fabric's clock was zero.
     epoch: Nanos,
     written: usize,
@@ -75,26 +79,30 @@ pub struct Capture {
 
 impl Capture {
     /// Into an empty file, which will have at most `limit` bytes.
-    pub fn to_file(file: File, limit: u64, epoch: Nanos) -> io::Result<Self> {
-        Self::new(Sink::File { file, limit }, epoch)
+    pub fn to_file(file: File, limit: u64, link: LinkLayer, epoch: Nanos) -> io::Result<Self> {
+        Self::new(Sink::File { file, limit }, link, epoch)
     }
 
     /// Into a FIFO, which need not have a reader yet.
-    pub fn to_pipe(path: PathBuf, epoch: Nanos) -> io::Result<Self> {
+    pub fn to_pipe(path: PathBuf, link: LinkLayer, epoch: Nanos) -> io::Result<Self> {
         let spool = Spool::new(PIPE_BACKLOG, || File::options().write(true).open(path));
-        Self::new(Sink::Pipe(spool), epoch)
+        Self::new(Sink::Pipe(spool), link, epoch)
     }
 
-    fn new(sink: Sink, epoch: Nanos) -> io::Result<Self> {
+    fn new(sink: Sink, link: LinkLayer, epoch: Nanos) -> io::Result<Self> {
+        let link_type = match link {
+            LinkLayer::Ib => LINK_TYPE_ERF,
+            LinkLayer::Roce => LINK_TYPE_ETHERNET,
+        };
         let version = 2 | (4 << 16);
-        let header =
-            [NANOSECOND_PCAP, version, 0, 0, SNAP_LENGTH, LINK_TYPE_ERF].map(u32::to_le_bytes);
+        let header = [NANOSECOND_PCAP, version, 0, 0, SNAP_LENGTH, link_type].map(u32::to_le_bytes);
         match &sink {
             Sink::File { file, .. } => file.write_all_at(header.as_flattened(), 0)?,
             Sink::Pipe(spool) => spool.write(header.as_flattened())?,
         }
         Ok(Self {
             sink,
+            link,
             epoch,
             written: size_of_val(&header),
             batch: Vec::new(),
@@ -103,17 +111,36 @@ impl Capture {
     }
 
     pub(super) fn record(&mut self, frame: &Frame, now: Nanos) -> Result<(), CaptureEnd> {
-        let (start, body) = (self.batch.len(), self.batch.len() + HEADERS);
+        let vcrc = if self.link == LinkLayer::Ib { 2 } else { 0 };
+        self.add_record(now, |batch| {
+            frame.packet.encode(&frame.payload, batch);
+            if let Some(random) = frame.bit_error {
+                // The headers stay readable: the bit is in the payload, or else in the invariant CRC.
+                let span = frame.payload.len().next_multiple_of(4) + 4;
+                let byte = batch.len() - vcrc - span + (random / 8) as usize % span;
+                batch[byte] ^= 1 << (random % 8);
+            }
+        })
+    }
+
+    pub(super) fn record_ethernet(&mut self, frame: &[u8], now: Nanos) -> Result<(), CaptureEnd> {
+        self.add_record(now, |batch| batch.extend(frame))
+    }
+
+    fn add_record(
+        &mut self,
+        now: Nanos,
+        append: impl FnOnce(&mut Vec<u8>),
+    ) -> Result<(), CaptureEnd> {
+        let (header_bytes, alignment) = match self.link {
+            LinkLayer::Ib => (HEADERS, HEADERS),
+            LinkLayer::Roce => (PCAP_HEADER, 1),
+        };
+        let (start, body) = (self.batch.len(), self.batch.len() + header_bytes);
         self.batch.resize(body, 0);
-        frame.packet.encode(&frame.payload, &mut self.batch);
+        append(&mut self.batch);
         let bytes = self.batch.len() - body;
-        if let Some(random) = frame.bit_error {
-            // The headers stay readable: the bit is in the payload, or else in the invariant CRC.
-            let span = frame.payload.len().next_multiple_of(4) + 4;
-            let byte = self.batch.len() - 2 - span + (random / 8) as usize % span;
-            self.batch[byte] ^= 1 << (random % 8);
-        }
-        let end = (self.written + self.batch.len()).next_multiple_of(HEADERS) - self.written;
+        let end = (self.written + self.batch.len()).next_multiple_of(alignment) - self.written;
         if let Sink::File { limit, .. } = self.sink {
             if (self.written + end) as u64 > limit {
                 self.batch.truncate(start);
@@ -123,7 +150,7 @@ impl Capture {
         self.batch.resize(end, 0);
         self.latest = self.epoch + now;
         let headers = self.headers(ERF_INFINIBAND, end - start, bytes);
-        self.batch[start..body].copy_from_slice(&headers);
+        self.batch[start..body].copy_from_slice(&headers[..header_bytes]);
         if end >= BATCH {
             self.flush()?;
         }
@@ -155,7 +182,7 @@ impl Capture {
     fn append(&self, file: &File) -> io::Result<()> {
         let write = |offset, bytes: &[u8]| file.write_all_at(bytes, (self.written + offset) as u64);
         let length = self.batch.len();
-        if self.written % PAGE + length <= PAGE {
+        if self.link == LinkLayer::Roce || self.written % PAGE + length <= PAGE {
             return write(0, &self.batch);
         }
         let mut padding = Vec::with_capacity(length);

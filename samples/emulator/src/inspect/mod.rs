@@ -12,7 +12,7 @@ mod qp_info;
 pub use capture::Capture;
 
 use crate::{
-    fabric::{Frame, Link, PortId, Subnet},
+    fabric::{Frame, Link, PortId, Source, Subnet},
     hca::{Hca, Payload},
     hooks::{CommandOverride, Hooks, Override, QpEvent, QpStep, QpView},
 };
@@ -21,7 +21,7 @@ use capture::CaptureEnd;
 use explain::Explainer;
 use faults::{Injector, LinkFaults, PacketFaults};
 use ferro_abi::{command::Opcode, qp::QpState};
-use ferro_control::{fault::Plan, Request, Shape, SYNC_LINE};
+use ferro_control::{fault::Plan, network::LinkLayer, Request, Shape, SYNC_LINE};
 use ferro_ib::{wire::Packet, Nanos};
 use std::io;
 
@@ -57,15 +57,14 @@ impl Inspector {
         let mut lines = Vec::new();
         match request {
             Request::Inject { faults, clear } => {
-                let shape = Shape {
-                    nodes: subnet.hcas.len(),
-                    ports: subnet.hcas[0].resources.tables().ports,
-                };
-                self.inject(subnet, faults.parse(shape)?, *clear)?;
+                self.inject(subnet, faults.parse(shape_of(subnet))?, *clear)?;
             }
             Request::Report => lines = self.injector.report(),
             Request::CheckFired => self.injector.check_fired()?,
-            Request::Objects => lines.extend(subnet.hcas.iter().enumerate().map(object_counts)),
+            Request::Objects => {
+                lines.extend((subnet.first_node..).zip(&subnet.hcas).map(object_counts))
+            }
+            Request::Mtu => bail!("only the server knows the MTU"),
             Request::StalledQps => lines = self.explainer.stalled_qps(subnet, &self.injector),
             Request::Sync => {
                 self.flush();
@@ -80,6 +79,7 @@ impl Inspector {
 
     /// Activates a plan's faults, with `clear` in place of all others.
     pub fn inject(&mut self, subnet: &mut Subnet, plan: Plan, clear: bool) -> Result<()> {
+        self.injector.shape = Some(shape_of(subnet));
         self.injector.inject(plan, clear, subnet.now())?;
         if clear {
             self.link_faults = LinkFaults::default();
@@ -185,11 +185,19 @@ impl Hooks for Inspector {
     }
 
     fn dequeued(&mut self, frame: &Frame, now: Nanos) {
-        self.write_capture(|capture| capture.record(frame, now));
+        // One from outside was recorded as it came, byte for byte.
+        if !matches!(frame.from, Source::Ethernet { .. }) {
+            self.write_capture(|capture| capture.record(frame, now));
+        }
+    }
+
+    fn frame_received(&mut self, frame: &[u8], now: Nanos) {
+        self.write_capture(|capture| capture.record_ethernet(frame, now));
     }
 
     fn poll(&mut self, subnet: &mut Subnet) -> Option<Nanos> {
         self.forget_reset_hcas(subnet);
+        self.explainer.first_node = subnet.first_node;
         self.packet_faults.expire(subnet.now());
         if self.injector.is_idle() && self.link_faults.is_idle() && !self.explainer.is_enabled {
             return None;
@@ -198,6 +206,19 @@ impl Hooks for Inspector {
         let next_explanation = self.explainer.poll(subnet, &self.injector);
         self.collect_log();
         next_fault.into_iter().chain(next_explanation).min()
+    }
+}
+
+fn shape_of(subnet: &Subnet) -> Shape {
+    Shape {
+        nodes: subnet.hcas.len(),
+        ports: subnet.hcas[0].resources.tables().ports,
+        link: if subnet.is_roce {
+            LinkLayer::Roce
+        } else {
+            LinkLayer::Ib
+        },
+        first_node: subnet.first_node,
     }
 }
 

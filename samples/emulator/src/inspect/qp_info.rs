@@ -64,6 +64,7 @@ pub(super) fn packet_operation(body: Body) -> Operation {
         Body::Acknowledge(Syndrome::Ack) => Operation::Ack,
         Body::Acknowledge(Syndrome::Nak(_)) => Operation::Nak,
         Body::Acknowledge(Syndrome::RnrNak(_)) => Operation::RnrNak,
+        Body::Cnp => Operation::Cnp,
     }
 }
 

@@ -8,15 +8,19 @@
 
 mod busy_poll;
 mod control;
+mod ethernet;
 mod function;
 mod output;
 mod pci;
 mod socket;
+mod tap;
 
 pub use control::Control;
+pub use ethernet::EthernetPorts;
+pub use tap::Tap;
 
 use crate::{fabric::Fabric, hca::Hca, inspect::Inspector};
-use ferro_control::MAX_NODES;
+use ferro_control::{Request, MAX_NODES, MAX_PORTS};
 use ferro_ib::Nanos;
 use function::Function;
 use rustix::{
@@ -107,6 +111,7 @@ pub fn serve(
     mut fabric: Fabric,
     mut inspector: Inspector,
     listeners: Vec<UnixListener>,
+    mut ethernet: EthernetPorts,
     control: &Control,
     stop: &UnixStream,
 ) -> io::Result<()> {
@@ -123,7 +128,7 @@ pub fn serve(
     loop {
         let has_other_work = || {
             let is_quiet =
-                wait(&slots, control, stop, Some(0)).is_ok_and(|ready| !ready.contains(&true));
+                wait((stop, control), &slots, &ethernet, Some(0)).is_ok_and(|ready| ready.0 == 0);
             !is_quiet || deadline.is_some_and(|at| at <= now())
         };
         // The sockets are read even after a command was polled, since it follows earlier doorbells.
@@ -131,12 +136,16 @@ pub fn serve(
             true => Some(0),
             false => deadline.map(|at| at.saturating_sub(now())),
         };
-        let ready = wait(&slots, control, stop, timeout)?;
+        let ready = wait((stop, control), &slots, &ethernet, timeout)?;
         fabric.set_time(now());
-        if ready[slots.len() + 1] {
+        if ready.has(Ready::STOP) {
             break;
         }
-        for (node, slot) in slots.iter_mut().enumerate().filter(|slot| ready[slot.0]) {
+        for (node, slot) in slots
+            .iter_mut()
+            .enumerate()
+            .filter(|slot| ready.has(Ready::SLOTS + slot.0))
+        {
             let served = slot.serve(fabric.hca(node));
             if let Some(memory_error) =
                 (slot.guest.as_mut()).and_then(|guest| guest.function.memory_error.take())
@@ -152,12 +161,18 @@ pub fn serve(
             slot.guest = None;
             fabric.hca(node).power_cycle();
         }
-        if ready[slots.len()] {
-            control.answer_calls(|request| inspector.answer(&mut fabric.subnet, request));
+        if ready.has(Ready::CONTROL) {
+            control.answer_calls(|request| match request {
+                Request::Mtu => Ok(ethernet.mtu().to_string()),
+                _ => inspector.answer(&mut fabric.subnet, request),
+            });
         }
+        let ready_ports = ready.0 >> (Ready::SLOTS + slots.len());
+        ethernet.receive(ready_ports, &mut fabric.subnet, &mut inspector)?;
         let sockets_due = now() + SOCKET_INTERVAL;
         deadline = loop {
             let next = fabric.work(&mut inspector);
+            ethernet.transmit(&mut fabric.subnet);
             for (node, slot) in slots.iter_mut().enumerate() {
                 if let Some(guest) = &mut slot.guest {
                     guest.interrupt(fabric.hca(node));
@@ -169,7 +184,8 @@ pub fn serve(
             }
             let is_busy = next.is_some_and(|at| at <= time) || poller.poll(&mut fabric, now);
             if !is_busy {
-                break fabric.stop_polling().or(next);
+                let next = [next, fabric.subnet.ethernet.next_watchdog()];
+                break fabric.stop_polling().or(next.into_iter().flatten().min());
             }
             if time >= sockets_due {
                 break Some(time);
@@ -187,21 +203,43 @@ pub fn serve(
     Ok(())
 }
 
-/// Says, by node, which sockets are ready, and after them whether `control` and `stop` are.
+/// What [`wait`] has found ready.
+#[derive(Clone, Copy)]
+struct Ready(u64);
+
+impl Ready {
+    const STOP: usize = 0;
+    const CONTROL: usize = 1;
+    /// The slots start here, and the Ethernet ports follow them.
+    const SLOTS: usize = 2;
+
+    fn has(self, place: usize) -> bool {
+        self.0 & (1 << place) != 0
+    }
+}
+
+const _: () = assert!(Ready::SLOTS + MAX_NODES * (1 + MAX_PORTS as usize) < u64::BITS as usize);
+
 fn wait(
+    (stop, control): (&UnixStream, &Control),
     slots: &[Slot],
-    control: &Control,
-    stop: &UnixStream,
+    ethernet: &EthernetPorts,
     timeout: Option<Nanos>,
-) -> io::Result<[bool; MAX_NODES + 2]> {
-    let mut fds: [_; MAX_NODES + 2] = std::array::from_fn(|n| match slots.get(n) {
-        Some(slot) => slot.interest(),
-        None if n == slots.len() => PollFd::new(&control.eventfd, PollFlags::IN),
-        None => PollFd::new(stop, PollFlags::IN),
-    });
+) -> io::Result<Ready> {
+    let mut fds = Vec::with_capacity(u64::BITS as usize);
+    fds.push(PollFd::new(stop, PollFlags::IN));
+    fds.push(PollFd::new(&control.eventfd, PollFlags::IN));
+    fds.extend(slots.iter().map(Slot::interest));
+    ethernet.interests(&mut fds);
     let timeout = timeout.and_then(|nanos| Timespec::try_from(Duration::from_nanos(nanos)).ok());
-    match poll(&mut fds[..slots.len() + 2], timeout.as_ref()) {
-        Ok(_) | Err(Errno::INTR) => Ok(fds.map(|fd| !fd.revents().is_empty())),
+    match poll(&mut fds, timeout.as_ref()) {
+        Ok(_) | Err(Errno::INTR) => {
+            let ready = fds
+                .iter()
+                .enumerate()
+                .filter(|(_, fd)| !fd.revents().is_empty());
+            Ok(Ready(ready.map(|(place, _)| 1 << place).sum()))
+        }
         Err(error) => Err(error.into()),
     }
 }

@@ -13,7 +13,13 @@ fn tap(end: &End) -> NamedTempFile {
 
 fn tap_up_to(end: &End, limit: u64) -> NamedTempFile {
     let file = NamedTempFile::new().unwrap();
-    let capture = Capture::to_file(file.reopen().unwrap(), limit, 0).unwrap();
+    let capture = Capture::to_file(
+        file.reopen().unwrap(),
+        limit,
+        ferro_control::network::LinkLayer::Ib,
+        0,
+    )
+    .unwrap();
     end.node.subnet.inspector.borrow_mut().capture(capture);
     file
 }

@@ -3,7 +3,7 @@
 //! The performance management agent (PMA), and the port counters that it reports.
 
 use super::{MadStatus, Node, NodeKind, Query};
-use crate::wire::{is_multicast_lid, mad::Field, Packet};
+use crate::wire::{mad::Field, Packet};
 
 const CLASS_PORT_INFO: u16 = 0x01;
 const PORT_COUNTERS: u16 = 0x12;
@@ -102,7 +102,7 @@ impl PortCounters {
     ) {
         if !packet.is_subnet_management() {
             let count = packet.header.packets.into();
-            let is_multicast = is_multicast_lid(packet.route.destination_lid);
+            let is_multicast = packet.route.is_multicast();
             self.add(data, packet.link_bytes() / 4);
             self.add(packets, count);
             self.add(if is_multicast { multicast } else { unicast }, count);

@@ -169,6 +169,11 @@ impl ManagedPort {
         mtu_bytes(self.get(info::NEIGHBOUR_MTU))
     }
 
+    /// Sets the link's MTU, by its code, where no subnet manager does.
+    pub fn set_mtu(&mut self, code: u8) {
+        self.set(info::NEIGHBOUR_MTU, code.into());
+    }
+
     #[inline]
     pub fn fits_mtu(&self, packet: &Packet) -> bool {
         packet.header.packet_bytes() <= self.mtu()

@@ -5,6 +5,7 @@
 //! An [`Endpoint`] is given packets and is asked for packets. It has no I/O and no clock: queues,
 //! memory and the time come from a [`Host`].
 
+mod congestion;
 mod host;
 mod message;
 mod migration;
@@ -25,6 +26,7 @@ use crate::{
     wire::{Body, Header, ImmOrInv, Psn, Service},
     Nanos,
 };
+use congestion::RateLimiter;
 use requester::{Requester, Stop};
 use responder::Responder;
 
@@ -71,6 +73,9 @@ pub struct Endpoint<W> {
     state: QpState,
     requester: Requester<W>,
     responder: Responder,
+    /// Each half has its own, or the one that runs first could starve the other.
+    request_rate: RateLimiter,
+    response_rate: RateLimiter,
     /// Whether a packet has arrived since the QP was reset.
     established: bool,
     /// In SQD, whether requests are still outstanding.
@@ -88,6 +93,8 @@ impl<W: Copy> Endpoint<W> {
             state: QpState::Reset,
             requester: Requester::starting_at(0),
             responder: Responder::default(),
+            request_rate: RateLimiter::default(),
+            response_rate: RateLimiter::default(),
             established: false,
             draining: false,
             notify_drained: false,
@@ -106,7 +113,28 @@ impl<W: Copy> Endpoint<W> {
 
     /// When [`Self::request`] must be called, even if nothing else happens.
     pub fn deadline(&self) -> Option<Nanos> {
-        self.requester.deadline()
+        let requester =
+            (self.request_rate.held_until()).or_else(|| self.requester.deadline(&self.settings));
+        requester
+            .into_iter()
+            .chain(self.response_rate.held_until())
+            .min()
+    }
+
+    /// Says that the peer is beyond a network that takes time and may drop packets under load. From
+    /// then on a loss slows the QP down, and it never times out sooner than a real adapter would.
+    pub fn expect_lossy_path(&mut self) {
+        self.requester.use_congestion_window();
+    }
+
+    pub fn has_lossy_path(&self) -> bool {
+        self.requester.has_congestion_window()
+    }
+
+    /// Takes a congestion notification.
+    pub fn slow_down(&mut self, now: Nanos) {
+        self.request_rate.slow_down(now);
+        self.response_rate.slow_down(now);
     }
 
     pub fn wait(&self) -> Option<Wait<W>> {
@@ -182,6 +210,13 @@ impl<W: Copy> Endpoint<W> {
                 host.raise(Event::CommunicationEstablished);
             }
         }
+        // A read is repeated when its response was lost.
+        if matches!(header.body, Body::Read(_))
+            && self.has_lossy_path()
+            && self.responder.is_duplicate(header)
+        {
+            self.response_rate.slow_down(host.now());
+        }
         if header.body.is_response() {
             if let Err(failure) = self.requester.receive(&self.settings, host, header) {
                 self.fail_send(host, failure);
@@ -194,20 +229,28 @@ impl<W: Copy> Endpoint<W> {
     /// Runs the responder for one step. A payload has at most `burst` bytes, a power of two, or one
     /// MTU if that is more. A QP that has failed still sends its pending responses and its NAK.
     pub fn respond(&mut self, host: &mut impl Host<Wqe = W>, burst: u32) -> Step {
+        let burst = match self.response_rate.admit(burst, || host.now()) {
+            None if self.responder.has_responses() => return Step::Idle,
+            admitted => admitted.unwrap_or(0),
+        };
         let (header, outcome) = self.responder.step(&self.settings, host, burst);
         if outcome.is_err() {
             self.fail_with_event(host, Event::QpAccessError);
         }
-        self.with_migreq(header.map_or(Step::Idle, Step::Sent))
+        self.finish_step(host, header.map_or(Step::Idle, Step::Sent))
     }
 
     /// Runs the requester for one step, with `burst` as in [`Self::respond`], or flushes a request.
     pub fn request(&mut self, host: &mut impl Host<Wqe = W>, burst: u32) -> Step {
+        let admitted = self.request_rate.admit(burst, || host.now());
         let may_fetch = match self.state {
             QpState::Reset | QpState::Init | QpState::Rtr => return Step::Idle,
             QpState::Sqe | QpState::Error => return self.flush(host),
             QpState::Rts => true,
             QpState::Sqd => false,
+        };
+        let Some(burst) = admitted else {
+            return Step::Idle;
         };
         match self.requester.step(&self.settings, host, may_fetch, burst) {
             Ok(step) => {
@@ -217,7 +260,7 @@ impl<W: Copy> Endpoint<W> {
                         host.raise(Event::SendQueueDrained);
                     }
                 }
-                return self.with_migreq(step);
+                return self.finish_step(host, step);
             }
             Err(Stop::Failed(failure)) => self.fail_send(host, failure),
             Err(Stop::CorruptQueue) => self.abort(host),
@@ -225,8 +268,14 @@ impl<W: Copy> Endpoint<W> {
         Step::Worked
     }
 
-    fn with_migreq(&self, mut step: Step) -> Step {
+    #[inline]
+    fn finish_step(&mut self, host: &impl Host<Wqe = W>, mut step: Step) -> Step {
         if let Step::Sent(header) = &mut step {
+            let rate = match header.body.is_response() {
+                true => &mut self.response_rate,
+                false => &mut self.request_rate,
+            };
+            rate.charge(header.bytes, || host.now());
             header.migrated = self.migration == MigrationState::Migrated;
         }
         step

@@ -7,6 +7,7 @@
 mod responses;
 
 use super::{
+    congestion::Window,
     Cause, Counter, Failure, Host, Request, Settings,
     Status::{LocalProtection, RetryExceeded, WindowBind},
     Step,
@@ -19,8 +20,10 @@ use std::collections::VecDeque;
 
 /// The most requests outstanding at once.
 const MAX_REQUESTS: usize = 64;
-/// The most unacknowledged packets.
+/// The most unacknowledged packets on a lossless path.
 const WINDOW: u64 = 1024;
+/// The shortest timeout on a lossy path: code 16, 268 ms. Real adapters have such a minimum too.
+const MIN_LOSSY_TIMEOUT: Nanos = 4096 << 16;
 const RNR_RETRY_FOREVER: u8 = 7;
 
 /// The oldest request, while it waits for the peer.
@@ -60,6 +63,7 @@ struct Started<W> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Timer {
     Off,
+    /// Waiting for a response, since then.
     Response(Nanos),
     /// After an RNR NAK: nothing is sent until then.
     Rnr(Nanos),
@@ -77,6 +81,8 @@ pub(super) struct Requester<W> {
     /// The first PSN that was never sent.
     first_unsent: u64,
     timer: Timer,
+    /// On a lossy path.
+    window: Option<Window>,
     retries: u8,
     rnr_retries: u8,
     /// Set from a retransmission until the next progress, so that one loss costs one retry.
@@ -97,6 +103,7 @@ impl<W: Copy> Requester<W> {
             started: VecDeque::new(),
             cursor: 0,
             timer: Timer::Off,
+            window: None,
             retries: 0,
             rnr_retries: 0,
             recovering: false,
@@ -113,10 +120,21 @@ impl<W: Copy> Requester<W> {
         self.started.is_empty()
     }
 
-    pub fn deadline(&self) -> Option<Nanos> {
+    pub fn use_congestion_window(&mut self) {
+        self.window.get_or_insert(Window::INITIAL);
+    }
+
+    #[inline]
+    pub fn has_congestion_window(&self) -> bool {
+        self.window.is_some()
+    }
+
+    pub fn deadline(&self, settings: &Settings) -> Option<Nanos> {
+        let shortest = self.window.map_or(0, |_| MIN_LOSSY_TIMEOUT);
         match self.timer {
             Timer::Off => None,
-            Timer::Response(at) | Timer::Rnr(at) => Some(at),
+            Timer::Response(since) => Some(since + settings.timeout()?.max(shortest)),
+            Timer::Rnr(at) => Some(at),
         }
     }
 
@@ -149,11 +167,11 @@ impl<W: Copy> Requester<W> {
         match self.timer {
             Timer::Rnr(at) if host.now() < at => return Ok(Step::Idle),
             Timer::Rnr(_) => self.timer = Timer::Off,
-            Timer::Response(at) if host.now() >= at => {
+            Timer::Response(_) if self.deadline(settings).is_some_and(|at| host.now() >= at) => {
                 host.count(Counter::Timeouts);
                 self.retry(settings, Cause::NoResponse)?;
             }
-            _ => self.start_timer(settings, host.now()),
+            _ => self.start_timer(host.now()),
         }
         if self.cursor == self.started.len() && !(may_fetch && self.start(settings, host)?) {
             return Ok(Step::Idle);
@@ -210,11 +228,18 @@ impl<W: Copy> Requester<W> {
         if request.is_local() {
             return self.cursor > 0;
         }
-        self.next - self.unacknowledged >= WINDOW
+        self.window_left() == 0
             || (request.fence && self.awaiting_response() > 0)
             || (request.needs_response()
                 && (self.awaiting_response() >= settings.max_reads_out()
                     || end - self.unacknowledged > Psn::HISTORY.into()))
+    }
+
+    /// How many more packets may be sent before an acknowledgement.
+    #[inline]
+    fn window_left(&self) -> u64 {
+        let window = self.window.as_ref().map_or(WINDOW, Window::packets);
+        window.saturating_sub(self.next - self.unacknowledged)
     }
 
     /// How many of the requests before the cursor wait for a response.
@@ -256,6 +281,10 @@ impl<W: Copy> Requester<W> {
         let offset = (self.next - first) as u32 * settings.mtu();
         let mut bytes = 0;
         if body.carries_data() {
+            let burst = match self.window {
+                Some(_) => burst.min(self.window_left() as u32 * settings.mtu()),
+                None => burst,
+            };
             bytes = request.next_burst(offset, settings.mtu(), burst);
             match host.gather(&request.wqe, offset, bytes) {
                 Ok(()) => {}
@@ -275,7 +304,7 @@ impl<W: Copy> Requester<W> {
             self.next += u64::from(header.packets);
         }
         self.first_unsent = self.first_unsent.max(self.next);
-        self.start_timer(settings, host.now());
+        self.start_timer(host.now());
         self.waiting_since.get_or_insert(host.now());
         Ok(Step::Sent(Header {
             read_depth,
@@ -299,6 +328,9 @@ impl<W: Copy> Requester<W> {
 
     /// Records progress within the oldest request, up to its end at most.
     fn advance(&mut self, until: u64, host: &mut impl Host<Wqe = W>) {
+        if let Some(window) = &mut self.window {
+            window.grow(until - self.unacknowledged);
+        }
         self.unacknowledged = until;
         self.next = self.next.max(until);
         (self.retries, self.rnr_retries, self.recovering) = (0, 0, false);
@@ -319,10 +351,9 @@ impl<W: Copy> Requester<W> {
     }
 
     /// Starts the response timer if a packet is unacknowledged, unless it is running.
-    fn start_timer(&mut self, settings: &Settings, now: Nanos) {
+    fn start_timer(&mut self, now: Nanos) {
         if self.timer == Timer::Off && self.unacknowledged < self.next {
-            let deadline = settings.timeout().map(|timeout| now + timeout);
-            self.timer = deadline.map_or(Timer::Off, Timer::Response);
+            self.timer = Timer::Response(now);
         }
     }
 
@@ -331,6 +362,7 @@ impl<W: Copy> Requester<W> {
             return Err(Failure::new(RetryExceeded, cause));
         }
         self.retries += 1;
+        self.window.iter_mut().for_each(Window::halve);
         self.go_back();
         Ok(())
     }

@@ -44,6 +44,16 @@ impl Responder {
         self.expected
     }
 
+    pub fn is_duplicate(&self, request: &Header) -> bool {
+        (1..=Psn::HISTORY).contains(&self.expected.since(request.psn))
+    }
+
+    /// Whether the response to a read, an atomic or a flush is waiting to be sent.
+    #[inline]
+    pub fn has_responses(&self) -> bool {
+        !self.responses.is_empty()
+    }
+
     /// Discards the unsent responses, so that no more memory is read.
     pub fn drop_responses(&mut self) {
         self.responses = ResponseQueue::default();

@@ -6,9 +6,10 @@
 
 use super::{
     crc,
+    encode::CNP_OPCODE,
     route::{IP_VERSION, NEXT_HEADER_IS_BTH},
     Atomic, Body, Grh, Header, ImmOrInv, MemoryRange, Nak, Packet, Psn, Route, Service, Syndrome,
-    ICRC_BYTES, MANAGEMENT_VL, MAX_24_BITS, MAX_MTU, VCRC_BYTES,
+    ICRC_BYTES, MANAGEMENT_VL, MAX_24_BITS, MAX_FLOW_LABEL, MAX_MTU, VCRC_BYTES,
 };
 use std::fmt;
 
@@ -19,13 +20,15 @@ pub enum DecodeError {
     Truncated,
     BadVcrc,
     BadIcrc,
-    /// The LRH, the GRH or the BTH has an unknown version.
+    /// A header has an unknown version, or an IPv4 header has options.
     BadVersion,
+    /// An IPv4 header with a wrong checksum, a fragment, or an IPv4 address in an IPv6 header.
+    BadIpHeader,
     /// A raw packet, or a GRH that no BTH follows.
     NotTransport,
-    /// The length in the LRH or the GRH is not the packet's.
+    /// The length in a header is not the packet's.
     BadLength,
-    /// An SMP outside VL 15, or another packet on it.
+    /// An SMP outside VL 15, which RoCE lacks, or another packet on it.
     WrongVl,
     /// The opcode is reserved, or belongs to an unsupported service.
     BadOpcode(u8),
@@ -39,15 +42,15 @@ use DecodeError::*;
 
 impl fmt::Display for DecodeError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "invalid InfiniBand packet: {self:x?}")
+        write!(f, "invalid packet: {self:x?}")
     }
 }
 
 impl std::error::Error for DecodeError {}
 
-type Result<T> = std::result::Result<T, DecodeError>;
+pub(super) type Result<T> = std::result::Result<T, DecodeError>;
 
-fn require(holds: bool, error: DecodeError) -> Result<()> {
+pub(super) fn require(holds: bool, error: DecodeError) -> Result<()> {
     holds.then_some(()).ok_or(error)
 }
 
@@ -69,12 +72,14 @@ impl Packet {
         require(crc::invariant(covered).ok_or(Truncated)? == *icrc, BadIcrc)?;
 
         let (header, pkey) = reader.transport_headers()?;
+        require(header.body != Body::Cnp, BadOpcode(CNP_OPCODE))?;
         let route = Route {
             destination_lid,
             source_lid,
             service_level: sl_and_next >> 4,
             pkey,
             grh,
+            ethernet: None,
         };
         let packet = Self { route, header };
         let is_on_vl15 = vl_and_version >> 4 == MANAGEMENT_VL;
@@ -84,7 +89,7 @@ impl Packet {
 }
 
 /// What is left of a packet, up to its ICRC.
-struct Reader<'a>(&'a [u8]);
+pub(super) struct Reader<'a>(pub &'a [u8]);
 
 impl Reader<'_> {
     fn bytes<const N: usize>(&mut self) -> Result<[u8; N]> {
@@ -93,7 +98,7 @@ impl Reader<'_> {
         Ok(*bytes)
     }
 
-    fn u16(&mut self) -> Result<u16> {
+    pub fn u16(&mut self) -> Result<u16> {
         self.bytes().map(u16::from_be_bytes)
     }
 
@@ -111,29 +116,41 @@ impl Reader<'_> {
     }
 
     fn grh(&mut self) -> Result<Grh> {
+        let (grh, next_header, length) = self.ipv6_header()?;
+        require(next_header == NEXT_HEADER_IS_BTH, NotTransport)?;
+        let left = self.0.len() + ICRC_BYTES as usize;
+        require(usize::from(length) == left, BadLength).map(|()| grh)
+    }
+
+    /// Returns the next header's type and the payload's length too.
+    pub fn ipv6_header(&mut self) -> Result<(Grh, u8, u16)> {
         let (flow, length, [next_header, hop_limit]) = (self.u32()?, self.u16()?, self.bytes()?);
         let (source, destination) = (self.bytes()?, self.bytes()?);
         require(flow >> 28 == IP_VERSION, BadVersion)?;
-        require(next_header == NEXT_HEADER_IS_BTH, NotTransport)?;
-        require(
-            usize::from(length) == self.0.len() + ICRC_BYTES as usize,
-            BadLength,
-        )?;
-        Ok(Grh {
+        let grh = Grh {
             traffic_class: (flow >> 20) as u8,
-            flow_label: flow & 0xf_ffff,
+            flow_label: flow & MAX_FLOW_LABEL,
             hop_limit,
             source,
             destination,
-        })
+        };
+        Ok((grh, next_header, length))
     }
 
     /// Reads the BTH and its extensions, which leaves the payload. Returns the P_Key too.
-    fn transport_headers(&mut self) -> Result<(Header, u16)> {
+    pub fn transport_headers(&mut self) -> Result<(Header, u16)> {
         let ([opcode, flags], pkey) = (self.bytes()?, self.u16()?);
         require(flags & 0xf == 0, BadVersion)?;
-        let (service, operation) = split_opcode(opcode).ok_or(BadOpcode(opcode))?;
         let (destination_qpn, psn) = (self.u24()?, Psn::new(self.u24()?.into()));
+        if opcode == CNP_OPCODE {
+            self.bytes::<16>()?;
+            require(self.0.is_empty(), BadPayload)?;
+            return Ok((
+                Header::new(Service::Rc, Body::Cnp, destination_qpn, psn),
+                pkey,
+            ));
+        }
+        let (service, operation) = split_opcode(opcode).ok_or(BadOpcode(opcode))?;
         let (first, last) = match operation {
             0x00 | 0x06 | 0x0d => (true, false),
             0x01 | 0x07 | 0x0e => (false, false),

@@ -8,6 +8,9 @@ use super::{
 
 /// The credit count of a responder that does not use end-to-end flow control.
 const NO_CREDITS: u8 = 0x1f;
+pub(super) const CNP_OPCODE: u8 = 0x81;
+/// The backward congestion bit, in the BTH's byte before the QP number.
+const BECN: u8 = 0x40;
 
 impl Header {
     /// The opcode in the BTH.
@@ -31,8 +34,31 @@ impl Header {
             Body::Atomic(_, Atomic::FetchAdd(_)) => 0x14,
             Body::Flush { .. } => 0x1c,
             Body::Atomic(_, Atomic::Write(_)) => 0x1d,
+            Body::Cnp => return CNP_OPCODE,
         };
         ((self.service as u8) << 5) | operation
+    }
+
+    /// Appends a single packet, from its BTH to its padding.
+    pub(super) fn encode(
+        &self,
+        pkey: u16,
+        wants_ack: bool,
+        fill_payload: impl FnOnce(&mut [u8]),
+        out: &mut Vec<u8>,
+    ) {
+        let (bytes, padding) = (self.bytes as usize, self.bytes.wrapping_neg() % 4);
+        let flags = (u8::from(self.solicited) << 7) | (u8::from(self.migrated) << 6);
+        let wants_ack = wants_ack && self.service.is_reliable() && !self.body.is_response();
+        let congestion = if self.body == Body::Cnp { BECN } else { 0 };
+        out.extend([self.opcode(), flags | ((padding as u8) << 4)]);
+        out.extend(pkey.to_be_bytes());
+        out.extend(byte_and_u24(congestion, self.destination_qpn));
+        out.extend(byte_and_u24(u8::from(wants_ack) << 7, self.psn.get()));
+        self.encode_extensions(out);
+        let start = out.len();
+        out.resize(start + bytes + padding as usize, 0);
+        fill_payload(&mut out[start..start + bytes]);
     }
 
     fn encode_extensions(&self, out: &mut Vec<u8>) {
@@ -92,6 +118,7 @@ impl Header {
                 };
                 out.extend(byte_and_u24(code, self.msn));
             }
+            Body::Cnp => out.extend([0; 16]),
             Body::Send(_) | Body::Write(..) | Body::ReadResponse => {}
         }
         match self.body.imm_or_inv() {
@@ -103,9 +130,19 @@ impl Header {
 }
 
 impl Packet {
-    /// Appends a single packet, from its LRH to its variant CRC.
+    /// Appends a single packet, from its LRH to its variant CRC, or on RoCE as an Ethernet frame.
+    ///
+    /// Panics unless the payload has the size that the header gives.
     pub fn encode(&self, payload: &[u8], out: &mut Vec<u8>) {
+        self.encode_with(|room| room.copy_from_slice(payload), out);
+    }
+
+    /// As [`Self::encode`], for a payload that is written in place.
+    pub fn encode_with(&self, fill_payload: impl FnOnce(&mut [u8]), out: &mut Vec<u8>) {
         let (Self { route, header }, start) = (self, out.len());
+        if let Some(addresses) = route.ethernet.zip(route.grh) {
+            return self.encode_roce(addresses, fill_payload, out);
+        }
         let lane = if self.is_subnet_management() {
             MANAGEMENT_VL
         } else {
@@ -121,17 +158,7 @@ impl Packet {
         );
         out.extend(route.grh.iter().flat_map(|grh| grh.to_bytes(header)));
 
-        let padding = payload.len().wrapping_neg() % 4;
-        let flags = (u8::from(header.solicited) << 7) | (u8::from(header.migrated) << 6);
-        let wants_ack = header.service.is_reliable() && header.last && !header.body.is_response();
-        out.extend([header.opcode(), flags | ((padding as u8) << 4)]);
-        out.extend(route.pkey.to_be_bytes());
-        out.extend(byte_and_u24(0, header.destination_qpn));
-        out.extend(byte_and_u24(u8::from(wants_ack) << 7, header.psn.get()));
-        header.encode_extensions(out);
-        out.extend(payload);
-        out.extend(&[0; 3][..padding]);
-
+        header.encode(route.pkey, header.last, fill_payload, out);
         out.extend(crc::invariant(&out[start..]).into_iter().flatten());
         out.extend(crc::variant(&out[start..]));
     }

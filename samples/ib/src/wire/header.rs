@@ -107,13 +107,15 @@ pub enum Body {
     ReadResponse,
     AtomicResponse(u64),
     Acknowledge(Syndrome),
+    /// RoCEv2's congestion notification packet. It belongs to no service, and decodes as RC.
+    Cnp,
 }
 
 impl Body {
     pub fn is_response(&self) -> bool {
         matches!(
             self,
-            Self::ReadResponse | Self::AtomicResponse(_) | Self::Acknowledge(_)
+            Self::ReadResponse | Self::AtomicResponse(_) | Self::Acknowledge(_) | Self::Cnp
         )
     }
 
@@ -139,8 +141,8 @@ impl Body {
 
 /// The transport headers of a packet, or of a burst.
 ///
-/// A burst is consecutive packets of one message, handled as one to save work. It cannot be
-/// encoded.
+/// A burst is consecutive packets of one message, handled as one to save work. It must be
+/// [split](Self::split) to be encoded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Header {
     pub service: Service,
@@ -219,6 +221,36 @@ impl Header {
         }
     }
 
+    /// The single packets of a burst.
+    pub fn split(self) -> impl Iterator<Item = Self> {
+        let mtu = self.packet_bytes();
+        (0..self.packets).map(move |index| {
+            let (first, last) = (
+                self.first && index == 0,
+                self.last && index + 1 == self.packets,
+            );
+            let imm_or_inv = match last {
+                true => self.body.imm_or_inv(),
+                false => ImmOrInv::None,
+            };
+            Self {
+                body: match self.body {
+                    Body::Send(_) => Body::Send(imm_or_inv),
+                    Body::Write(target, _) if first => Body::Write(target, imm_or_inv),
+                    Body::Write(..) => Body::Write(MemoryRange::default(), imm_or_inv),
+                    other => other,
+                },
+                psn: self.psn.plus(index),
+                packets: 1,
+                bytes: mtu.min(self.bytes - index * mtu),
+                first,
+                last,
+                solicited: self.solicited && last,
+                ..self
+            }
+        })
+    }
+
     /// The size of a single packet from its BTH to its invariant CRC.
     #[inline]
     pub fn transport_bytes(&self) -> u32 {
@@ -226,7 +258,7 @@ impl Header {
         let extensions = match self.body {
             Body::Send(_) => 0,
             Body::Write(..) => 16 * u32::from(self.first),
-            Body::Read(_) => 16,
+            Body::Read(_) | Body::Cnp => 16,
             Body::Atomic(_, Atomic::Write(_)) => 24,
             Body::Atomic(..) => 28,
             Body::Flush { .. } => 20,

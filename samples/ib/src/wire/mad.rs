@@ -166,6 +166,7 @@ impl Route {
             service_level: 0,
             pkey: 0xffff,
             grh: None,
+            ethernet: None,
         }
     }
 }

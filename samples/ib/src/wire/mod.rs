@@ -1,13 +1,15 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! InfiniBand packets: their parsed form, an encoder and a validating decoder.
+//! InfiniBand and RoCEv2 packets: their parsed form, an encoder and a validating decoder.
 
 pub mod crc;
 mod decode;
 mod encode;
+pub mod ethernet;
 mod header;
 pub mod mad;
 mod psn;
+pub mod roce;
 mod route;
 
 pub use decode::DecodeError;
@@ -21,6 +23,8 @@ pub const MAX_MTU: u32 = 4096;
 pub const MAX_MESSAGE_BYTES: u32 = 1 << 31;
 /// QP numbers, SRQ numbers, PSNs and MSNs are 24 bits wide.
 pub const MAX_24_BITS: u32 = 0xff_ffff;
+/// A flow label is 20 bits wide.
+pub const MAX_FLOW_LABEL: u32 = 0xf_ffff;
 const LRH_BYTES: u32 = 8;
 const BTH_BYTES: u32 = 12;
 const ICRC_BYTES: u32 = 4;
@@ -44,11 +48,23 @@ pub struct Packet {
 }
 
 impl Packet {
-    /// The bytes of the packet, or of all in a burst, from the LRH to the invariant CRC.
+    /// What a UD receive gets in its first 40 bytes: the GRH or the IP header, if there is one.
+    pub fn network_header(&self) -> Option<[u8; GRH_BYTES as usize]> {
+        let grh = self.route.grh?;
+        Some(match self.route.ethernet {
+            Some(_) => grh.to_ip_header(&self.header),
+            None => grh.to_bytes(&self.header),
+        })
+    }
+
+    /// The bytes of the packet, or of all in a burst, from the link header to the invariant CRC.
     #[inline]
     pub fn link_bytes(&self) -> u64 {
         let Self { route, header } = self;
-        let routing = LRH_BYTES + route.grh.map_or(0, |_| GRH_BYTES);
+        let routing = match (&route.ethernet, &route.grh) {
+            (Some(ethernet), Some(grh)) => roce::routing_bytes(ethernet, grh),
+            (_, grh) => LRH_BYTES + grh.map_or(0, |_| GRH_BYTES),
+        };
         let first = routing + header.transport_bytes();
         if header.packets <= 1 {
             return first.into();

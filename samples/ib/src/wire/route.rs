@@ -2,7 +2,10 @@
 
 //! How a packet is addressed: its local and global route headers, and its partition.
 
-use super::Header;
+use super::{
+    ethernet::{ip_address, Ethernet},
+    Header,
+};
 
 /// A GID, in network byte order.
 pub type Gid = [u8; 16];
@@ -25,6 +28,18 @@ pub struct Route {
     pub service_level: u8,
     pub pkey: u16,
     pub grh: Option<Grh>,
+    /// On RoCE. The LIDs are then zero, and `grh` stands for the IP header.
+    pub ethernet: Option<Ethernet>,
+}
+
+impl Route {
+    #[inline]
+    pub fn is_multicast(&self) -> bool {
+        match (&self.ethernet, &self.grh) {
+            (Some(_), Some(grh)) => ip_address(grh.destination).is_multicast(),
+            _ => is_multicast_lid(self.destination_lid),
+        }
+    }
 }
 
 /// A global route header.
@@ -39,12 +54,17 @@ pub struct Grh {
 
 impl Grh {
     /// The encoded GRH of a packet with these transport headers.
-    pub fn to_bytes(&self, header: &Header) -> [u8; GRH_BYTES as usize] {
+    pub(super) fn to_bytes(self, header: &Header) -> [u8; GRH_BYTES as usize] {
+        self.to_ipv6_header(NEXT_HEADER_IS_BTH, header.transport_bytes() as u16)
+    }
+
+    /// A GRH has the layout of an IPv6 header.
+    pub(super) fn to_ipv6_header(self, next_header: u8, length: u16) -> [u8; GRH_BYTES as usize] {
         let flow = (IP_VERSION << 28) | (u32::from(self.traffic_class) << 20) | self.flow_label;
         let mut bytes = [0; GRH_BYTES as usize];
         bytes[..4].copy_from_slice(&flow.to_be_bytes());
-        bytes[4..6].copy_from_slice(&(header.transport_bytes() as u16).to_be_bytes());
-        bytes[6] = NEXT_HEADER_IS_BTH;
+        bytes[4..6].copy_from_slice(&length.to_be_bytes());
+        bytes[6] = next_header;
         bytes[7] = self.hop_limit;
         bytes[8..24].copy_from_slice(&self.source);
         bytes[24..].copy_from_slice(&self.destination);

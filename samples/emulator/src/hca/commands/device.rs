@@ -12,7 +12,7 @@ impl Executor<'_> {
     pub(super) fn query_device(&mut self, _: &QueryDevice) -> Result<DeviceInfo, Status> {
         let tables = self.hca.resources.tables();
         Ok(DeviceInfo {
-            features: Features::KNOWN,
+            features: Features::BASIC | Features::ROCE.when(tables.is_roce),
             node_guid: self.hca.identity.node_guid,
             firmware_version: FIRMWARE_VERSION,
             max_region_bytes: limits::REGION_BYTES,

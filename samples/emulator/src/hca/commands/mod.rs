@@ -167,6 +167,8 @@ impl Executor<'_> {
                 SetLink => set_link,
                 ProcessMad => process_mad,
                 SetDescription => set_description,
+                SetGid => set_gid,
+                SetNetdev => set_netdev,
                 QuerySrq => query_srq,
                 ModifyQp => modify_qp,
                 QueryQp => query_qp,

@@ -19,7 +19,10 @@ use ferro_abi::{
     ring::Ring,
     transition,
 };
-use ferro_ib::{transport::Transition, wire::is_multicast_lid};
+use ferro_ib::{
+    transport::Transition,
+    wire::{ethernet::ip_address, is_multicast_lid},
+};
 
 impl Executor<'_> {
     pub(super) fn create_qp(
@@ -54,6 +57,7 @@ impl Executor<'_> {
         };
         require(request.context == KERNEL_CONTEXT && request.srq == NO_OBJECT)?;
         let port = (self.hca.resources.port(request.port)).ok_or(Status::Invalid)?;
+        require(port.ethernet.is_none() || qp_type == QpType::Gsi)?;
         match port.management_qps[number as usize] {
             Some(_) => Err(Status::Busy),
             None => Ok(Some(number)),
@@ -140,6 +144,7 @@ impl Executor<'_> {
             .attributes
             .out_of_range(mask, self.hca.resources.tables());
         require(out_of_range.next().is_none())?;
+        require(!(self.hca.resources.tables().is_roce && mask.contains(QpMask::ALT_PATH)))?;
         let from = qp.state();
         let asked = QpState::from_raw(request.attributes.state);
         let asked = asked.filter(|_| mask.contains(QpMask::STATE));
@@ -167,7 +172,10 @@ impl Executor<'_> {
     pub(super) fn multicast(&mut self, request: &Multicast) -> Result<Done, Status> {
         let qp = existing(self.hca.qps.get(request.qp))?;
         require(qp.context.qp_type == QpType::Ud)?;
-        require(request.gid[0] == 0xff && is_multicast_lid(request.lid))?;
+        require(match self.hca.resources.tables().is_roce {
+            true => ip_address(request.gid).is_multicast(),
+            false => request.gid[0] == 0xff && is_multicast_lid(request.lid),
+        })?;
         match request.attach {
             0 => self.hca.groups.detach(request.gid, request.lid, request.qp),
             1 => self.hca.groups.attach(request.gid, request.lid, request.qp),

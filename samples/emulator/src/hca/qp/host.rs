@@ -20,6 +20,7 @@ use ferro_abi::{
     cause::Cause,
     completion::{Completion, Queue},
     memory::{Access, Extent},
+    port::Mac,
     qp::Path,
 };
 use ferro_ib::{
@@ -43,8 +44,8 @@ pub(in crate::hca) struct QpHost<'a> {
     pub incoming: Option<(&'a Packet, Payload<'a>)>,
     /// Collects where the outgoing payload is.
     pub outgoing: Option<&'a mut Vec<Extent>>,
-    /// The address vector of an outgoing datagram.
-    pub datagram_path: Option<Path>,
+    /// The address vector of an outgoing datagram, and its next hop.
+    pub datagram_path: Option<(Path, Mac)>,
 }
 
 impl<'a> QpHost<'a> {
@@ -113,14 +114,16 @@ impl<'a> QpHost<'a> {
     ) -> Result<(), Cause> {
         let (packet, payload) = self.incoming.ok_or(Cause::BusError)?;
         let (grh, word);
-        let (mut payload, bytes) = match (data, packet.route.grh) {
-            (Data::Payload, _) => (payload, packet.header.bytes),
-            (Data::Grh, None) => return Ok(()),
-            (Data::Grh, Some(present)) => {
-                grh = present.to_bytes(&packet.header);
+        let (mut payload, bytes) = match data {
+            Data::Payload => (payload, packet.header.bytes),
+            Data::Grh => {
+                let Some(present) = packet.network_header() else {
+                    return Ok(());
+                };
+                grh = present;
                 (Payload::Bytes(&grh), grh.len() as u32)
             }
-            (Data::Word(value), _) => {
+            Data::Word(value) => {
                 word = value.to_le_bytes();
                 (Payload::Bytes(&word), word.len() as u32)
             }

@@ -25,6 +25,8 @@ pub struct Qps {
 pub(super) struct Schedule {
     turn: Turn,
     is_blocked: bool,
+    /// The ports of the Ethernet switch at which its last packet was queued, a bit each.
+    egress_ports: Option<u64>,
     /// It may expire earlier than the QP needs.
     timer: Option<Nanos>,
 }
@@ -95,6 +97,22 @@ impl Qps {
         let is_exempt = context.qp_type.is_management()
             || !matches!(endpoint.state(), QpState::Rtr | QpState::Rts | QpState::Sqd);
         (!is_exempt).then_some(context.attributes.port)
+    }
+
+    /// Learns that a QP's packet has left the emulator by these ports of the Ethernet switch, if any.
+    pub fn set_egress_ports(&mut self, qpn: u32, ports: u64) {
+        if let Some(qp) = self.table.get_mut(qpn) {
+            qp.schedule.egress_ports = Some(ports);
+            if ports != 0 && !qp.context.qp_type.is_datagram() {
+                qp.endpoint.expect_lossy_path();
+            }
+        }
+    }
+
+    /// `None` until a QP has sent a packet on RoCE.
+    #[inline]
+    pub fn egress_ports(&self, qpn: u32) -> Option<u64> {
+        self.get(qpn)?.schedule.egress_ports
     }
 
     pub(in crate::hca) fn wake(&mut self, qpn: u32) {

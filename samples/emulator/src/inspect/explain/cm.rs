@@ -100,7 +100,11 @@ impl ConnectionRequests {
             (SIDR_REP, _, SIDR_REJECTED) => (mad.get(ID), true),
             _ => return None,
         };
-        let client = subnet.port_with_lid(packet.route.destination_lid)?.node;
+        let client = match packet.route.ethernet {
+            Some(ethernet) => subnet.port_with_mac(ethernet.destination)?.node,
+            None => subnet.port_with_lid(packet.route.destination_lid)?.node,
+        };
+        let [client_number, node] = [client, node].map(|node| subnet.first_node + node);
         let request = self
             .0
             .iter()
@@ -110,8 +114,8 @@ impl ConnectionRequests {
             false => "has no listener on that port, or not yet",
         };
         Some(format!(
-            "node{}: the rdma_cm connection to {} fails: node{node} {reason}",
-            request.node, request.target
+            "node{client_number}: the rdma_cm connection to {} fails: node{node} {reason}",
+            request.target
         ))
     }
 }

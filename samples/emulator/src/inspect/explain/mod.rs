@@ -9,6 +9,7 @@ mod cm;
 mod keys;
 mod local;
 mod peer;
+mod roce;
 
 use super::{
     faults::Injector,
@@ -23,7 +24,7 @@ use ferro_abi::{cause::Cause, qp::QpState};
 use ferro_control::fault::Owner;
 use ferro_ib::{
     transport::Wait,
-    wire::{mad::GSI_QPN, Packet},
+    wire::{ethernet::ip_address, mad::GSI_QPN, Packet},
     Nanos,
 };
 use peer::{Diagnosis, Symptom};
@@ -40,6 +41,8 @@ const MAX_REMEMBERED: usize = 1024;
 pub(super) struct Explainer {
     pub is_enabled: bool,
     pub log: Vec<String>,
+    /// The number by which users know the first node.
+    pub first_node: usize,
     records: HashMap<QpId, QpRecord>,
     /// Explanations that wait for the next poll.
     pending: Vec<Explanation>,
@@ -160,7 +163,10 @@ impl Explainer {
             );
             match stalled.count() {
                 0 => {}
-                more => lines.push(format!("node{node} has {more} more such QPs")),
+                more => lines.push(format!(
+                    "node{} has {more} more such QPs",
+                    self.first_node + node
+                )),
             }
         }
         lines
@@ -207,9 +213,14 @@ impl Explainer {
             QpEvent::PacketDiscarded(packet) => {
                 let (port, bytes) = (qp.port, packet.header.packet_bytes());
                 let mtu = qp.resources.port(port).map(|port| port.managed.mtu());
-                if let Some(mtu) = mtu.filter(|&mtu| bytes > mtu) {
-                    let name = name(id);
-                    self.log_once(format!("{name}: a packet of {bytes} bytes is lost: port {port} has active_mtu {mtu}"));
+                let (name, hint) = (
+                    name(self.first_node, id),
+                    mtu_hint(packet.route.ethernet.is_some()),
+                );
+                if let Err(reason) = roce::check_source(&packet.route) {
+                    self.log_once(format!("{name}: a packet is lost: {reason}"));
+                } else if let Some(mtu) = mtu.filter(|&mtu| bytes > mtu) {
+                    self.log_once(format!("{name}: a packet of {bytes} bytes is lost: port {port} has active_mtu {mtu}{hint}"));
                 }
             }
             QpEvent::CqFailed { overrun } => {
@@ -248,9 +259,13 @@ impl Explainer {
         let (id, qp_type) = ((qp.node, qp.qpn), qp.context.qp_type);
         let reason = local::rejection(qp, &packet.header, cause);
         if !service_of(qp_type).is_reliable() && owner_of(qp.context) == Owner::User {
-            let (name, lid) = (name(id), packet.route.source_lid);
+            let name = name(self.first_node, id);
+            let source = match packet.route.ethernet.and(packet.route.grh) {
+                Some(grh) => ip_address(grh.source).to_string(),
+                None => format!("LID {}", packet.route.source_lid),
+            };
             self.log_once(format!(
-                "{name}: a {qp_type} message from LID {lid} is lost: {reason}"
+                "{name}: a {qp_type} message from {source} is lost: {reason}"
             ));
         }
         self.set_reason(id, reason);
@@ -304,8 +319,15 @@ impl Explainer {
     }
 }
 
-fn name((node, qpn): QpId) -> String {
-    format!("node{node} QP {qpn:#x}")
+fn name(first_node: usize, (node, qpn): QpId) -> String {
+    format!("node{} QP {qpn:#x}", first_node + node)
+}
+
+fn mtu_hint(is_roce: bool) -> &'static str {
+    match is_roce {
+        true => ", which follows the MTU of its network interface",
+        false => "",
+    }
 }
 
 fn stall(qp: QpId, wait: &Wait<SendWqe>, now: Nanos) -> Option<Explanation> {

@@ -2,7 +2,7 @@
 
 //! Finding the cause of a failure on the way to the peer, or at the peer.
 
-use super::{name, Explanation, QpRecord};
+use super::{mtu_hint, name, roce, Explanation, QpRecord};
 use crate::{
     fabric::{PortId, Subnet},
     hca::Qp,
@@ -18,7 +18,7 @@ use ferro_abi::{
 use ferro_control::fault::Owner;
 use ferro_ib::{
     management::PortState,
-    wire::{is_multicast_lid, mad::GSI_QPN, mtu_bytes, Body, Packet, Route},
+    wire::{ethernet::ip_address, mad::GSI_QPN, mtu_bytes, Body, Packet, Route},
 };
 use std::{collections::HashMap, fmt, net::Ipv6Addr, time::Duration};
 
@@ -45,6 +45,7 @@ impl Symptom {
 /// One end of a connection.
 struct End<'a> {
     id: QpId,
+    name: String,
     qp: &'a Qp,
     attributes: &'a QpAttributes,
     /// The QP's own port, or for a peer the one that has the destination LID.
@@ -55,12 +56,12 @@ struct End<'a> {
 
 impl fmt::Display for End<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&name(self.id))
+        f.write_str(&self.name)
     }
 }
 
 /// The outcome of a check. An error says what is wrong.
-type Checked<T = ()> = Result<T, String>;
+pub(super) type Checked<T = ()> = Result<T, String>;
 
 pub(super) struct Diagnosis<'a> {
     pub subnet: &'a Subnet,
@@ -71,7 +72,11 @@ pub(super) struct Diagnosis<'a> {
 impl Diagnosis<'_> {
     /// The finished line of an explanation.
     pub fn line(&self, explanation: &Explanation) -> String {
-        let line = format!("{}: {}", name(explanation.qp), explanation.text);
+        let line = format!(
+            "{}: {}",
+            name(self.subnet.first_node, explanation.qp),
+            explanation.text
+        );
         match explanation.symptom.zip(self.end(explanation.qp)) {
             Some((symptom, own)) => format!("{line}: {}", self.cause_of(symptom, &own)),
             None => line,
@@ -89,9 +94,12 @@ impl Diagnosis<'_> {
         sender: QpId,
         Packet { route, header }: &Packet,
     ) -> Option<String> {
-        let is_unicast =
-            header.destination_qpn > GSI_QPN && !is_multicast_lid(route.destination_lid);
-        if header.service.is_reliable() || !header.first || !is_unicast {
+        let is_unicast = header.destination_qpn > GSI_QPN && !route.is_multicast();
+        if header.service.is_reliable()
+            || !header.first
+            || !is_unicast
+            || self.leaves_cluster(route)
+        {
             return None;
         }
         let own = self
@@ -118,9 +126,14 @@ impl Diagnosis<'_> {
         let attributes = &qp.context.attributes;
         // A QP in RESET has no port yet.
         let port = attributes.port.max(1);
-        let route = (hca.resources.port(port)?).route(&attributes.path, attributes.pkey_index);
+        let route = (hca.resources.port(port)?).route(
+            &attributes.path,
+            attributes.pkey_index,
+            attributes.destination_mac,
+        );
         Some(End {
             id,
+            name: name(self.subnet.first_node, id),
             qp,
             attributes,
             port: PortId { node, port },
@@ -138,7 +151,12 @@ impl Diagnosis<'_> {
         } = *own.attributes;
         match (symptom, self.find_peer(&own.route, destination_qpn)) {
             (Symptom::NoResponse, peer) => {
-                let peer = self.check_port(own.port).and(peer);
+                let mut own_side = self.check_port(own.port);
+                // A peer outside the cluster cannot be looked at, but this end's own MTU can.
+                if self.leaves_cluster(&own.route) {
+                    own_side = own_side.and(self.check_path_mtu(own, own.port));
+                }
+                let peer = own_side.and(peer);
                 let (Ok(reason) | Err(reason)) =
                     peer.and_then(|peer| self.check_connection(own, &peer));
                 if timeout == 0 {
@@ -165,29 +183,41 @@ impl Diagnosis<'_> {
         }
     }
 
-    fn check_port(&self, id @ PortId { node, port }: PortId) -> Checked {
+    pub fn port_name(&self, id: PortId) -> String {
+        format!("node{} port {}", self.subnet.first_node + id.node, id.port)
+    }
+
+    pub fn check_port(&self, id: PortId) -> Checked {
         let subnet = self.subnet;
         let trouble = match subnet.port(id).state() {
-            PortState::Active => return Ok(()),
             _ if subnet.cables[subnet.cable_of(id)].is_unplugged => "a fault took the link down",
-            _ if !subnet.hcas[node].is_running() => "its adapter has stopped",
+            PortState::Active => return Ok(()),
+            _ if !subnet.hcas[id.node].is_running() => "its adapter has stopped",
+            _ if subnet.is_roce => "its network interface is down or has gone",
             PortState::Down => "its link is down",
             _ => "no subnet manager has activated it",
         };
-        Err(format!("node{node} port {port} is not active: {trouble}"))
+        Err(format!("{} is not active: {trouble}", self.port_name(id)))
     }
 
-    fn check_mtu(&self, id @ PortId { node, port }: PortId, what: &str, bytes: u32) -> Checked {
+    fn check_path_mtu(&self, own: &End<'_>, port: PortId) -> Checked {
+        self.check_mtu(port, "path_mtu", mtu_bytes(own.attributes.path_mtu))
+    }
+
+    fn check_mtu(&self, id: PortId, what: &str, bytes: u32) -> Checked {
         match self.subnet.mtu(id) {
             mtu if bytes <= mtu => Ok(()),
-            mtu => Err(format!("{what} is {bytes} bytes, but the link of node{node} port {port} has an MTU of {mtu}")),
+            mtu => Err(format!(
+                "{what} is {bytes} bytes, but the link of {} has an MTU of {mtu}{}",
+                self.port_name(id),
+                mtu_hint(self.subnet.is_roce)
+            )),
         }
     }
 
-    /// The QP that packets with these addresses reach.
-    fn find_peer(&self, route: &Route, qpn: u32) -> Checked<End<'_>> {
+    fn find_ib_port(&self, route: &Route) -> Checked<PortId> {
         let (subnet, lid) = (self.subnet, route.destination_lid);
-        let Some(port @ PortId { node, .. }) = subnet.port_with_lid(lid) else {
+        let Some(port) = subnet.port_with_lid(lid) else {
             let describe = |id: PortId| {
                 format!(
                     "node{} port {} has {}",
@@ -213,17 +243,34 @@ impl Diagnosis<'_> {
                 "dgid is {wanted}, but the port with LID {lid} has GID {own}"
             ));
         }
+        Ok(port)
+    }
+
+    /// The QP that packets with these addresses reach.
+    fn find_peer(&self, route: &Route, qpn: u32) -> Checked<End<'_>> {
+        let (port @ PortId { node, .. }, address) = match route.ethernet.zip(route.grh) {
+            Some((ethernet, grh)) => {
+                let port = self.find_roce_port(route, ethernet, grh)?;
+                self.check_port(port)?;
+                (port, ip_address(grh.destination).to_string())
+            }
+            None => (
+                self.find_ib_port(route)?,
+                format!("LID {}", route.destination_lid),
+            ),
+        };
         let Some(peer) = self.end((node, qpn)) else {
-            let of_users =
-                QpInfo::in_service(&subnet.hcas[node]).filter(|(_, qp)| qp.owner == Owner::User);
+            let of_users = QpInfo::in_service(&self.subnet.hcas[node])
+                .filter(|(_, qp)| qp.owner == Owner::User);
             let numbers = Vec::from_iter(of_users.take(8).map(|(_, qp)| format!("{:#x}", qp.qpn)));
             let others = match numbers.is_empty() {
                 true => "no program there has a QP in service".into(),
                 false => format!("programs there have {}", numbers.join(", ")),
             };
             return Err(format!(
-                "node{node} (LID {lid}) has no QP {qpn:#x}, so the number is wrong or the QP was \
-                 destroyed; {others}"
+                "node{} ({address}) has no QP {qpn:#x}, so the number is wrong or the QP was \
+                 destroyed; {others}",
+                self.subnet.first_node + node
             ));
         };
         Ok(End { port, ..peer })
@@ -245,9 +292,13 @@ impl Diagnosis<'_> {
             let reason = self.reason(peer.id).unwrap_or("it has failed");
             format!("{peer} is in ERR: {reason}")
         } else if theirs.port != peer.port.port {
+            let address = match route.ethernet {
+                Some(_) => "dgid".into(),
+                None => format!("dlid {}", route.destination_lid),
+            };
             format!(
-                "{peer} is on port {}, but dlid {} is port {}",
-                theirs.port, route.destination_lid, peer.port.port
+                "{peer} is on port {}, but {address} is port {}",
+                theirs.port, peer.port.port
             )
         } else if !port.shares_partition(theirs.pkey_index, route.pkey) {
             format!(
@@ -255,6 +306,8 @@ impl Diagnosis<'_> {
                  pkey_index {} of {peer}",
                 own.attributes.pkey_index, route.pkey, peer.route.pkey, theirs.pkey_index
             )
+        } else if !wanted.is_datagram() && route.ethernet.is_some() {
+            return roce::check_reverse(route, &peer.route, &peer.name);
         } else if !wanted.is_datagram() && theirs.path.destination_lid != route.source_lid {
             format!(
                 "{peer} has dlid {}, but this end has LID {}",
@@ -286,7 +339,7 @@ impl Diagnosis<'_> {
             ));
         }
         for port in [own.port, peer.port] {
-            self.check_mtu(port, "path_mtu", mtu_bytes(own.attributes.path_mtu))?;
+            self.check_path_mtu(own, port)?;
         }
         (self.find_peer(&peer.route, own.id.1))
             .map_err(|reason| format!("the answers of {peer} go astray: {reason}"))?;

@@ -7,15 +7,20 @@ use super::{
     sequence::Sequence,
     trigger::{Origin, Trigger},
 };
-use crate::inspect::qp_info::QpId;
+use crate::{fabric::PortId, inspect::qp_info::QpId};
 use anyhow::{bail, Result};
-use ferro_control::fault::{Action, Plan, StateChange};
+use ferro_control::{
+    fault::{Action, Plan, StateChange},
+    Shape,
+};
 use ferro_ib::Nanos;
 use std::collections::{BTreeMap, HashMap};
 
 #[derive(Debug, Default)]
 pub(in crate::inspect) struct Injector {
     pub(super) now: Nanos,
+    /// Known from the first injection on.
+    pub shape: Option<Shape>,
     /// For the faults that are injected from now on.
     seed: u64,
     logged_seed: Option<u64>,
@@ -77,7 +82,7 @@ impl Injector {
             let Some(random) = active.draw(trigger) else {
                 continue;
             };
-            active.record_hit(trigger, &mut self.log);
+            active.record_hit(&trigger.as_shown(self.shape), &mut self.log);
             match active.fault.action {
                 Action::State(change) => self.pending.push((change, *trigger)),
                 Action::Packet(_) | Action::Rnr => {
@@ -91,6 +96,15 @@ impl Injector {
             self.end(ActiveFault::is_exhausted);
         }
         actions
+    }
+
+    /// The HCA's port that shares this port of the Ethernet switch. The uplink has none.
+    pub(super) fn netdev_at(&self, switch_port: u8) -> Option<PortId> {
+        let (place, ports) = (switch_port.checked_sub(1)?, self.shape?.ports);
+        Some(PortId {
+            node: (place / ports).into(),
+            port: place % ports + 1,
+        })
     }
 
     /// When a timed fault is next due.
@@ -110,7 +124,7 @@ impl Injector {
             active.waits_for_timer = false;
             for target in targets {
                 if target.matches(&active.fault) && !active.is_exhausted() {
-                    active.record_hit(target, &mut self.log);
+                    active.record_hit(&target.as_shown(self.shape), &mut self.log);
                     self.pending.push((change, *target));
                 }
             }

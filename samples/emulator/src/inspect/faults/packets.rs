@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Faults that drop, duplicate, delay, reorder or corrupt a packet as it enters its link.
+//! Faults that drop, duplicate, delay, reorder, mark or corrupt a packet as it enters its link.
 
 use super::{
     trigger::{Origin, Trigger, TriggerKind},
@@ -13,7 +13,10 @@ use crate::{
 };
 use ferro_abi::counters::Counter;
 use ferro_control::fault::{Action, PacketAction};
-use ferro_ib::{wire::Psn, Nanos};
+use ferro_ib::{
+    wire::{Grh, Psn},
+    Nanos,
+};
 use std::collections::HashMap;
 
 #[derive(Default)]
@@ -47,6 +50,7 @@ impl PacketFaults {
         let from = frame.from;
         let port = match from {
             Source::Hca(id) => Some(id),
+            Source::Ethernet { port } => injector.netdev_at(port),
             Source::Switch { .. } => None,
         };
         let origin = (port.map(|id| id.node), frame.qpn);
@@ -75,6 +79,7 @@ impl PacketFaults {
                 PacketAction::Delay(time) => delay += time,
                 PacketAction::Reorder(time) => reorder_time = Some(time),
                 PacketAction::Corrupt => frame.bit_error = Some(random),
+                PacketAction::MarkEcn => frame.packet.route.grh.iter_mut().for_each(Grh::mark_ecn),
                 PacketAction::CorruptSilently => {
                     let byte = (random / 8) as usize % frame.payload.len();
                     frame.payload[byte] ^= 1 << (random % 8);
@@ -147,8 +152,7 @@ mod tests {
     #[test]
     fn a_packet_that_nothing_overtakes_leaves_no_trace() {
         let (mut injector, mut faults, mut link) = <(Injector, PacketFaults, Link)>::default();
-        let plan =
-            Faults::from_specs(["reorder class=any time=1us"]).parse(Shape { nodes: 1, ports: 1 });
+        let plan = Faults::from_specs(["reorder class=any time=1us"]).parse(Shape::new(1, 1));
         injector.inject(plan.unwrap(), false, 0).unwrap();
         let mad = Mad::request(class::LID_ROUTED, 1, 0);
         let frame = Frame {

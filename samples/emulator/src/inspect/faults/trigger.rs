@@ -6,6 +6,7 @@ use super::sequence::Position;
 use crate::inspect::qp_info::QpInfo;
 use ferro_abi::command::Opcode;
 use ferro_control::fault::{values, Action, Class, Fault, Operation, Queue, StateChange};
+use ferro_control::Shape;
 use ferro_ib::wire::mad::class;
 use std::fmt;
 
@@ -35,7 +36,7 @@ pub(super) enum TriggerKind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Trigger {
     pub kind: TriggerKind,
-    /// `None` for the switch.
+    /// `None` for the switch, and so for the uplink.
     pub node: Option<usize>,
     pub port: Option<u8>,
     pub qp: Option<QpInfo>,
@@ -50,6 +51,15 @@ impl Trigger {
             port: None,
             qp: None,
             operation: None,
+        }
+    }
+
+    /// With the number by which users know the node.
+    pub fn as_shown(&self, shape: Option<Shape>) -> Self {
+        let first = shape.map_or(0, |shape| shape.first_node);
+        Self {
+            node: self.node.map(|node| first + node),
+            ..*self
         }
     }
 

@@ -202,6 +202,9 @@ fn command(input: &mut Input<'_>, fixture: &Fixture, numbers: &Numbers) -> (Opco
         Opcode::SetDescription => raw!(SetDescription {
             text: [input.byte(); 64]
         }),
+        // An InfiniBand port refuses these. The target `frames` gives them to a RoCE port.
+        Opcode::SetGid => raw!(SetGid { port }),
+        Opcode::SetNetdev => raw!(SetNetdev { port }),
         Opcode::CreateRegion => {
             let kind = input.pick(&[0, 0, 0, 2, 3, 4]);
             buffer = input.pick(&[PAGE, 1, 9000]) * u64::from(kind == RegionKind::Mapped as u8);

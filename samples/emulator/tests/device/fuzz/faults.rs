@@ -9,7 +9,7 @@ use ferro_control::{
     Request, Shape,
 };
 
-const SHAPE: Shape = Shape { nodes: 2, ports: 2 };
+const SHAPE: Shape = Shape::new(2, 2);
 const NUMBERS: [&str; 10] = [
     "1",
     "2",

@@ -7,6 +7,7 @@ mod commands;
 mod decoder;
 mod faults;
 mod fixture;
+mod frames;
 mod input;
 mod mads;
 mod packets;
@@ -55,6 +56,7 @@ targets! {
     registers: 100,
     faults: 100,
     decoder: 1000,
+    frames: 200,
 }
 
 #[cfg(test)]

@@ -18,7 +18,13 @@ pub fn run(input: &mut Input<'_>) -> usize {
     let mut fixture = Fixture::new(input);
     let tap = Tap::insert(&fixture.subnet);
     if input.rarely() {
-        let capture = Capture::to_file(File::create("/dev/null").unwrap(), u64::MAX, 0).unwrap();
+        let capture = Capture::to_file(
+            File::create("/dev/null").unwrap(),
+            u64::MAX,
+            ferro_control::network::LinkLayer::Ib,
+            0,
+        )
+        .unwrap();
         fixture.subnet.inspector.borrow_mut().capture(capture);
     }
     while !input.is_empty() {

@@ -39,6 +39,7 @@ impl Tap {
         let cable = match frame.from {
             Source::Hca(port) => subnet.cable_of(port),
             Source::Switch { .. } => 0,
+            Source::Ethernet { port } => port.into(),
         };
         subnet.cables[cable]
             .to_switch

@@ -70,6 +70,11 @@ pub(super) struct ResponseQueue {
 }
 
 impl ResponseQueue {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.unsent.is_empty()
+    }
+
     /// How many requests the requester must still be waiting for.
     #[inline]
     pub fn outstanding(&self) -> usize {

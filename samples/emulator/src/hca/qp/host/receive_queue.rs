@@ -15,6 +15,7 @@ use ferro_abi::{
     cause::Cause,
     command::NO_OBJECT,
     completion::{Completion, CompletionFlags, CompletionOpcode, Queue},
+    port::NO_VLAN,
 };
 use ferro_ib::{
     transport::{self, Data, Failure, ReceiveQueue},
@@ -67,14 +68,20 @@ impl QpHost<'_> {
         };
         entry.source_lid = route.source_lid;
         entry.service_level = route.service_level;
-        if let Some(port) = self.resources.port(self.port) {
-            entry.path_bits = port.managed.path_bits(route.destination_lid);
-        }
+        let Some(port) = self.resources.port(self.port) else {
+            return;
+        };
+        entry.path_bits = port.managed.path_bits(route.destination_lid);
         match header.body {
             Body::Write(..) => entry.opcode = CompletionOpcode::ReceiveWriteWithImmediate as u8,
             Body::Datagram { source_qpn, .. } => {
                 entry.source_qpn = source_qpn;
                 entry.flags |= CompletionFlags::GRH.when(route.grh.is_some());
+                let own = port.ethernet.as_ref().and_then(|own| own.entry_for(route));
+                if let Some((own, grh)) = own.zip(route.grh) {
+                    entry.ip_version = if grh.is_ipv4() { 4 } else { 6 };
+                    entry.vlan = own.vlan.unwrap_or(NO_VLAN);
+                }
             }
             _ => {}
         }

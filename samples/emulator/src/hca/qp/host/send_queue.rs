@@ -68,7 +68,7 @@ impl SendQueue for QpHost<'_> {
         let accessor = self.local_accessor(self.context.created.pd);
         if self.context.qp_type.is_datagram() {
             let datagram: Datagram = transmute!(wqe.header.operands);
-            self.datagram_path = Some(datagram.path);
+            self.datagram_path = Some((datagram.path, datagram.destination_mac));
             if self.context.qp_type == QpType::Gsi {
                 self.pkey_index = datagram.pkey_index;
             }
