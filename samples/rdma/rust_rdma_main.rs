@@ -56,6 +56,7 @@ impl kernel::Module for SampleModule {
             node_guid: GUID,
             description: [0; 64],
             ports: NonZero::<u8>::MIN,
+            link_layer: rdma::port::LinkLayer::Infiniband,
             completion_vectors: NonZero::<u8>::MIN,
             pkeys: 1,
             gids: 1,

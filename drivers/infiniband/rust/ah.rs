@@ -7,6 +7,7 @@ use crate::{
     object::{errno, Object},
     pd::PdObject,
     port::Gid,
+    roce::Mac,
     udata::Udata,
     verbs::slot,
     Driver,
@@ -22,7 +23,7 @@ pub struct GlobalRoute {
     pub source_gid_index: u8,
     /// The flow label. Only 20 bits fit in a packet.
     pub flow_label: u32,
-    /// How many routers the packet may cross.
+    /// How many routers the packet may cross. On RoCE the core takes it from the route.
     pub hop_limit: u8,
     /// The traffic class.
     pub traffic_class: u8,
@@ -33,6 +34,8 @@ pub struct GlobalRoute {
 pub struct AddressVector {
     /// The local port.
     pub port: u32,
+    /// On RoCE, the next hop as the core has resolved it. The LID and the path bits are then zero.
+    pub destination_mac: Option<Mac>,
     /// The destination's LID.
     pub destination_lid: u16,
     /// The low bits of the source LID.
@@ -48,9 +51,18 @@ pub struct AddressVector {
 impl AddressVector {
     pub(crate) fn load(raw: &bindings::rdma_ah_attr) -> Self {
         // SAFETY: Both unions hold only integers, and callers initialize all of the structure.
-        let (local, destination_gid) = unsafe { (raw.__bindgen_anon_1.ib, raw.grh.dgid.raw) };
+        let (local, mac, destination_gid) = unsafe {
+            (
+                raw.__bindgen_anon_1.ib,
+                raw.__bindgen_anon_1.roce.dmac,
+                raw.grh.dgid.raw,
+            )
+        };
+        let is_roce = raw.type_ == bindings::RDMA_AH_ATTR_TYPE_ROCE;
+        let local = if is_roce { Default::default() } else { local };
         Self {
             port: raw.port_num,
+            destination_mac: is_roce.then_some(mac),
             destination_lid: local.dlid,
             source_path_bits: local.src_path_bits,
             service_level: raw.sl,
@@ -75,6 +87,10 @@ impl AddressVector {
         };
         raw.__bindgen_anon_1.ib.dlid = self.destination_lid;
         raw.__bindgen_anon_1.ib.src_path_bits = self.source_path_bits;
+        if let Some(mac) = self.destination_mac {
+            raw.type_ = bindings::RDMA_AH_ATTR_TYPE_ROCE;
+            raw.__bindgen_anon_1.roce.dmac = mac;
+        }
         if let Some(global) = self.global {
             raw.ah_flags = bindings::IB_AH_GRH as u8;
             raw.grh.dgid.raw = global.destination_gid;
@@ -94,7 +110,8 @@ impl AddressVector {
 ///
 /// `raw` is an address that the core has prepared for a callback which is still running.
 pub(crate) unsafe fn check_source_gid(raw: &bindings::rdma_ah_attr) -> Result {
-    if u32::from(raw.ah_flags) & bindings::IB_AH_GRH == 0 {
+    let has_grh = u32::from(raw.ah_flags) & bindings::IB_AH_GRH != 0;
+    if !has_grh || raw.type_ == bindings::RDMA_AH_ATTR_TYPE_ROCE {
         return Ok(());
     }
     // SAFETY: For the call the core holds a reference to the entry of an address with a GRH, and

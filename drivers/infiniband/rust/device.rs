@@ -73,7 +73,7 @@ pub trait Driver: Send + Sync + Sized {
     /// Describes a port as it is now.
     fn query_port(&self, port: u32) -> Result<PortAttributes>;
 
-    /// Reads an entry of a port's GID table.
+    /// Reads an entry of an InfiniBand port's GID table.
     fn query_gid(&self, port: u32, index: u32) -> Result<Gid>;
 
     /// Reads an entry of a port's P_Key table.

@@ -13,7 +13,9 @@ mod tests;
 mod work;
 
 pub(crate) use callbacks::install;
-pub use completion::{Arm, Completion, CompletionFlags, Completions, Details, Opcode, Status};
+pub use completion::{
+    Arm, Completion, CompletionFlags, Completions, Details, IpVersion, Opcode, RoceSource, Status,
+};
 pub use receive::ReceiveRequests;
 pub use send::{
     Destination, Extra, FastRegistration, Operation, Remote, SendFlags, SendRequest, SendRequests,

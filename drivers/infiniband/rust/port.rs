@@ -14,6 +14,15 @@ use kernel::{num::Bounded, prelude::*};
 /// A global identifier, in the order of the wire.
 pub type Gid = [u8; 16];
 
+/// What a device's ports speak.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LinkLayer {
+    /// InfiniBand.
+    Infiniband,
+    /// RoCEv2, which needs [`HasRoce`](crate::roce::HasRoce).
+    Roce,
+}
+
 c_enum! {
     /// The logical state of a port.
     pub enum PortState {
@@ -70,6 +79,7 @@ pub struct PortAttributes {
 
 pub(crate) const fn install<T: Driver>(ops: &mut bindings::ib_device_ops) {
     ops.get_port_immutable = Some(immutable::<T>);
+    ops.get_link_layer = Some(link_layer::<T>);
     ops.query_port = Some(query::<T>);
     ops.modify_port = slot(T::HAS_MODIFY_PORT_CAPABILITIES, Some(modify::<T>));
     ops.query_gid = Some(query_gid::<T>);
@@ -89,11 +99,34 @@ unsafe extern "C" fn immutable<T: Driver>(
     raw.pkey_tbl_len = config.pkeys.into();
     raw.gid_tbl_len = config.gids.into();
     let is_managed = T::VERBS.ops.process_mad.is_some();
-    (raw.core_cap_flags, raw.max_mad_size) = match is_managed {
-        true => (bindings::RDMA_CORE_PORT_IBA_IB, bindings::IB_MGMT_MAD_SIZE),
-        false => (bindings::RDMA_CORE_CAP_PROT_IB, 0),
+    raw.core_cap_flags = match (config.link_layer, is_managed) {
+        (LinkLayer::Infiniband, true) => bindings::RDMA_CORE_PORT_IBA_IB,
+        (LinkLayer::Infiniband, false) => bindings::RDMA_CORE_CAP_PROT_IB,
+        (LinkLayer::Roce, true) => bindings::RDMA_CORE_PORT_IBA_ROCE_UDP_ENCAP,
+        (LinkLayer::Roce, false) => {
+            bindings::RDMA_CORE_CAP_PROT_ROCE_UDP_ENCAP | bindings::RDMA_CORE_CAP_ETH_AH
+        }
+    };
+    raw.max_mad_size = if is_managed {
+        bindings::IB_MGMT_MAD_SIZE
+    } else {
+        0
     };
     0
+}
+
+/// # Safety
+///
+/// Only the core calls this, as `get_link_layer` of a device registered for `T`.
+unsafe extern "C" fn link_layer<T: Driver>(
+    device: *mut bindings::ib_device,
+    _port: u32,
+) -> bindings::rdma_link_layer {
+    // SAFETY: The core passes our device.
+    match unsafe { shared_of::<T>(device) }.config.link_layer {
+        LinkLayer::Infiniband => bindings::IB_LINK_LAYER_INFINIBAND,
+        LinkLayer::Roce => bindings::IB_LINK_LAYER_ETHERNET,
+    }
 }
 
 /// # Safety
@@ -113,6 +146,7 @@ unsafe extern "C" fn query<T: Driver>(
         raw.state = attributes.state as u32;
         raw.max_mtu = attributes.max_mtu as u32;
         raw.active_mtu = attributes.active_mtu as u32;
+        raw.set_ip_gids((shared.config.link_layer == LinkLayer::Roce).into());
         // The core sized its caches by the first answer and indexes them by this one.
         raw.pkey_tbl_len = shared.config.pkeys;
         raw.gid_tbl_len = shared.config.gids.into();

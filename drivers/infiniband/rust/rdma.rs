@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! An abstraction over ib_core for verbs drivers of InfiniBand devices.
+//! An abstraction over ib_core for verbs drivers of InfiniBand and RoCEv2 devices.
 //!
 //! A driver implements [`Driver`] for its device, and the `Operations` traits of [`context`],
 //! [`pd`], [`cq`] and [`qp`] for types of its own. Other kinds of object are optional, and
@@ -49,6 +49,7 @@ pub mod port;
 pub mod qp;
 mod registration;
 pub mod restrack;
+pub mod roce;
 pub mod srq;
 mod stats;
 pub mod support;

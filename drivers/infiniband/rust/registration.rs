@@ -6,6 +6,8 @@ use crate::{
     bindings,
     event::{Backlog, DeviceEvents, Keeper},
     object::Object,
+    port::LinkLayer,
+    roce::Notifier,
     stats::Descriptions,
     Driver,
 };
@@ -30,6 +32,8 @@ pub struct Config {
     pub description: crate::device::Description,
     /// How many ports the device has.
     pub ports: NonZero<u8>,
+    /// What they speak.
+    pub link_layer: LinkLayer,
     /// How many interrupt vectors a CQ may choose from.
     pub completion_vectors: NonZero<u8>,
     /// The length of each port's P_Key table.
@@ -88,6 +92,7 @@ impl Drop for Allocation {
 /// `device` is registered, and is an initialized `DeviceObject<T>`.
 pub struct Registration<'a, T: Driver + 'a> {
     device: Allocation,
+    notifier: Option<Notifier>,
     _parent: PhantomData<&'a Device<Bound>>,
     /// Owns a `T` that callbacks write through, so it must not be covariant.
     _driver: PhantomData<(T, fn(T))>,
@@ -102,7 +107,8 @@ impl<'a, T: Driver + 'a> Registration<'a, T> {
     /// Registers a device that does DMA as `parent`, unless that is on a bus without DMA. Verbs are
     /// called before this returns.
     ///
-    /// `driver` gets the handle for the device's events.
+    /// `driver` gets the handle for the device's events. The caller must not hold the RTNL, here or
+    /// when it drops the registration.
     ///
     /// # Safety
     ///
@@ -118,6 +124,10 @@ impl<'a, T: Driver + 'a> Registration<'a, T> {
         if config.name.to_bytes().contains(&b'%') {
             return Err(EINVAL);
         }
+        let netdev_event = match config.link_layer {
+            LinkLayer::Infiniband => None,
+            LinkLayer::Roce => Some(T::VERBS.netdev_event.ok_or(EINVAL)?),
+        };
 
         // SAFETY: The size covers an `ib_device`, and the initial namespace always exists.
         let raw = unsafe {
@@ -148,7 +158,8 @@ impl<'a, T: Driver + 'a> Registration<'a, T> {
         // SAFETY: The device is fully described, and `parent` is bound for as long as it exists.
         let status = unsafe { bindings::ib_register_device(raw, name.as_char_ptr(), dma_device) };
         if let Err(error) = to_result(status) {
-            // SAFETY: The core has undone the registration, so no callback can run.
+            // SAFETY: The core has undone the registration, and with no interface bound it adds no
+            // GID, so no callback can run.
             unsafe { DeviceObject::<T>::drop_in_place(raw) };
             return Err(error);
         }
@@ -156,11 +167,18 @@ impl<'a, T: Driver + 'a> Registration<'a, T> {
         unsafe { DeviceObject::<T>::state(raw).open() };
         events.catch_up();
         // INVARIANT: Established just above.
-        Ok(Self {
+        let mut this = Self {
             device,
+            notifier: None,
             _parent: PhantomData,
             _driver: PhantomData,
-        })
+        };
+        if let Some(callback) = netdev_event {
+            // SAFETY: The callback is `T`'s, the device is registered, and `drop` ends the notifier
+            // before the object.
+            this.notifier = Some(unsafe { Notifier::new(raw, callback) }?);
+        }
+        Ok(this)
     }
 }
 
@@ -169,10 +187,12 @@ impl<T: Driver> Drop for Registration<'_, T> {
         let raw = self.device.0.as_ptr();
         // SAFETY: By the invariant the object is initialized and registered. Events stop first,
         // since unregistering flushes those that are queued only once. It returns when every
-        // object is destroyed and no callback can run.
+        // object is destroyed and the core makes no more callbacks. Until then the notifier must go
+        // on releasing interfaces that are removed.
         unsafe {
             DeviceObject::<T>::state(raw).close();
             bindings::ib_unregister_device(raw);
+            self.notifier = None;
             DeviceObject::<T>::drop_in_place(raw);
         }
     }

@@ -9,6 +9,7 @@ use crate::{
     mr::{self, HasMr},
     mw::{self, HasMw},
     pd, port, qp,
+    roce::{self, HasRoce},
     srq::{self, HasSrq},
     stats, sysfs,
     xrcd::{self, HasXrcd},
@@ -21,9 +22,10 @@ use core::marker::PhantomData;
 /// # Invariants
 ///
 /// Each slot of `ops` is null or this crate's callback for `T`. The size, the constructors and the
-/// destructor of a kind of object are set together.
+/// destructor of a kind of object are set together. `netdev_event` is for `T` too.
 pub struct Verbs<T> {
     pub(crate) ops: bindings::ib_device_ops,
+    pub(crate) netdev_event: Option<roce::Callback>,
     /// The callbacks are for exactly this type.
     _driver: PhantomData<fn(T) -> T>,
 }
@@ -44,6 +46,7 @@ impl<T: Driver> Verbs<T> {
         // INVARIANT: Each `install`, here and below, sets all that one kind of object needs.
         Self {
             ops,
+            netdev_event: None,
             _driver: PhantomData,
         }
     };
@@ -90,6 +93,15 @@ impl<T: Driver> Verbs<T> {
         T: HasXrcd,
     {
         xrcd::install::<T>(&mut self.ops);
+        self
+    }
+
+    /// Allows RoCEv2 ports.
+    pub const fn with_roce(mut self) -> Self
+    where
+        T: HasRoce,
+    {
+        self.netdev_event = Some(roce::install::<T>(&mut self.ops));
         self
     }
 

@@ -4,11 +4,14 @@
 
 #![forbid(unsafe_code)]
 
+mod path;
+
+pub use path::PortTables;
+
 use crate::error::{print_diagnostic, Errno};
 use ferro_abi::{
     memory::Access,
-    qp::{Path, QpMask, QpState, Tables},
-    range::OutOfRange,
+    qp::{Path, QpMask, QpState},
     user::Refusal,
 };
 use libc::{EBUSY, EFAULT, EINVAL, EIO, ENOMEM, EOPNOTSUPP};
@@ -78,18 +81,15 @@ pub fn reg_mr_failed(error: Errno, start: usize, bytes: usize, access: Access) -
 pub fn create_ah_failed(
     error: Errno,
     path: &Path,
-    tables: impl FnOnce() -> Option<Tables>,
+    tables: impl FnOnce() -> Option<PortTables>,
 ) -> Errno {
-    if matches!(error.0, ENOMEM | EIO) || !is_enabled() {
+    let is_explained = !matches!(error.0, ENOMEM | EIO) && is_enabled();
+    let Some(tables) = is_explained.then(tables).flatten() else {
         return error;
-    }
-    match tables().and_then(|tables| path.out_of_range(tables)) {
-        Some(field) => error.because(format_args!("{field}")),
-        None if error.0 == libc::ENODATA => error.because(format_args!(
-            "grh.sgid_index is {}, which is an empty entry of the GID table",
-            path.source_gid_index
-        )),
-        None if path.destination_lid == 0 => {
+    };
+    match tables.diagnose(path, "", error) {
+        Some(reason) => error.because(format_args!("{reason}")),
+        None if path.destination_lid == 0 && !tables.sizes.is_roce => {
             error.because(format_args!("dlid is 0, but must be 1 to 65535"))
         }
         None => error,
@@ -126,7 +126,7 @@ fn likely_cause(verb: &str, error: Errno) -> &'static str {
             "srq_limit exceeds max_wr, or max_wr is less than what is posted"
         }
         ("attach_mcast", EINVAL) => {
-            "it takes a UD QP past RESET, a GID that starts with 0xff and a LID from 0xc000"
+            "it takes a UD QP past RESET, a multicast GID, and on InfiniBand a LID from 0xc000"
         }
         ("detach_mcast", EINVAL) => "the QP is not attached to that GID and LID",
         ("query_port", EINVAL) => "there is no such port; they count from 1",
@@ -143,13 +143,13 @@ fn likely_cause(verb: &str, error: Errno) -> &'static str {
     }
 }
 
-/// One line on why a QP was not modified. `out_of_range` finds a value that ib_core refuses.
+/// One line on why a QP was not modified. `find_cause` finds a value that ib_core refuses.
 pub fn modify_qp_failed(
     qp: u32,
     mask: QpMask,
     error: Errno,
     refusal: &Refusal,
-    out_of_range: impl FnOnce() -> Option<OutOfRange>,
+    find_cause: impl FnOnce() -> Option<String>,
 ) -> String {
     let text = refusal.text.split(|&byte| byte == 0).next();
     let reason = match text.unwrap_or_default() {
@@ -158,8 +158,8 @@ pub fn modify_qp_failed(
         }
         [] => format!(
             "{error}: ib_core or libibverbs refused mask {mask} before the driver saw it; {}",
-            (out_of_range().filter(|_| error.0 != EOPNOTSUPP))
-                .map_or(likely_core_cause(error).into(), |field| field.to_string())
+            (find_cause().filter(|_| error.0 != EOPNOTSUPP))
+                .unwrap_or(likely_core_cause(error).into())
         ),
         text => String::from_utf8_lossy(text).replace(char::is_control, " "),
     };

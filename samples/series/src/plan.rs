@@ -12,8 +12,8 @@ const ABI: &str = "include/ferro/";
 pub const COVER_SUBJECT: &str = "RDMA: Add a Rust abstraction and the Ferro driver";
 pub const COVER_LETTER: &str = "\
 This adds a Rust abstraction over ib_core, a sample driver that needs no
-hardware, and the driver of Ferro, an InfiniBand HCA that is emulated for
-QEMU. The first patch stands alone.
+hardware, and the driver of Ferro, an InfiniBand and RoCEv2 HCA that is
+emulated for QEMU. The first patch stands alone.
 
 The abstraction covers channel adapters. The verbs of user space are safe
 traits, and those of kernel consumers are one unsafe trait.
@@ -86,7 +86,8 @@ objects with room for the driver's data, so that data is initialized in
 place and dropped in place, and drivers only ever borrow it. Events go
 through handles that stop working before their object is freed.
 
-A verb that a driver omits leaves a null slot in ib_device_ops.",
+A verb that a driver omits leaves a null slot in ib_device_ops. A RoCE port
+is bound to its netdev here, so that no driver holds a reference to one.",
             changes: add(
                 sources,
                 RUST,
@@ -97,6 +98,7 @@ A verb that a driver omits leaves a null slot in ib_device_ops.",
                     "device.rs",
                     "registration.rs",
                     "port.rs",
+                    "roce",
                     "event.rs",
                     "context.rs",
                     "udata.rs",
@@ -157,7 +159,7 @@ fn driver(sources: &mut Sources, author: &Author) -> Result<Vec<Patch>> {
         Patch {
             subject: "RDMA/ferro: Add the device and user ABIs",
             description: "\
-Ferro is an InfiniBand HCA on PCI Express, with an emulation for QEMU.
+Ferro is an InfiniBand and RoCEv2 HCA on PCI Express, emulated for QEMU.
 Define its registers, commands and queue entries in a crate that its
 libibverbs provider and the emulator share, and add the C header that is
 generated from the part between the driver and the provider.",

@@ -8,7 +8,7 @@ use heck::ToSnakeCase;
 pub const PATH: &str = "include/uapi/rdma/ferro-abi.h";
 
 /// Each comes after those that it contains.
-const STRUCTURES: [Declaration; 8] = [
+const STRUCTURES: [Declaration; 9] = [
     RingShape::DECLARATION,
     QpShapes::DECLARATION,
     ContextRequest::DECLARATION,
@@ -16,6 +16,7 @@ const STRUCTURES: [Declaration; 8] = [
     RingRequest::DECLARATION,
     SrqReply::DECLARATION,
     QpRequest::DECLARATION,
+    AhReply::DECLARATION,
     Refusal::DECLARATION,
 ];
 

@@ -9,6 +9,7 @@ use crate::{
 };
 use std::{
     ffi::{CStr, OsStr},
+    net::{IpAddr, Ipv6Addr},
     os::{
         fd::{AsRawFd, RawFd},
         unix::ffi::OsStrExt,
@@ -199,13 +200,23 @@ impl Context {
 
     /// The port's address. On Ethernet an IPv4 GID is preferred, since it can be routed.
     pub fn address(&self, port: u8) -> Result<Address> {
+        self.address_preferring(port, None)
+    }
+
+    /// The same, but on Ethernet with the GID of this IP address if the port has it.
+    pub fn address_preferring(&self, port: u8, wanted: Option<IpAddr>) -> Result<Address> {
         let attr = self.port(port)?;
         let ethernet = u32::from(attr.link_layer) == sys::IBV_LINK_LAYER_ETHERNET;
-        let is_ipv4 = |gid: Gid| std::net::Ipv6Addr::from(gid).to_ipv4_mapped().is_some();
         let candidates = if ethernet { attr.gid_tbl_len } else { 0 };
-        let gid_index = (0..=u8::MAX)
-            .take(candidates as usize)
-            .find(|&index| self.gid(port, index.into()).is_ok_and(is_ipv4))
+        let find = |matches: &dyn Fn(IpAddr) -> bool| {
+            (0..=u8::MAX).take(candidates as usize).find(|&index| {
+                let gid = self.gid(port, index.into());
+                gid.is_ok_and(|gid| matches(Ipv6Addr::from(gid).to_canonical()))
+            })
+        };
+        let gid_index = wanted
+            .and_then(|wanted| find(&|address| address == wanted.to_canonical()))
+            .or_else(|| find(&|address| address.is_ipv4()))
             .unwrap_or(0);
         let gid = self.gid(port, gid_index.into())?;
         Ok(Address {

@@ -3,7 +3,7 @@
 //! Address handles. The device has none: each datagram carries its path.
 
 use crate::{device::Ferro, domain::Pd, hca::Hca};
-use ferro_abi::qp::Path;
+use ferro_abi::{port::Mac, qp::Path, user::AhReply};
 use kernel::{
     prelude::*,
     sync::{atomic::Relaxed, Arc},
@@ -39,9 +39,10 @@ pub(crate) fn to_path(address: &AddressVector) -> Path {
     }
 }
 
-pub(crate) fn from_path(path: &Path) -> AddressVector {
+pub(crate) fn from_path(path: &Path, destination_mac: Option<Mac>) -> AddressVector {
     AddressVector {
         port: path.port.into(),
+        destination_mac,
         destination_lid: path.destination_lid,
         source_path_bits: path.source_path_bits,
         service_level: path.service_level,
@@ -58,6 +59,7 @@ pub(crate) fn from_path(path: &Path) -> AddressVector {
 
 pub(crate) struct AddressHandle<'a> {
     pub(crate) path: Path,
+    pub(crate) destination_mac: Option<Mac>,
     /// The adapter whose count a user's handle is in.
     counted_in: Option<Arc<Hca<'a>>>,
 }
@@ -75,16 +77,28 @@ impl<'a> rdma::ah::Operations<Ferro<'a>> for AddressHandle<'a> {
         if path.out_of_range(hca.info.tables()).is_some() {
             return Err(EINVAL);
         }
+        let destination_mac = address.destination_mac;
+        if let Some(udata) = udata {
+            udata.reply(&AhReply {
+                destination_mac: destination_mac.unwrap_or_default(),
+                hop_limit: path.hop_limit,
+                ..Default::default()
+            })?;
+        }
         let counted_in = udata.map(|_| hca.clone());
         let others = counted_in
             .as_ref()
             .map_or(0, |hca| hca.address_handles.fetch_add(1, Relaxed));
-        let this = Self { path, counted_in };
+        let this = Self {
+            path,
+            destination_mac,
+            counted_in,
+        };
         Ok((others < MAX_ADDRESS_HANDLES).then_some(this).ok_or(ENOMEM))
     }
 
     fn query(&self) -> AddressVector {
-        from_path(&self.path)
+        from_path(&self.path, self.destination_mac)
     }
 }
 

@@ -76,7 +76,9 @@ impl Killable {
             AddExtents | CreateEventQueue | SetShadowDoorbell | Allocate | SetLink
             | SetDescription | CreateRegion | ModifyRegion | CreateCq | ResizeCq | CreateSrq
             | ModifySrq | CreateQp => Self::UntilSubmitted,
-            Destroy | ModifyPort | ProcessMad | ModifyQp | Multicast => Self::Never,
+            Destroy | ModifyPort | ProcessMad | ModifyQp | Multicast | SetGid | SetNetdev => {
+                Self::Never
+            }
         }
     }
 }

@@ -73,6 +73,7 @@ impl<'a> rdma::Driver for Ferro<'a> {
         .with_mw()
         .with_srq()
         .with_xrcd()
+        .with_roce()
         .with_kernel_verbs();
 
     const ADAPTER_TYPE: &'static CStr = c"Ferro";
@@ -84,6 +85,11 @@ impl<'a> rdma::Driver for Ferro<'a> {
     fn query_device(&self) -> DeviceAttributes {
         let info = &self.0.info;
         let reads = u32::from(MAX_OUTSTANDING_READS);
+        // The core has no alternate paths on RoCE.
+        let migration = match self.0.is_roce() {
+            true => Capabilities::default(),
+            false => Capabilities::AUTOMATIC_PATH_MIGRATION,
+        };
         DeviceAttributes {
             properties: Properties {
                 fw_ver: info.firmware_version,
@@ -121,7 +127,7 @@ impl<'a> rdma::Driver for Ferro<'a> {
             },
             capabilities: Capabilities::BAD_PKEY_COUNTER
                 | Capabilities::BAD_QKEY_COUNTER
-                | Capabilities::AUTOMATIC_PATH_MIGRATION
+                | migration
                 | Capabilities::CHANGE_PHYSICAL_PORT
                 | Capabilities::CURRENT_QP_STATE
                 | Capabilities::PORT_ACTIVE_EVENT

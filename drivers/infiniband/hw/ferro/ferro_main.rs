@@ -1,11 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The driver of the Ferro InfiniBand host channel adapter.
+//! The driver of the Ferro host channel adapter, for InfiniBand and RoCEv2.
 //!
 //! # Lock order
 //!
 //! 1. An object's mutex: a QP's modification, a ring that may be resized, a region's memory, and
-//!    in the abstraction the node's description.
+//!    in the abstraction the node's description. Or the RTNL, and then the core's GID table.
 //! 2. A command's tag, or the mutex of the table of users' CQs.
 //! 3. The mutex that is held while the device is being stopped.
 //! 4. An object's event gate, in the abstraction. Consumers' handlers run under it.
@@ -39,6 +39,7 @@ mod mr;
 mod numbering;
 mod qp;
 mod registers;
+mod roce;
 mod srq;
 mod user_cqs;
 mod user_ring;
@@ -53,7 +54,7 @@ use kernel::{
     prelude::*,
     sync::Arc,
 };
-use rdma::support::Periodic;
+use rdma::{port::LinkLayer, support::Periodic};
 
 /// Everything that lasts while a device is bound, in the order in which it is torn down.
 struct Binding<'a> {
@@ -139,6 +140,10 @@ impl pci::Driver for FerroDriver {
             node_guid: hca.info.node_guid,
             description: ferro_abi::port::DEFAULT_DESCRIPTION,
             ports: NonZero::new(hca.info.ports).ok_or(ENODEV)?,
+            link_layer: match hca.is_roce() {
+                true => LinkLayer::Roce,
+                false => LinkLayer::Infiniband,
+            },
             completion_vectors: NonZero::new(hca.completion_vectors()).ok_or(ENODEV)?,
             pkeys: hca.info.pkeys,
             gids: hca.info.gids,
@@ -171,6 +176,6 @@ impl pci::Driver for FerroDriver {
 kernel::module_pci_driver! {
     type: FerroDriver,
     name: "ferro",
-    description: "Ferro InfiniBand HCA driver",
+    description: "Ferro InfiniBand and RoCE HCA driver",
     license: "GPL v2",
 }

@@ -7,9 +7,9 @@ use crate::{
     user_cqs::UserCqs,
 };
 use ferro_abi::command::{
-    Allocate, Command, Created, Destroy, DeviceInfo, Features, ObjectKind, QueryDevice,
+    Allocate, Command, Created, Destroy, DeviceInfo, Features, ObjectKind, QueryDevice, QueryPort,
 };
-use ferro_abi::memory::Extent;
+use ferro_abi::{memory::Extent, port::Mac};
 use kernel::{
     device::Bound,
     pci,
@@ -23,6 +23,8 @@ pub(crate) struct Hca<'a> {
     /// Dropping this stops the device, so it comes before the event queues' memory.
     pub(crate) control: Pin<KBox<Control<'a>>>,
     pub(crate) info: DeviceInfo,
+    /// On RoCE, the permanent addresses of the ports' network interfaces.
+    pub(crate) port_macs: KVec<Mac>,
     pub(crate) event_queues: KVec<EventQueue>,
     pub(crate) listeners: Pin<KBox<Listeners>>,
     pub(crate) user_cqs: Pin<KBox<UserCqs<'a>>>,
@@ -41,7 +43,7 @@ impl<'a> Hca<'a> {
         let control = KBox::pin_init(Control::new(device, registers), GFP_KERNEL)?;
         control.enable()?;
         let info = control.run(QueryDevice::default())?;
-        let missing = Features::KNOWN.without(info.features);
+        let missing = Features::BASIC.without(info.features);
         if !missing.is_empty() {
             dev_err!(
                 device,
@@ -52,6 +54,14 @@ impl<'a> Hca<'a> {
         }
         control.registers().check_doorbell_stride()?;
         control.enable_shadow_doorbell()?;
+        let mut port_macs = KVec::new();
+        for port in (1..=info.ports).filter(|_| info.tables().is_roce) {
+            let query = QueryPort {
+                port,
+                ..Default::default()
+            };
+            port_macs.push(control.run(query)?.mac, GFP_KERNEL)?;
+        }
         let mut event_queues = KVec::new();
         for _ in 0..info.event_queues {
             event_queues.push(EventQueue::new(device)?, GFP_KERNEL)?;
@@ -59,6 +69,7 @@ impl<'a> Hca<'a> {
         let hca = Self {
             control,
             info,
+            port_macs,
             event_queues,
             listeners: KBox::pin_init(Listeners::new(), GFP_KERNEL)?,
             user_cqs: KBox::pin_init(UserCqs::new(), GFP_KERNEL)?,
@@ -71,6 +82,10 @@ impl<'a> Hca<'a> {
             queue.start(&hca.control, number)?;
         }
         Ok(hca)
+    }
+
+    pub(crate) fn is_roce(&self) -> bool {
+        self.info.tables().is_roce
     }
 
     /// Every event queue but the first is one.

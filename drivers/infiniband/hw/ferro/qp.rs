@@ -127,7 +127,7 @@ impl<'a> rdma::qp::Operations<Ferro<'a>> for Qp<'a> {
 
     fn query(&self) -> Result<QpAttributes> {
         self.attributes()
-            .map(|current| attributes::from_device(&current))
+            .map(|current| attributes::from_device(&current, self.handle.hca.is_roce()))
     }
 
     fn attach_multicast(&self, gid: Gid, lid: u16) -> Result {

@@ -68,6 +68,23 @@ c_fields! {
     }
 }
 
+c_enum! {
+    /// What a RoCEv2 datagram has in place of a GRH.
+    pub enum IpVersion {
+        V4 = RDMA_NETWORK_IPV4,
+        V6 = RDMA_NETWORK_IPV6,
+    }
+}
+
+/// How a RoCEv2 datagram arrived. The core needs this to answer it.
+#[derive(Clone, Copy, Debug)]
+pub struct RoceSource {
+    /// The kind of header in the receive's first 40 bytes.
+    pub ip_version: IpVersion,
+    /// The VLAN id of the GID that it was sent to.
+    pub vlan: Option<u16>,
+}
+
 /// The end of a work request.
 #[derive(Clone, Copy, Debug)]
 pub struct Completion {
@@ -79,6 +96,8 @@ pub struct Completion {
     pub flags: CompletionFlags,
     /// Immediate data, its bytes in the order of the wire, or the key that was invalidated.
     pub immediate_or_key: u32,
+    /// For a datagram on RoCE.
+    pub roce: Option<RoceSource>,
     /// Everything else.
     pub details: Details,
 }
@@ -146,6 +165,14 @@ impl Completions<'_> {
         raw.__bindgen_anon_1.wr_id = id.0;
         raw.ex.imm_data = completion.immediate_or_key;
         completion.details.store(&mut raw);
+        if let Some(RoceSource { ip_version, vlan }) = completion.roce {
+            raw.wc_flags |= bindings::IB_WC_WITH_NETWORK_HDR_TYPE as c_int;
+            raw.network_hdr_type = ip_version as u8;
+            if let Some(vlan) = vlan {
+                raw.wc_flags |= bindings::IB_WC_WITH_VLAN as c_int;
+                raw.vlan_id = vlan;
+            }
+        }
         // SAFETY: By the invariant the array has room for this entry, since it is not full.
         unsafe { self.array.add(self.count as usize).write(raw) };
         self.count += 1;

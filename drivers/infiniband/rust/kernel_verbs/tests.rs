@@ -80,6 +80,7 @@ mod cases {
             opcode: Opcode::Receive,
             flags: CompletionFlags::default(),
             immediate_or_key: 0,
+            roce: None,
             details: Details::default(),
         };
         let mut array = [c::ib_wc::default(); 2];
@@ -91,6 +92,30 @@ mod cases {
         let seen = array.map(|raw| (unsafe { raw.__bindgen_anon_1.wr_id }, raw.status, raw.qp));
         assert_eq!(seen[0], (7, c::IB_WC_WR_FLUSH_ERR, address));
         assert_eq!(seen[1], (0, 0, core::ptr::null_mut()));
+        Ok(())
+    }
+
+    #[test]
+    fn a_roce_datagram_has_its_header_type_and_only_a_real_vlan() -> Result {
+        let qp = QpEvents(Keeper::new(core::ptr::null_mut(), ())?.0.clone());
+        let mut array = [c::ib_wc::default(); 2];
+        // SAFETY: The array has room for two entries.
+        let mut out = unsafe { Completions::new(array.as_mut_ptr(), 2) };
+        for (ip_version, vlan) in [(IpVersion::V4, None), (IpVersion::V6, Some(0))] {
+            let completion = Completion {
+                status: Status::Success,
+                opcode: Opcode::Receive,
+                flags: CompletionFlags::GRH,
+                immediate_or_key: 0,
+                roce: Some(RoceSource { ip_version, vlan }),
+                details: Details::default(),
+            };
+            out.push(WorkId(1), &qp, &completion)?;
+        }
+        let seen = array.map(|raw| (u32::from(raw.network_hdr_type), raw.wc_flags as u32));
+        let flags = c::IB_WC_GRH | c::IB_WC_WITH_NETWORK_HDR_TYPE;
+        assert_eq!(seen[0], (c::RDMA_NETWORK_IPV4, flags));
+        assert_eq!(seen[1], (c::RDMA_NETWORK_IPV6, flags | c::IB_WC_WITH_VLAN));
         Ok(())
     }
 }

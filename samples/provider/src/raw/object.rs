@@ -105,6 +105,12 @@ impl<Header, State> Deref for Object<Header, State> {
 pub struct Owned<Header, State>(NonNull<Object<Header, State>>);
 
 impl<Header, State> Owned<Header, State> {
+    pub fn state_mut(&mut self) -> &mut State {
+        // SAFETY: By the invariant this is the initialized object's only owner, and C code touches
+        // only the header.
+        unsafe { &mut (*self.0.as_ptr()).state }
+    }
+
     /// Gives the object to the program, as a pointer to the structure that its header starts with.
     pub fn into_handle<Handle>(self) -> *mut Handle {
         ManuallyDrop::new(self).0.as_ptr().cast()

@@ -2,17 +2,23 @@
 
 //! Address handles. The kernel validates an AH; the provider copies its path into each UD WQE.
 
-use super::{context, plain};
+use super::{context, Message};
 use crate::{
     error::{check, errno_verb, pointer_verb, Result},
     explain,
     raw::object::Object,
     sys,
 };
-use ferro_abi::{limits::MAX_24_BITS, qp::Path, work::Datagram};
+use ferro_abi::{limits::MAX_24_BITS, port::Mac, qp::Path, user::AhReply, work::Datagram};
 use std::ffi::c_int;
 
-type Ah = Object<sys::ibv_ah, Path>;
+struct Destination {
+    path: Path,
+    /// On RoCE, the next hop.
+    mac: Mac,
+}
+
+type Ah = Object<sys::ibv_ah, Destination>;
 
 pub fn path(attr: &sys::ibv_ah_attr) -> Path {
     let local = Path {
@@ -48,16 +54,29 @@ pub unsafe extern "C" fn create_ah(
 ) -> *mut sys::ibv_ah {
     pointer_verb("ibv_create_ah", || {
         // SAFETY: The caller's `attr` is readable, and is only copied here.
-        let ah = Ah::create(path(unsafe { &*attr }))?;
+        let path = path(unsafe { &*attr });
+        let mut ah = Ah::create(Destination {
+            path,
+            mac: Mac::default(),
+        })?;
+        let mut reply = Message::new(AhReply::default());
         // SAFETY: The command reads the live PD and `attr`, and fills in the new AH's header.
-        unsafe { command!(ibv_cmd_create_ah(pd, ah.header(), attr), plain()) }.map_err(
-            |error| {
-                // SAFETY: The PD is live, and its context stays open for longer.
-                explain::create_ah_failed(error, &ah, || unsafe {
-                    context::table_sizes((*pd).context)
-                })
-            },
-        )?;
+        unsafe { command!(ibv_cmd_create_ah(pd, ah.header(), attr), reply) }.map_err(|error| {
+            // SAFETY: The PD is live, and its context stays open for longer.
+            explain::create_ah_failed(error, &path, || unsafe {
+                context::port_tables((*pd).context, path.port)
+            })
+        })?;
+        // Only RoCE has a next hop, and there the kernel has taken the hop limit from the route.
+        if reply.private.destination_mac != Mac::default() {
+            *ah.state_mut() = Destination {
+                path: Path {
+                    hop_limit: reply.private.hop_limit,
+                    ..path
+                },
+                mac: reply.private.destination_mac,
+            };
+        }
         Ok(ah.into_handle())
     })
 }
@@ -79,10 +98,12 @@ pub unsafe extern "C" fn destroy_ah(ah: *mut sys::ibv_ah) -> c_int {
 /// `ah` is null or a live AH.
 #[inline(always)]
 pub unsafe fn ud_operands(ah: *mut sys::ibv_ah, qpn: u32, qkey: u32) -> Result<Datagram> {
+    // SAFETY: Unless it is null, `ah` is an `Ah` that stays live while its path is copied.
+    let ah = unsafe { Ah::from_nullable(ah) }
+        .map_err(|error| error.because(format_args!("the address handle is null")))?;
     Ok(Datagram {
-        // SAFETY: Unless it is null, `ah` is an `Ah` that stays live while its path is copied.
-        path: **unsafe { Ah::from_nullable(ah) }
-            .map_err(|error| error.because(format_args!("the address handle is null")))?,
+        path: ah.path,
+        destination_mac: ah.mac,
         // Programs write the multicast QPN as 0xffffffff as well as 0xffffff.
         qpn: qpn & MAX_24_BITS,
         qkey,

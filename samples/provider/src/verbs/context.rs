@@ -5,6 +5,7 @@
 use super::{ah, cq, domain, is_within, memory, plain, post, qp, qp_create, srq, Message};
 use crate::{
     error::{check, ensure, errno_verb, pointer_verb, print_diagnostic, Errno, Result, EINVAL},
+    explain::PortTables,
     raw::{doorbell::DoorbellPage, object::Object},
     sys,
 };
@@ -179,12 +180,12 @@ unsafe extern "C" fn query_port(
     })
 }
 
-/// Queries the number of ports, and the sizes of the P_Key and GID tables.
+/// Queries the number of ports, the sizes of their tables, and the GIDs of one.
 ///
 /// # Safety
 ///
 /// `context` is live.
-pub unsafe fn table_sizes(context: *mut sys::ibv_context) -> Option<Tables> {
+pub unsafe fn port_tables(context: *mut sys::ibv_context, number: u8) -> Option<PortTables> {
     let (mut device, mut port) = (sys::ibv_device_attr_ex::default(), Default::default());
     let bytes = size_of_val(&device);
     // SAFETY: `context` is live, and both outputs are locals of the full size.
@@ -192,11 +193,31 @@ pub unsafe fn table_sizes(context: *mut sys::ibv_context) -> Option<Tables> {
         query_device(context, ptr::null(), &mut device, bytes) == 0
             && query_port(context, 1, &mut port) == 0
     };
-    is_answered.then_some(Tables {
+    let sizes = is_answered.then_some(Tables {
         ports: device.orig_attr.phys_port_cnt,
         pkeys: port.pkey_tbl_len,
         gids: port.gid_tbl_len as u16,
-    })
+        is_roce: u32::from(port.link_layer) == sys::IBV_LINK_LAYER_ETHERNET,
+    })?;
+    let entry = |index: u8| {
+        let mut gid = sys::ibv_gid::default();
+        // SAFETY: `context` is live, and the output is a local, of which any bytes are valid.
+        let gid = unsafe {
+            sys::ibv_query_gid(context, number, index.into(), &mut gid);
+            gid.raw
+        };
+        // An empty InfiniBand entry may have the subnet prefix.
+        let own_part = if sizes.is_roce { &gid[..] } else { &gid[8..] };
+        own_part
+            .iter()
+            .any(|&byte| byte != 0)
+            .then_some((index, gid))
+    };
+    let gids = (0..=u8::MAX)
+        .take(sizes.gids.into())
+        .filter_map(entry)
+        .collect();
+    Some(PortTables { sizes, gids })
 }
 
 /// # Safety

@@ -11,7 +11,7 @@ use crate::{
     sys,
 };
 use ferro_abi::{
-    qp::{QpMask, QpState, Tables},
+    qp::{QpMask, QpState},
     range::OutOfRange,
     user::Refusal,
 };
@@ -170,7 +170,7 @@ pub unsafe extern "C" fn modify(
             let field = || {
                 // SAFETY: The QP is live and so is its context. The program has set the fields that
                 // `mask` names.
-                unsafe { out_of_range(attr, mask, context::table_sizes((*handle).context)?) }
+                unsafe { core_refusal((*handle).context, attr, mask, error) }
             };
             let line = explain::modify_qp_failed(qp.number(), mask, error, &reply.private, field);
             print_diagnostic(format_args!("{line}"));
@@ -180,19 +180,26 @@ pub unsafe extern "C" fn modify(
     result.map_or_else(Errno::set_errno, |()| 0)
 }
 
-/// The first attribute that is out of range, among those that ib_core checks before the driver.
+/// What is wrong with the first bad attribute, among those that ib_core checks before the driver.
 ///
 /// # Safety
 ///
-/// The fields of `attr` that `mask` names are initialized. No other is read.
-unsafe fn out_of_range(
+/// `context` is live. The fields of `attr` that `mask` names are initialized. No other is read.
+unsafe fn core_refusal(
+    context: *mut sys::ibv_context,
     attr: *const sys::ibv_qp_attr,
     mask: QpMask,
-    tables: Tables,
-) -> Option<OutOfRange> {
-    let check = OutOfRange::check;
-    let (states, ports) = (|| 0..QpState::ALL.len() as u32, || tables.port_numbers());
-    let path = |attr, prefix| Some(ah::path(attr).out_of_range(tables)?.within(prefix));
+    error: Errno,
+) -> Option<String> {
+    // SAFETY: The caller guarantees that the context is live.
+    let tables_of = |port| unsafe { context::port_tables(context, port) };
+    let sizes = tables_of(1)?.sizes;
+    let check =
+        |field, value: u32, allowed| Some(OutOfRange::check(field, value, allowed)?.to_string());
+    let (states, ports) = (|| 0..QpState::ALL.len() as u32, || sizes.port_numbers());
+    let path = |attr: &sys::ibv_ah_attr, prefix| {
+        tables_of(attr.port_num)?.diagnose(&ah::path(attr), prefix, error)
+    };
     // SAFETY: Each arm reads only fields of its own attribute, and runs only if the mask has that.
     let check_attribute = |attribute| unsafe {
         match mask & attribute {
@@ -200,6 +207,9 @@ unsafe fn out_of_range(
             QpMask::CUR_STATE => check("cur_qp_state", (*attr).cur_qp_state, states()),
             QpMask::PORT => check("port_num", (*attr).port_num.into(), ports()),
             QpMask::AV => path(&(*attr).ah_attr, "ah_attr."),
+            QpMask::ALT_PATH if sizes.is_roce => {
+                Some("Linux has no alternate paths on RoCE".into())
+            }
             QpMask::ALT_PATH => check("alt_port_num", (*attr).alt_port_num.into(), ports())
                 .or(path(&(*attr).alt_ah_attr, "alt_ah_attr.")),
             _ => None,

@@ -5,12 +5,13 @@
 use crate::{device::Ferro, dma::KernelRing, mr::region_rights};
 use ferro_abi::{
     completion::{self, CompletionOpcode},
+    port::NO_VLAN,
     work::{self, ReceiveHeader, SendHeader, SendOpcode},
 };
 use kernel::prelude::*;
 use rdma::kernel_verbs::{
-    Completion, CompletionFlags, Destination, Details, Extra, FastRegistration, Opcode, Operation,
-    Remote, SendRequest, Sge, Status,
+    Completion, CompletionFlags, Destination, Details, Extra, FastRegistration, IpVersion, Opcode,
+    Operation, Remote, RoceSource, SendRequest, Sge, Status,
 };
 use zerocopy::transmute;
 
@@ -29,6 +30,7 @@ fn remote(remote: Remote, operand: u64, compare: u64) -> Operands {
 fn datagram(destination: &Destination<'_, Ferro<'_>>) -> Operands {
     transmute!(work::Datagram {
         path: destination.address.path,
+        destination_mac: destination.address.destination_mac.unwrap_or_default(),
         qpn: destination.qpn,
         qkey: destination.qkey,
         pkey_index: destination.pkey_index,
@@ -176,6 +178,11 @@ pub(super) fn read_completion(entry: &completion::Completion) -> Completion {
         true => ours,
         false => CompletionFlags::default(),
     };
+    let ip_version = match entry.ip_version {
+        4 => Some(IpVersion::V4),
+        6 => Some(IpVersion::V6),
+        _ => None,
+    };
     Completion {
         status: Status::try_from(u32::from(entry.status)).unwrap_or(Status::General),
         opcode: match CompletionOpcode::from_raw(entry.opcode) {
@@ -192,6 +199,10 @@ pub(super) fn read_completion(entry: &completion::Completion) -> Completion {
                 CompletionFlags::INVALIDATED,
             ),
         immediate_or_key: entry.immediate_or_key,
+        roce: ip_version.map(|ip_version| RoceSource {
+            ip_version,
+            vlan: (entry.vlan != NO_VLAN).then_some(entry.vlan),
+        }),
         details: Details {
             vendor_err: entry.vendor_error,
             byte_len: entry.bytes,

@@ -15,6 +15,7 @@ pub(super) fn to_device(attributes: &QpAttributes) -> device::QpAttributes {
             port: saturate(settings.alt_port_num),
             ..to_path(&attributes.alternate_path)
         },
+        destination_mac: attributes.path.destination_mac.unwrap_or_default(),
         access: Access(settings.qp_access_flags as u32),
         qkey: settings.qkey,
         receive_psn: settings.rq_psn,
@@ -38,10 +39,13 @@ pub(super) fn to_device(attributes: &QpAttributes) -> device::QpAttributes {
     }
 }
 
-pub(super) fn from_device(attributes: &device::QpAttributes) -> QpAttributes {
+pub(super) fn from_device(attributes: &device::QpAttributes, is_roce: bool) -> QpAttributes {
     QpAttributes {
-        path: from_path(&attributes.path),
-        alternate_path: from_path(&attributes.alternate_path),
+        path: from_path(
+            &attributes.path,
+            is_roce.then_some(attributes.destination_mac),
+        ),
+        alternate_path: from_path(&attributes.alternate_path, None),
         settings: Settings {
             qp_state: attributes.state.into(),
             cur_qp_state: attributes.state.into(),

@@ -10,6 +10,7 @@ use ferro_abi::{
 use kernel::{prelude::*, str::CString};
 
 const TABLES: Tables = Tables {
+    is_roce: false,
     ports: 1,
     pkeys: 1,
     gids: 1,
@@ -149,6 +150,30 @@ mod suite {
                 Err(inert(qp_type))
             );
         }
+    }
+
+    #[test]
+    fn a_path_on_roce_needs_a_grh() {
+        let mask =
+            QpMask::STATE | QpMask::AV | QpMask::PATH_MTU | QpMask::RQ_PSN | QpMask::DEST_QPN;
+        let mut proposal = proposal(
+            Caller::Kernel,
+            QpType::Uc,
+            QpState::Init,
+            QpState::Rtr,
+            mask,
+        );
+        let tables = Tables {
+            is_roce: true,
+            ..TABLES
+        };
+        let verdict = proposal.validate(tables);
+        assert_eq!(
+            verdict.map_err(|refusal| refusal.out_of_range),
+            Err(QpMask::AV)
+        );
+        proposal.attributes.path.global = 1;
+        assert_eq!(proposal.validate(tables), Ok(QpState::Rtr));
     }
 
     #[test]
