@@ -40,7 +40,7 @@ The command runs at the host's speed and has its network. It can write to the cu
 to each --share, and to a private /tmp. For example:
   ferro native --package libz-dev -- make";
 
-/// Run commands on an emulated InfiniBand cluster
+/// Run commands on an emulated InfiniBand or RoCE cluster
 #[derive(Debug, Parser)]
 #[command(name = "ferro", bin_name = "ferro", after_help = ABOUT_FERRO)]
 #[command(args_override_self = true, disable_help_subcommand = true)]
@@ -244,9 +244,9 @@ pub struct UpArgs {
 pub struct ExecArgs {
     #[command(flatten)]
     pub name: NameArg,
-    /// The node to run it on
-    #[arg(long, value_name = "N|all", default_value = "0", value_parser = nodes)]
-    pub node: Nodes,
+    /// The node to run it on [default: the first]
+    #[arg(long, value_name = "N|all", value_parser = nodes)]
+    pub node: Option<Nodes>,
     #[command(flatten)]
     pub args: CommandArgs,
     #[command(flatten)]
@@ -255,6 +255,7 @@ pub struct ExecArgs {
 
 #[derive(Clone, Copy, Debug)]
 pub enum Nodes {
+    First,
     One(usize),
     All,
 }

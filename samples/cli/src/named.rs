@@ -2,7 +2,7 @@
 
 //! Clusters that stay up under a name: `up`, `exec`, `status`, `down` and `fault`.
 
-use crate::args::{ExecArgs, UpArgs};
+use crate::args::{ExecArgs, Nodes, UpArgs};
 use crate::session::{self, log, Session};
 use anyhow::{ensure, Context, Result};
 use ferro_cluster::directory::{end_owner, Name, State};
@@ -79,8 +79,14 @@ fn count(nodes: usize) -> String {
 
 pub fn exec(args: ExecArgs) -> Result<u8> {
     let remote = Remote::join(&args.name.name)?;
-    let size = remote.description.nodes;
-    Session::new(&args.args, args.program.command, args.node, size)?.run_and_leave(&remote)
+    let nodes = args.node.unwrap_or(Nodes::First);
+    Session::new(
+        &args.args,
+        args.program.command,
+        nodes,
+        remote.description.node_numbers(),
+    )?
+    .run_and_leave(&remote)
 }
 
 pub fn status(name: Option<Name>) -> Result<u8> {
@@ -124,7 +130,7 @@ fn describe(remote: &Remote) -> String {
         "is up: {nodes}, for {seconds} s\n  accelerator: {}\n  kernel:      {}\n  subnet:      {}{}",
         cluster.accelerator,
         cluster.kernel,
-        cluster.subnet_manager,
+        cluster.subnet,
         String::from_iter(shares)
     )
 }

@@ -8,7 +8,7 @@ use anyhow::{bail, ensure, Result};
 use ferro_cluster::directory::{Directory, Name, State};
 use ferro_cluster::{build, remote::Remote, server::Server, Config, Share};
 use ferro_control::args::{is_setting, FaultArgs};
-use ferro_control::{Request, Shape};
+use ferro_control::Request;
 use std::ffi::OsString;
 
 /// Runs `argv` on every node, and returns the first non-zero status.
@@ -18,13 +18,14 @@ pub fn run(args: RunArgs, argv: Vec<OsString>) -> Result<u8> {
         args.start.faults == FaultArgs::default() || !is_setting(&program),
         "{program:?} is not a command; quote a fault's whole spec, as in --fault 'drop nth=1'"
     );
-    let session = Session::new(&args.command, argv, Nodes::All, args.start.config.nodes)?;
+    let cluster = args.start.config.shape()?.node_numbers();
+    let session = Session::new(&args.command, argv, Nodes::All, cluster)?;
     in_new_cluster(&args.start, &session, true)
 }
 
-/// Runs a shell on node0 of the named cluster, or of a new one.
+/// Runs a shell on the first node of the named cluster, or of a new one.
 pub fn shell(name: Option<Name>, args: RunArgs) -> Result<u8> {
-    let session = Session::new(&args.command, vec!["bash".into()], Nodes::One(0), 1)?;
+    let session = |cluster| Session::new(&args.command, vec!["bash".into()], Nodes::First, cluster);
     let describes_cluster =
         args.start.config != Config::default() || args.start.faults != FaultArgs::default();
     let name = match name {
@@ -35,9 +36,13 @@ pub fn shell(name: Option<Name>, args: RunArgs) -> Result<u8> {
         None if !describes_cluster && matches!(Name::default().state()?, State::Running(_)) => {
             Name::default()
         }
-        None => return in_new_cluster(&args.start, &session, false),
+        None => {
+            let session = session(args.start.config.shape()?.node_numbers())?;
+            return in_new_cluster(&args.start, &session, false);
+        }
     };
-    session.run_and_leave(&Remote::join(&name)?)
+    let remote = Remote::join(&name)?;
+    session(remote.description.node_numbers())?.run_and_leave(&remote)
 }
 
 fn in_new_cluster(args: &StartArgs, session: &Session, faults_must_fire: bool) -> Result<u8> {
@@ -59,8 +64,7 @@ pub fn start(args: &StartArgs, name: Option<&Name>, env: Vec<OsString>) -> Resul
         !config.no_hca || (faults.is_empty() && !config.explain && !has_files),
         "faults, --control, --explain and --capture need the HCA that --no-hca leaves out"
     );
-    let (nodes, ports, clear) = (config.nodes, config.ports, false);
-    faults.parse(Shape { nodes, ports })?;
+    faults.parse(config.shape()?)?;
     config.shares.push(Share::new(".")?);
     let directory = Directory::new(name)?;
     if !args.no_build {
@@ -68,7 +72,10 @@ pub fn start(args: &StartArgs, name: Option<&Name>, env: Vec<OsString>) -> Resul
     }
     let server = Server::start(&config, directory, env)?;
     if !faults.is_empty() {
-        (server.cluster().emulator()?).ask(&Request::Inject { faults, clear })?;
+        (server.cluster().emulator()?).ask(&Request::Inject {
+            faults,
+            clear: false,
+        })?;
     }
     server.listen()
 }

@@ -26,20 +26,25 @@ pub struct Session<'a> {
 }
 
 impl<'a> Session<'a> {
-    /// Checks the nodes that the user has named against the cluster's `size`.
+    /// Checks the nodes that the user has named against those of the `cluster`.
     pub fn new(
         args: &'a CommandArgs,
         argv: Vec<OsString>,
         nodes: Nodes,
-        size: usize,
+        cluster: Range<usize>,
     ) -> Result<Self> {
         let nodes = match nodes {
-            Nodes::All => 0..size,
+            Nodes::All => cluster,
+            Nodes::First => cluster.start..cluster.start + 1,
             Nodes::One(node) => {
+                let (first, last) = (cluster.start, cluster.end - 1);
                 ensure!(
-                    node < size,
-                    "there is no node{node}; the last is node{}",
-                    size - 1
+                    node >= first,
+                    "there is no node{node}; the first is node{first}"
+                );
+                ensure!(
+                    node <= last,
+                    "there is no node{node}; the last is node{last}"
                 );
                 node..node + 1
             }

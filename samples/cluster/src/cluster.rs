@@ -11,7 +11,7 @@ use std::thread;
 
 /// A running cluster. Dropping it ends its processes, guests first, and removes its files.
 pub struct Cluster {
-    /// The guests, starting with `node0`.
+    /// The guests, in the order of their numbers.
     pub nodes: Vec<Node>,
     emulator: Option<Emulator>,
     cm_traces: Vec<CmTrace>,
@@ -50,7 +50,9 @@ impl Cluster {
         if config.loads_driver() {
             let started = cluster.start_subnet();
             cluster.check_running().and(started)?;
-            if config.explain && config.subnet_manager == SubnetManager::OpenSm {
+            if config.explain
+                && (config.is_roce() || config.subnet_manager == SubnetManager::OpenSm)
+            {
                 cluster.cm_traces = cluster.on_each(CmTrace::start)?;
             }
         }
@@ -60,6 +62,11 @@ impl Cluster {
         // The first time may have reached a guest late, while all were busy starting.
         cluster.nodes.iter().for_each(Node::set_time);
         Ok(cluster)
+    }
+
+    /// What it was started with.
+    pub fn config(&self) -> &Config {
+        &self.resources.config
     }
 
     /// Mounts another directory on every node, unless they already see it.

@@ -78,6 +78,6 @@ fn explain(event: &str) -> Option<String> {
     let node = host.checked_sub(1)?;
     Some(format!(
         "{verb} fails: {address} is node{node} on the management network, which has no RDMA; \
-         use node{node}-ib"
+         use node{node}-rdma"
     ))
 }

@@ -8,7 +8,7 @@ use clap::builder::{
     BoolValueParser, PathBufValueParser, TypedValueParser, ValueParser, ValueParserFactory,
 };
 use clap::{ArgAction, Parser, ValueEnum};
-use ferro_control::{MAX_NODES, MAX_PORTS};
+use ferro_control::{args::LinkArgs, network::LinkLayer, Shape, MAX_NODES, MAX_PORTS};
 use std::{fmt, ops::Range, os::unix::ffi::OsStrExt, path::PathBuf};
 
 /// The debug kernel's `NR_CPUS`.
@@ -38,7 +38,10 @@ pub struct Config {
     /// Add to the kernel command line, replacing a default of the same name; repeatable
     #[arg(long = "kernel-arg", value_name = "PARAM", allow_hyphen_values = true)]
     pub kernel_args: Vec<String>,
-    /// What assigns LIDs and activates the ports
+    /// The link layer, and on RoCE the way out.
+    #[command(flatten)]
+    pub link: LinkArgs,
+    /// InfiniBand: what assigns LIDs and activates the ports
     #[arg(long = "sm", value_name = "MODE", default_value = "opensm")]
     pub subnet_manager: SubnetManager,
     /// Share a directory with the guests, read-write at the same path; repeatable
@@ -91,6 +94,20 @@ impl Default for Config {
 }
 
 impl Config {
+    /// Checks that the options go together.
+    pub fn shape(&self) -> Result<Shape> {
+        ensure!(
+            !(self.no_hca && self.is_roce()),
+            "--link roce needs the HCA that --no-hca leaves out; for rxe, use --no-driver"
+        );
+        self.link.shape(self.nodes, self.ports)
+    }
+
+    /// Whether the ports are Ethernet.
+    pub fn is_roce(&self) -> bool {
+        self.link.layer == LinkLayer::Roce
+    }
+
     pub(crate) fn loads_driver(&self) -> bool {
         !self.no_hca && !self.no_driver
     }
@@ -152,7 +169,7 @@ impl fmt::Display for Kernel {
 /// What assigns LIDs and activates the ports.
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 pub enum SubnetManager {
-    /// OpenSM on node0, and IPoIB as node0-ib, node1-ib, ...
+    /// OpenSM on node0, and IPoIB as node0-rdma, node1-rdma, ...
     #[value(name = "opensm")]
     OpenSm,
     /// Active ports with preassigned LIDs and no manager, which starts sooner

@@ -2,14 +2,19 @@
 
 //! The emulator's process, its control socket and its log.
 
-use crate::{directory::output_path, socket::connect};
+use crate::{config::name_of, directory::output_path, socket::connect};
 use crate::{process::Process, resources::Resources, runtime, spawn::Priority, SubnetManager};
 use anyhow::{Context, Result};
-use ferro_control::{Request, READY_LINE, SYNC_LINE};
+use ferro_control::{network::Carrier, Request, READY_LINE, SYNC_LINE};
 use std::io::{BufRead, BufReader};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{mpsc, Mutex};
-use std::{path::PathBuf, process::Stdio, thread, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    process::Stdio,
+    thread,
+    time::Duration,
+};
 
 /// The emulator replies at once, unless its process has been suspended.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(15);
@@ -20,6 +25,12 @@ pub(crate) const SOCKET: &str = "control";
 /// The socket on which a node's QEMU finds its HCA.
 pub(crate) fn hca_socket(node: usize) -> String {
     format!("node{node}.hca")
+}
+
+pub(crate) fn ask(socket: &Path, request: &Request) -> Result<String> {
+    let stream = connect(socket).context("the emulator does not answer")?;
+    stream.set_read_timeout(Some(REPLY_TIMEOUT))?;
+    ferro_control::ask(stream, request)
 }
 
 /// The process that emulates a cluster's HCAs and its switch.
@@ -37,6 +48,11 @@ impl Emulator {
         let is_static = config.subnet_manager == SubnetManager::Static;
         command.args(["--sm", if is_static { "static" } else { "none" }]);
         command.args(["--ports", &config.ports.to_string()]);
+        command.args(["--link", &name_of(&config.link.layer)]);
+        command.arg(format!("--first-node={}", config.link.first_node));
+        if let Some(tap) = &config.link.uplink {
+            command.args([&format!("--uplink={tap}"), "--hide-management-network"]);
+        }
         command.args(config.explain.then_some("--explain"));
         command.args(["--control", SOCKET]).stdin(Stdio::null());
         if let Some(file) = &config.control {
@@ -65,7 +81,15 @@ impl Emulator {
             return Err(process.exit_error());
         }
         let (sender, log) = mpsc::channel();
-        thread::spawn(move || lines.try_for_each(|line| sender.send(line)));
+        let netdevs = resources.netdevs.clone();
+        thread::spawn(move || {
+            for line in lines {
+                match Carrier::parse(&line) {
+                    Some(carrier) => netdevs.set_carrier(carrier),
+                    None => _ = sender.send(line),
+                }
+            }
+        });
         Ok(Self {
             process,
             socket,
@@ -81,9 +105,7 @@ impl Emulator {
 
     /// Sends a request, and returns the text of the reply.
     pub fn ask(&self, request: &Request) -> Result<String> {
-        let stream = connect(&self.socket).context("the emulator does not answer")?;
-        stream.set_read_timeout(Some(REPLY_TIMEOUT))?;
-        ferro_control::ask(stream, request)
+        ask(&self.socket, request)
     }
 
     /// Ends the emulator, which flushes its capture, and returns its last log lines. The guests

@@ -18,14 +18,14 @@ pub struct Guest {
     pub qemu: Process,
     pub console: Arc<Console>,
     pub agent: Arc<Agent>,
-    pub monitor: Monitor,
+    pub monitor: Arc<Monitor>,
 }
 
 impl Guest {
     /// Starts a node from the saved guest if that works, and else boots it.
     pub fn start(index: usize, resources: &Resources) -> Result<Self> {
         let (machine, state) = resources.machine(index)?;
-        let name = format!("node{index}");
+        let name = format!("node{}", resources.config.link.first_node + index);
         let launch = |state: Option<&Path>| {
             let mut command = machine.command()?;
             command.args(Self::node_options(index, machine, resources)?);
@@ -149,7 +149,7 @@ impl Guest {
             anyhow!("{name} did not boot: {cause}{}", console.tail())
         })?;
         agent.set_time();
-        let monitor = Monitor::open(monitor, BOOT_TIMEOUT)?;
+        let monitor = Monitor::open(monitor, BOOT_TIMEOUT)?.into();
         Ok(Self {
             qemu,
             console,
@@ -159,10 +159,16 @@ impl Guest {
     }
 
     /// The guest finds it when it next scans the bus.
-    pub fn plug_hca(&self, index: usize) -> Result<()> {
+    pub fn plug_hca(&self, index: usize, resources: &Resources) -> Result<()> {
+        let is_roce = resources.config.is_roce();
+        if is_roce {
+            resources.netdevs.plug(index, &self.monitor)?;
+        }
         let device = json!({
             "driver": "vfio-user-pci",
             "bus": ROOT_PORT,
+            "addr": "0.0",
+            "multifunction": is_roce,
             "x-msg-timeout": HCA_TIMEOUT_MS,
             "socket": { "type": "unix", "path": emulator::hca_socket(index) },
         });

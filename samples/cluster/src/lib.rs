@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Starts a cluster of QEMU guests with emulated InfiniBand HCAs, and runs commands in it.
+//! Starts a cluster of QEMU guests with emulated InfiniBand or RoCE HCAs, and runs commands in it.
 //!
 //! ```no_run
 //! use ferro_cluster::{build, Cluster, Config};
@@ -9,7 +9,7 @@
 //! build::for_config(&config)?;
 //! let cluster = Cluster::start(&config)?;
 //! cluster.inject("drop probability=1%")?;
-//! println!("{}", cluster.nodes[1].shell("ping -c 3 node0-ib")?);
+//! println!("{}", cluster.nodes[1].shell("ping -c 3 node0-rdma")?);
 //! cluster.check()?;
 //! # anyhow::Ok(())
 //! ```
@@ -42,6 +42,7 @@ mod guest;
 mod inherited;
 mod kernel_args;
 mod machine;
+mod netdevs;
 mod node;
 mod process;
 mod qmp;
@@ -59,6 +60,7 @@ mod traffic;
 
 pub use build::Package;
 pub use config::{Accelerator, Config, Kernel, SubnetManager};
+pub use ferro_control::{args::LinkArgs, network::LinkLayer};
 pub use inherited::withhold_descriptors;
 pub use node::{Node, COMMAND_TIMEOUT};
 pub use running::{Output, Running};

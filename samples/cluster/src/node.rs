@@ -4,10 +4,14 @@
 
 use crate::config::name_of;
 use crate::{
-    ethernet, guest::Guest, process::Process, resources::Resources, share, Job, Running, Share,
+    emulator, ethernet, guest::Guest, process::Process, resources::Resources, share, Job, Running,
+    Share,
 };
 use anyhow::{anyhow, Error, Result};
-use ferro_control::agent::{Message, Spawn};
+use ferro_control::{
+    agent::{Message, Spawn},
+    Request,
+};
 use std::ffi::{OsStr, OsString};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -19,7 +23,7 @@ pub const COMMAND_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// A guest of a cluster. Its commands run as root in `/tmp`.
 pub struct Node {
-    /// Its host name: `node0`, `node1` and so on.
+    /// Its host name: `node0`, `node1` and so on, or from `--first-node` on.
     pub name: String,
     /// Its place in [`crate::Cluster::nodes`].
     pub index: usize,
@@ -115,15 +119,17 @@ impl Node {
     }
 
     pub(crate) fn boot(index: usize, resources: &Resources) -> Result<Self> {
-        let config = &resources.config;
+        let (config, first) = (&resources.config, resources.config.link.first_node);
         let mut env = vec![
-            format!("FERRO_NODE={index}").into(),
+            format!("FERRO_NODE={}", first + index).into(),
             format!("FERRO_NODES={}", config.nodes).into(),
+            format!("FERRO_FIRST_NODE={first}").into(),
+            format!("FERRO_LINK={}", name_of(&config.link.layer)).into(),
             format!("FERRO_SM={}", name_of(&config.subnet_manager)).into(),
         ];
         env.extend(config.explain.then(|| "FERRO_EXPLAIN=1".into()));
         let node = Self {
-            name: format!("node{index}"),
+            name: format!("node{}", first + index),
             index,
             env,
             guest: Arc::new(Guest::start(index, resources)?).into(),
@@ -144,14 +150,21 @@ impl Node {
     fn set_up(&self, resources: &Resources) -> Result<()> {
         let (config, guest) = (&resources.config, self.guest());
         if !config.no_hca {
-            guest.plug_hca(self.index)?;
+            guest.plug_hca(self.index, resources)?;
         }
         let driver = if config.loads_driver() {
             "load"
         } else {
             "leave"
         };
-        let join = ["ferro-join", &ethernet::mac_address(self.index), driver];
+        let mac = ethernet::mac_address(self.index);
+        let mut join = vec!["ferro-join", &mac, driver];
+        let mtu = config
+            .is_roce()
+            .then(|| emulator::ask(&resources.file(emulator::SOCKET), &Request::Mtu))
+            .transpose()?;
+        join.extend(mtu.as_deref());
+        join.extend(config.link.uplink.as_ref().map(|_| "uplink"));
         let joined = self.feed(join, &resources.module);
         joined.map_err(|error| anyhow!("{error}{}", guest.console.tail()))?;
         let shares = resources.shares.lock().unwrap().clone();

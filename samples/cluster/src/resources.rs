@@ -4,16 +4,19 @@
 
 use crate::machine::{BootFiles, Machine};
 use crate::{accelerator, console, directory::Directory, ethernet, gdb, guest::Guest};
-use crate::{runtime, saved, share::add_share, Config, Kernel, Share};
+use crate::{
+    netdevs::Netdevs, runtime, saved, share::add_share, Config, Kernel, Share, SubnetManager,
+};
 use anyhow::{anyhow, Result};
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 pub struct Resources {
-    /// With the accelerator that really runs the guests.
+    /// With the accelerator that really runs the guests, and on RoCE without a subnet manager.
     pub config: Config,
     pub ethernet: ethernet::Switch,
+    pub netdevs: Arc<Netdevs>,
     /// `ferro.ko`. A saved guest lacks it, and so outlives a change to the driver.
     pub module: Vec<u8>,
     /// In the order of mounting.
@@ -27,7 +30,10 @@ pub struct Resources {
 
 impl Resources {
     pub fn new(config: &Config, directory: Directory, console_sink: console::Sink) -> Result<Self> {
-        let mut config = config.clone();
+        let (mut config, netdevs) = (config.clone(), Netdevs::new(config.shape()?).into());
+        if config.is_roce() {
+            config.subnet_manager = SubnetManager::None;
+        }
         if config.kernel != Kernel::Stock {
             runtime::needs_checkout(&format!("--kernel {}", config.kernel))?;
         }
@@ -49,6 +55,7 @@ impl Resources {
                 "module-{}/ferro.ko",
                 config.kernel.name()
             ))?)?,
+            netdevs,
             shares: shares.into(),
             gdb_socket: gdb_socket.transpose()?,
             machines: [false, true]

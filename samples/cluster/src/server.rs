@@ -3,7 +3,7 @@
 //! Lets other processes use a cluster, through two sockets in its directory.
 //!
 //! A connection to the first carries calls. One to the second carries a single job, in the agent's
-//! frames with the node's index for a job number, and closing it kills the job.
+//! frames with the node's number for a job number, and closing it kills the job.
 
 mod log;
 
@@ -46,20 +46,29 @@ pub(crate) enum Call {
 pub struct Description {
     /// The number of nodes.
     pub nodes: usize,
+    /// The number of the first.
+    pub first_node: usize,
     /// Whether they have HCAs, and so whether there is an emulator.
     pub has_hca: bool,
     /// What runs them: `tcg` or `kvm`.
     pub accelerator: String,
     /// The value of `--kernel`.
     pub kernel: String,
-    /// The value of `--sm`.
-    pub subnet_manager: String,
+    /// The value of `--sm`, or `roce`.
+    pub subnet: String,
     /// The shared directories.
     pub shares: Vec<OsString>,
     /// The variables for every client's command, as `NAME=VALUE`.
     pub env: Vec<OsString>,
     /// How long it has been ready.
     pub uptime: Duration,
+}
+
+impl Description {
+    /// The numbers of the nodes.
+    pub fn node_numbers(&self) -> std::ops::Range<usize> {
+        self.first_node..self.first_node + self.nodes
+    }
 }
 
 /// A cluster that clients can join.
@@ -174,11 +183,8 @@ impl Server {
         let (node, Message::Spawn(spawn)) = Message::read(&mut requests)? else {
             bail!("a job must start with its command");
         };
-        let guest = self
-            .cluster
-            .nodes
-            .get(node as usize)
-            .context("no such node")?;
+        let index = (node as usize).wrapping_sub(self.cluster.resources.config.link.first_node);
+        let guest = self.cluster.nodes.get(index).context("no such node")?;
         // Output for a client that has gone is dropped, so that the job can end.
         let job = guest.spawn(spawn, move |message| {
             _ = message.write(node, &mut &client);
@@ -305,10 +311,14 @@ impl Server {
         );
         Description {
             nodes: config.nodes,
+            first_node: config.link.first_node,
             has_hca: !config.no_hca,
             accelerator: name_of(&config.accelerator),
             kernel: config.kernel.to_string(),
-            subnet_manager: name_of(&config.subnet_manager),
+            subnet: match config.is_roce() {
+                true => name_of(&config.link.layer),
+                false => name_of(&config.subnet_manager),
+            },
             shares: shares
                 .lock()
                 .unwrap()

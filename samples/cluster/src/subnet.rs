@@ -18,6 +18,9 @@ impl Cluster {
     }
 
     pub(crate) fn join_subnet(&self, node: &Node) -> Result<()> {
+        if self.resources.config.is_roce() {
+            return wait(node, "ferro-up subnet; ferro-await --timeout=0 port");
+        }
         let with_log = |error| {
             let log = self.nodes[0].run(["tail", "/var/log/opensm.log"]);
             let log = log.map(|log| format!("\nOpenSM's log ends with:\n{}", log.trim_end()));

@@ -11,7 +11,7 @@ const TIMEOUT: Duration = Duration::from_secs(240);
 const GRACE_PERIOD: Duration = Duration::from_secs(2);
 
 /// The traffic of a node's port 1.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Counters {
     /// Packets sent.
     pub tx_packets: u64,
@@ -69,14 +69,27 @@ impl Cluster {
         ready: impl IntoIterator<Item = &'a str>,
         client: impl IntoIterator<Item = &'a str>,
     ) -> Result<(Output, Output)> {
-        let mut server = self.nodes[0].start(server)?;
-        let mut ready = self.nodes[0].start(ready)?;
+        self.nodes[0].serve(server, ready, &self.nodes[self.nodes.len() - 1], client)
+    }
+}
+
+impl Node {
+    /// As [`Cluster::client_server`], with the server here and the client on `other`.
+    pub fn serve<'a>(
+        &self,
+        server: impl IntoIterator<Item = &'a str>,
+        ready: impl IntoIterator<Item = &'a str>,
+        other: &Node,
+        client: impl IntoIterator<Item = &'a str>,
+    ) -> Result<(Output, Output)> {
+        let mut server = self.start(server)?;
+        let mut ready = self.start(ready)?;
         if server.exits_before(&mut ready, TIMEOUT)? {
             server.wait(TIMEOUT)?.success()?;
             bail!("the server ended before it listened");
         }
         ready.wait(Duration::ZERO)?.success()?;
-        let mut client = self.nodes[self.nodes.len() - 1].start(client)?;
+        let mut client = other.start(client)?;
         let server_first = server.exits_before(&mut client, TIMEOUT)?;
         let (first, second) = match server_first {
             true => (server, client),

@@ -4,8 +4,8 @@
 
 use anyhow::{bail, ensure, Result};
 use ferro_verbs::{
-    Access, Context, Cq, Destination, Mask, Memory, Mr, Op, Pd, Qp, QpAttr, QpInit, QpType, RecvWr,
-    Remote, SendWr, Sge, State, Status,
+    Access, Context, Cq, Destination, Grh, Mask, Memory, Mr, Op, Pd, Qp, QpAttr, QpInit, QpType,
+    RecvWr, Remote, SendWr, Sge, State, Status,
 };
 
 const BYTES: usize = 4096;
@@ -40,6 +40,10 @@ impl QpPair {
             attrs,
             peer_state: State::RTS,
         })
+    }
+
+    fn grh(&mut self) -> &mut Grh {
+        self.attrs[0].ah_attr.grh.get_or_insert_default()
     }
 
     fn post(&self, op: Op<'_>, sge: Sge) -> Result<()> {
@@ -108,7 +112,6 @@ const MISTAKES: &[(&str, Mistake)] = &[
     ("qp-access", |p| {
         p.write_after(|p| p.attrs[1].access = Access::REMOTE_READ)
     }),
-    ("lid", |p| p.write_after(|p| p.attrs[0].ah_attr.dlid = 99)),
     ("qp-number", |p| {
         p.write_after(|p| p.attrs[0].dest_qp_num = 0xbad)
     }),
@@ -157,14 +160,35 @@ const MISTAKES: &[(&str, Mistake)] = &[
     }),
 ];
 
+const ON_INFINIBAND: &[(&str, Mistake)] =
+    &[("lid", |p| p.write_after(|p| p.attrs[0].ah_attr.dlid = 99))];
+
+/// The usual path has an IPv4 GID, and entry 0 is the link-local IPv6 address.
+const ON_ROCE: &[(&str, Mistake)] = &[
+    ("no-grh", |p| {
+        p.write_after(|p| p.attrs[0].ah_attr.grh = None)
+    }),
+    ("gid-index", |p| p.write_after(|p| p.grh().sgid_index = 40)),
+    ("address-family", |p| {
+        p.write_after(|p| p.grh().sgid_index = 0)
+    }),
+    ("neighbour", |p| p.write_after(|p| p.grh().dgid[15] = 253)),
+];
+
 fn main() -> Result<()> {
     let wanted = Vec::from_iter(std::env::args().skip(1));
-    let names = Vec::from_iter(MISTAKES.iter().map(|mistake| mistake.0));
+    let context = Context::open(None)?;
+    let of_link = if context.address(1)?.ethernet {
+        ON_ROCE
+    } else {
+        ON_INFINIBAND
+    };
+    let mistakes = [MISTAKES, of_link].concat();
+    let names = Vec::from_iter(mistakes.iter().map(|mistake| mistake.0));
     if let Some(unknown) = wanted.iter().find(|name| !names.contains(&name.as_str())) {
         bail!("{unknown:?} is none of {}", names.join(", "));
     }
-    let context = Context::open(None)?;
-    for (name, make) in MISTAKES {
+    for (name, make) in &mistakes {
         if wanted.is_empty() || wanted.iter().any(|wanted| wanted == name) {
             match make(&mut QpPair::new(&context)?) {
                 Ok(()) => bail!("the mistake {name} caused no error"),

@@ -10,7 +10,7 @@ use ferro_verbs::{
 };
 use std::{
     io::{self, BufRead, BufReader, ErrorKind, Read, Write},
-    net::{Ipv4Addr, TcpListener, TcpStream},
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream},
     thread,
     time::{Duration, Instant},
 };
@@ -23,7 +23,11 @@ const POLLS_PER_CHECK: u32 = 1 << 23;
 /// Accepts one client, or connects to `server` as soon as that listens.
 pub fn tcp_connect(server: Option<&str>, port: u16) -> Result<TcpStream> {
     let Some(server) = server else {
-        let listener = TcpListener::bind((Ipv4Addr::UNSPECIFIED, port))
+        let any_address: [SocketAddr; 2] = [
+            (Ipv6Addr::UNSPECIFIED, port).into(),
+            (Ipv4Addr::UNSPECIFIED, port).into(),
+        ];
+        let listener = TcpListener::bind(&any_address[..])
             .with_context(|| format!("cannot listen on port {port}"))?;
         return Ok(listener.accept()?.0);
     };
@@ -114,7 +118,8 @@ impl Connection {
             ..QpInit::new(kind, &send_cq, DEPTH)
         })?;
 
-        let address = context.address(1)?;
+        // On RoCE the server's name so chooses the address family, and the VLAN.
+        let address = context.address_preferring(1, Some(socket.local_addr()?.ip()))?;
         let (target, srq) = match &xrc {
             Some((target, srq)) => (target.number(), srq.number()?),
             None => (qp.number(), 0),
