@@ -28,6 +28,7 @@ mod packages;
 mod pyverbs;
 mod reboot;
 mod reload;
+mod roce;
 mod run;
 mod sample;
 mod series;
@@ -40,6 +41,7 @@ mod teardown;
 mod transports;
 mod unprivileged;
 mod up;
+mod uplink;
 
 use crate::harness::Suite;
 
@@ -56,6 +58,7 @@ pub const GROUPS: &[&[Suite]] = groups! {
     lint misuse host kbuild series;
     reload sample model unprivileged injection storage reboot teardown;
     subnet hpc cm endurance;
+    roce uplink;
     pyverbs;
     conformance kunit;
     transports bypass clients clock mask abi commands;
@@ -75,6 +78,7 @@ pub const SOAK_GROUPS: &[&[Suite]] = groups! {
     teardown reboot;
     reload unprivileged injection model;
     conformance;
+    roce;
     packages;
     setup;
 };

@@ -12,7 +12,7 @@ pub mod traffic;
 pub mod user;
 
 use anyhow::{bail, ensure, Context, Result};
-use ferro_cluster::{Config, Node, SubnetManager};
+use ferro_cluster::{Config, LinkArgs, Node, SubnetManager};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{fmt::Debug, thread};
@@ -33,6 +33,14 @@ pub fn managed(nodes: usize) -> Config {
 pub fn static_subnet(nodes: usize) -> Config {
     Config {
         subnet_manager: SubnetManager::Static,
+        ..managed(nodes)
+    }
+}
+
+/// Nodes whose ports are Ethernet.
+pub fn roce(nodes: usize) -> Config {
+    Config {
+        link: LinkArgs::ROCE,
         ..managed(nodes)
     }
 }

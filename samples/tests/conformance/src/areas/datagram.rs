@@ -66,10 +66,6 @@ fn names_its_source(dev: &Device) -> Result {
 }
 
 fn grh_is_delivered(dev: &Device) -> Result {
-    require(
-        !dev.address.ethernet,
-        "Ethernet carries an IP header instead",
-    )?;
     let mut pair = dev.pair()?;
     let mut path = global(dev);
     path.grh = path.grh.map(|grh| Grh {
@@ -80,6 +76,13 @@ fn grh_is_delivered(dev: &Device) -> Result {
     set_destination(dev, &mut pair, path, QKEY)?;
     assert!(deliver(&pair, 101)?.grh);
 
+    if dev.address.ethernet {
+        // An IPv4 header ends the 40 bytes. Its length adds IP and UDP to the one below.
+        let (header, own) = (grh_mr(&pair)?.read(20, 20), &dev.address.gid[12..]);
+        assert_same_bytes(&header[..4], &[0x45, 0xa4, 0, 20 + 8 + 12 + 8 + 104 + 4]);
+        assert_same_bytes(&header[12..], &own.repeat(2));
+        return Ok(());
+    }
     // The length covers the BTH, the DETH, the padded payload and the invariant CRC.
     let fixed = [0x6a, 0x4b, 0xcd, 0xef, 0, 12 + 8 + 104 + 4, 0x1b, 64];
     assert_same_bytes(

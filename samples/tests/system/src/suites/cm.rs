@@ -26,7 +26,7 @@ pub const CORE: [(&str, Case); 5] = [
     ("cm_echo/killed-client", echo::killed_client),
 ];
 
-const MORE: [(&str, Case); 10] = [
+pub const MORE: [(&str, Case); 10] = [
     ("udaddy", udaddy),
     ("mckey", mckey),
     ("rdma_xserver/xrc", |cluster| xserver(cluster, 7105, 'x')),
@@ -110,7 +110,10 @@ fn mckey(cluster: &Cluster) -> Result<()> {
     let service = Service {
         server: format!("{command} -b node0-ib"),
         // The group's GID ends with the low 28 bits of its address.
-        ready: "until saquery -g | grep -q ':f01:101$'; do sleep 0.1; done".into(),
+        ready: match cluster.config().is_roce() {
+            true => "until grep -q 010101EF /proc/net/igmp && ferro-fault --objects | grep -q '^node0.*attachments=1'; do sleep 0.1; done",
+            false => "until saquery -g | grep -q ':f01:101$'; do sleep 0.1; done",
+        }.into(),
         client: format!("{command} -b node1-ib -s"),
         flows: [Flow::new(MESSAGES, 1000), Flow::default()],
     };

@@ -16,14 +16,15 @@ const FATAL_AREA: &str = "fatal::";
 const TIMEOUT: Duration = Duration::from_secs(2400);
 
 pub fn cases(harness: &mut Harness) -> Result<()> {
-    run(harness, false)
+    run(harness, &static_subnet(1), false)
 }
 
 pub fn soak(harness: &mut Harness) -> Result<()> {
-    run(harness, true)
+    run(harness, &static_subnet(1), true)
 }
 
-fn run(harness: &mut Harness, slow: bool) -> Result<()> {
+/// Runs the slow area or all others, on a node with two ports.
+pub fn run(harness: &mut Harness, config: &Config, slow: bool) -> Result<()> {
     build::parts(&[build::Part::Programs])?;
     let program = runtime::file("programs/guest/usr/local/bin")?.join(PROGRAM);
     let list = output_of(Command::new(program).arg("--list"))?;
@@ -43,7 +44,7 @@ fn run(harness: &mut Harness, slow: bool) -> Result<()> {
     let mut results = Vec::new();
     let config = Config {
         ports: 2,
-        ..static_subnet(1)
+        ..config.clone()
     };
     let ran = harness.on_cluster(&config, |cluster| {
         let node = &cluster.nodes[0];

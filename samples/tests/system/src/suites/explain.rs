@@ -128,7 +128,7 @@ const CONNECTIONS: [(&str, &str, &[&str]); 4] = [
         "! rping -c -a node1",
         &[
             "node0: rdma_resolve_addr fails: 192.0.2.2 is node1 on the management",
-            "use node1-ib",
+            "use node1-rdma",
         ],
     ),
     (
@@ -136,13 +136,13 @@ const CONNECTIONS: [(&str, &str, &[&str]); 4] = [
         "! rping -s -a node0",
         &[
             "node0: rdma_bind_addr fails: 192.0.2.1 is node0 on the management",
-            "use node0-ib",
+            "use node0-rdma",
         ],
     ),
 ];
 
 /// What a script on node0 prints, and the log lines that it causes.
-fn explained(cluster: &Cluster, script: &str) -> Result<String> {
+pub fn explained(cluster: &Cluster, script: &str) -> Result<String> {
     cluster.sync_log().1?;
     let printed = cluster.nodes[0].shell(&format!("exec 2>&1; {script}"))?;
     Ok(printed + &cluster.sync_log().0.join("\n"))

@@ -13,7 +13,7 @@ use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
-const TARGETS: [&str; 7] = [
+const TARGETS: [&str; 8] = [
     "packets",
     "mads",
     "wqes",
@@ -21,6 +21,7 @@ const TARGETS: [&str; 7] = [
     "registers",
     "faults",
     "decoder",
+    "frames",
 ];
 const SECONDS: u32 = 600;
 const LINES_SHOWN: usize = 30;

@@ -7,7 +7,7 @@ use crate::support::service::{by_rdma, Service, SERVER};
 use crate::support::traffic::Flow;
 use crate::support::{contains_in_order, managed, TIMEOUT};
 use anyhow::{ensure, Result};
-use ferro_cluster::Cluster;
+use ferro_cluster::{Cluster, Config};
 
 const MESSAGES: u64 = 50;
 
@@ -124,20 +124,29 @@ fn mpi(cluster: &Cluster) -> Result<()> {
 
 pub fn cases(harness: &mut Harness) -> Result<()> {
     harness.guest_case("mpi/four-nodes", &managed(4), mpi);
-    let config = managed(2);
-    harness.guest_case("mpi/two-nodes", &config, mpi);
+    on_two_nodes(harness, &managed(2), |_| true);
+    Ok(())
+}
+
+/// Declares the cases whose names `is_chosen` accepts.
+pub fn on_two_nodes(harness: &mut Harness, config: &Config, is_chosen: impl Fn(&str) -> bool) {
+    let mut declare = |name: &str, test: &dyn Fn(&Cluster) -> Result<()>| {
+        if is_chosen(name) {
+            harness.guest_case(name, config, test);
+        }
+    };
+    declare("mpi/two-nodes", &mpi);
     for (port, test) in (7200..).zip(UCX_TESTS) {
         let name = format!(
             "ucx/{}/{}",
             test.0,
             test.1.split(' ').next().unwrap_or_default()
         );
-        harness.guest_case(&name, &config, |cluster| ucx(cluster, port, test));
+        declare(&name, &|cluster| ucx(cluster, port, test));
     }
     for (port, (name, provider, endpoint, size)) in (7220..).zip(FABRIC_TESTS) {
-        harness.guest_case(&format!("libfabric/{name}"), &config, |cluster| {
+        declare(&format!("libfabric/{name}"), &|cluster| {
             libfabric(cluster, port, provider, endpoint, size)
         });
     }
-    Ok(())
 }

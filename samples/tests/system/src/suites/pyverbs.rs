@@ -5,7 +5,7 @@
 use crate::harness::{Harness, Outcome};
 use crate::support::managed;
 use anyhow::{ensure, Result};
-use ferro_cluster::Counters;
+use ferro_cluster::{Config, Counters};
 use std::collections::BTreeMap;
 use std::time::Duration;
 
@@ -61,10 +61,14 @@ fn judge(output: &str, may_skip: Option<&str>) -> Outcome {
 }
 
 pub fn cases(harness: &mut Harness) -> Result<()> {
+    run(harness, &managed(1))
+}
+
+pub fn run(harness: &mut Harness, config: &Config) -> Result<()> {
     harness.batch(|harness, filter| {
         // Results are kept even if the kernel's log then fails the suite.
         let mut report = String::new();
-        let ran = harness.on_cluster(&managed(1), |cluster| {
+        let ran = harness.on_cluster(config, |cluster| {
             let node = &cluster.nodes[0];
             node.shell(UNPACK)?;
             let before = Counters::read(node)?;
@@ -79,6 +83,7 @@ pub fn cases(harness: &mut Harness) -> Result<()> {
         });
 
         let mut skips = allowed_skips();
+        skips.retain(|_, reason| !(config.is_roce() && *reason == "RoCE only"));
         for section in report.split("\n@@@ ").skip(1) {
             let (name, output) = section.split_once('\n').unwrap_or((section, ""));
             harness.record(name, judge(output, skips.remove(name)));

@@ -16,16 +16,19 @@ const DATA_MIB: u64 = 8;
 const TIMEOUT: Duration = Duration::from_secs(300);
 const SUBSYSTEM: &str = "nqn.2026-01.test:ferro";
 
-/// Exports a RAM disk at an IPv4 address.
+/// Exports a RAM disk at an IP address, one of each family at most.
 pub fn export_disk(node: &Node, address: &str) -> Result<()> {
+    let version = if address.contains(':') { 6 } else { 4 };
     node.shell(&format!(
-        "cd /sys/kernel/config/nvmet 2>/dev/null && exit
-         modprobe brd rd_nr=1 rd_size={kib}; modprobe nvmet-rdma
-         mount -t configfs configfs /sys/kernel/config; cd /sys/kernel/config/nvmet
-         disk=subsystems/{SUBSYSTEM}; mkdir $disk $disk/namespaces/1 ports/1
-         echo 1 >$disk/attr_allow_any_host
-         printf /dev/ram0 >$disk/namespaces/1/device_path; echo 1 >$disk/namespaces/1/enable
-         cd ports/1; echo rdma >addr_trtype; echo ipv4 >addr_adrfam
+        "disk=subsystems/{SUBSYSTEM}
+         cd /sys/kernel/config/nvmet 2>/dev/null || {{
+             modprobe brd rd_nr=1 rd_size={kib}; modprobe nvmet-rdma
+             mount -t configfs configfs /sys/kernel/config; cd /sys/kernel/config/nvmet
+             mkdir $disk $disk/namespaces/1; echo 1 >$disk/attr_allow_any_host
+             printf /dev/ram0 >$disk/namespaces/1/device_path; echo 1 >$disk/namespaces/1/enable
+         }}
+         [ ! -e ports/{version} ] || exit 0
+         mkdir ports/{version}; cd ports/{version}; echo rdma >addr_trtype; echo ipv{version} >addr_adrfam
          echo {address} >addr_traddr; echo 4420 >addr_trsvcid
          ln -s /sys/kernel/config/nvmet/$disk subsystems/",
         kib = DATA_MIB << 10
@@ -35,12 +38,15 @@ pub fn export_disk(node: &Node, address: &str) -> Result<()> {
 
 /// Connects to the disk of the node with that index, with further options of `nvme connect`.
 pub fn connect(host: &Node, target: usize, options: &str) -> Result<()> {
+    connect_to(host, &format!("198.51.100.{}", target + 1), options)
+}
+
+pub fn connect_to(host: &Node, address: &str, options: &str) -> Result<()> {
     // Guests that share a busy host could miss the default keep-alive time of 5 s.
     host.shell(&format!(
         "modprobe nvme-rdma
-         nvme connect -t rdma -a 198.51.100.{} -n {SUBSYSTEM} --keep-alive-tmo 60 {options}
-         until [ -b /dev/nvme?n1 ]; do sleep 0.05; done",
-        target + 1
+         nvme connect -t rdma -a {address} -n {SUBSYSTEM} --keep-alive-tmo 60 {options}
+         until [ -b /dev/nvme?n1 ]; do sleep 0.05; done"
     ))?;
     Ok(())
 }
@@ -60,17 +66,26 @@ pub fn detach_disk(cluster: &Cluster) -> Result<()> {
     disconnect(&cluster.nodes[1])
 }
 
-/// fio reads back what it wrote. Comparing the two ends shows that it went to the right place.
-fn nvme(cluster: &Cluster) -> Result<()> {
-    let [target, host] = [&cluster.nodes[0], &cluster.nodes[1]];
+/// What [`verify_disk`] moves in each direction.
+pub fn disk_flows() -> [Flow; 2] {
+    [Flow::new(DATA_MIB, MIB); 2]
+}
+
+pub fn nvme(cluster: &Cluster) -> Result<()> {
     attach_disk(cluster)?;
-    by_rdma(cluster, [Flow::new(DATA_MIB, MIB); 2], || {
-        host.shell(
-            "fio --name=check --filename=/dev/nvme0n1 --direct=1 --ioengine=libaio --iodepth=16 \
+    by_rdma(cluster, disk_flows(), || {
+        verify_disk(&cluster.nodes[0], &cluster.nodes[1])
+    })?;
+    detach_disk(cluster)
+}
+
+/// fio reads back what it wrote. Comparing the two ends shows that it went to the right place.
+pub fn verify_disk(target: &Node, host: &Node) -> Result<()> {
+    host.shell(
+        "fio --name=check --filename=/dev/nvme0n1 --direct=1 --ioengine=libaio --iodepth=16 \
              --rw=randwrite --bsrange=4k-256k --verify=crc32c --verify_fatal=1 \
              --verify_state_save=0",
-        )
-    })?;
+    )?;
     let there = target.shell("md5sum </dev/ram0")?;
     let here = host.shell("dd if=/dev/nvme0n1 bs=1M iflag=direct status=none | md5sum")?;
     ensure!(
@@ -80,11 +95,11 @@ fn nvme(cluster: &Cluster) -> Result<()> {
     // A reconnection would hide a failure.
     let log = host.shell("dmesg | grep -E 'nvme.*(error recovery|timeout|failed)' || true")?;
     ensure!(log.is_empty(), "the host had trouble:\n{log}");
-    detach_disk(cluster)
+    Ok(())
 }
 
 /// The file is read back through a new mount, which has no cache.
-fn nfs(cluster: &Cluster) -> Result<()> {
+pub fn nfs(cluster: &Cluster) -> Result<()> {
     let [server, client] = [&cluster.nodes[0], &cluster.nodes[1]];
     server.shell(
         "modprobe --all nfsd rpcrdma; mount -t nfsd nfsd /proc/fs/nfsd

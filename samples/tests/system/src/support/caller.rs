@@ -98,7 +98,17 @@ impl Caller {
 
     /// Runs a subcommand that boots nothing.
     pub fn ferro(&self, subcommand: &str, arguments: &[&str]) -> Result<Finished> {
-        Finished::wait(self.command(&[], subcommand).args(arguments).spawn()?)
+        self.ferro_under(&[], subcommand, arguments)
+    }
+
+    /// The same, by way of a program such as `nsenter`.
+    pub fn ferro_under(
+        &self,
+        wrapper: &[&str],
+        subcommand: &str,
+        arguments: &[&str],
+    ) -> Result<Finished> {
+        Finished::wait(self.command(wrapper, subcommand).args(arguments).spawn()?)
     }
 
     /// Types `keys` at the prompt of `ferro shell`, on a terminal of 31 rows and 97 columns.

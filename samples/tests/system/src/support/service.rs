@@ -1,12 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Runs servers and clients on a managed subnet, and checks that their data went by RDMA.
+//! Runs servers and clients on a managed subnet or on RoCE, and checks that their data went by RDMA.
 
 use crate::support::traffic::{self, Flow};
 use anyhow::{bail, ensure, Result};
 use ferro_cluster::{Cluster, Counters, Node, Output};
 
-/// The servers' address, on IPoIB.
+/// The servers' address, on IPoIB or RoCE.
 pub const SERVER: &str = "198.51.100.1";
 
 /// Calls `work` with the faults that the script `inject` gives, and also returns their report.
@@ -34,18 +34,30 @@ pub fn numbers<const N: usize>(node: &Node, directory: &str, files: [&str; N]) -
 }
 
 /// IPoIB's counters, and the number of requests that the HCA has answered with a fatal NAK.
-fn sample(node: &Node) -> Result<(Counters, u64)> {
+fn sample(cluster: &Cluster, node: &Node) -> Result<(Counters, u64)> {
+    const DEVICE: &str = "/sys/class/infiniband/ferro0";
+    const REFUSALS: [&str; 3] = [
+        "ports/1/hw_counters/tx_invalid_request_naks",
+        "ports/1/hw_counters/tx_access_naks",
+        "ports/1/hw_counters/tx_operation_naks",
+    ];
+    if cluster.config().is_roce() {
+        return Ok((
+            Counters::default(),
+            numbers(node, DEVICE, REFUSALS)?.iter().sum(),
+        ));
+    }
     let [tx_packets, tx_bytes, rx_packets, rx_bytes, refusals @ ..] = numbers(
         node,
-        "/sys/class/infiniband/ferro0",
+        DEVICE,
         [
             "device/net/ib0/statistics/tx_packets",
             "device/net/ib0/statistics/tx_bytes",
             "device/net/ib0/statistics/rx_packets",
             "device/net/ib0/statistics/rx_bytes",
-            "ports/1/hw_counters/tx_invalid_request_naks",
-            "ports/1/hw_counters/tx_access_naks",
-            "ports/1/hw_counters/tx_operation_naks",
+            REFUSALS[0],
+            REFUSALS[1],
+            REFUSALS[2],
         ],
     )?;
     let ipoib = Counters {
@@ -65,10 +77,10 @@ pub fn by_rdma<T>(
     work: impl FnOnce() -> Result<T>,
 ) -> Result<T> {
     // Read the HCA's counters first and last, so that they include every packet that IPoIB's do.
-    let read = |node: &Node| Ok((Counters::read(node)?, sample(node)?));
+    let read = |node: &Node| Ok((Counters::read(node)?, sample(cluster, node)?));
     let before = cluster.on_each(read)?;
     let value = work()?;
-    let after = cluster.on_each(|node| Ok((sample(node)?, Counters::read(node)?)))?;
+    let after = cluster.on_each(|node| Ok((sample(cluster, node)?, Counters::read(node)?)))?;
     let mut counted = Vec::new();
     for (before, after) in before.into_iter().zip(after) {
         let (hca_before, (ipoib_before, refused_before)) = before;

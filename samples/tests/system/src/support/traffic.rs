@@ -9,8 +9,8 @@ use std::sync::atomic::{AtomicU16, Ordering};
 /// The minimum traffic in one direction.
 #[derive(Clone, Copy, Default)]
 pub struct Flow {
-    messages: u64,
-    bytes: u64,
+    pub messages: u64,
+    pub bytes: u64,
 }
 
 impl Flow {
@@ -87,14 +87,24 @@ impl Pair {
     /// Runs the server on the first node and the client on the last, which may be the same.
     /// Returns the server's output and the client's.
     pub fn run(&self, cluster: &Cluster) -> Result<(Output, Output)> {
-        static NEXT_PORT: AtomicU16 = AtomicU16::new(20000);
-        let port = NEXT_PORT.fetch_add(1, Ordering::Relaxed).to_string();
+        self.run_to(cluster, "node0")
+    }
+
+    /// The same, with the name by which the client finds the server.
+    pub fn run_to(&self, cluster: &Cluster, server: &str) -> Result<(Output, Output)> {
+        let port = fresh_port().to_string();
         let argv = || self.command.split(' ').chain(["--port", &port]);
         let ready = ["ferro-await", "listener", &port];
         carrying(cluster, self.to_server, self.to_client, || {
-            cluster.client_server(argv(), ready, argv().chain(["node0"]))
+            cluster.client_server(argv(), ready, argv().chain([server]))
         })
     }
+}
+
+/// A port that no earlier case has used.
+pub fn fresh_port() -> u16 {
+    static NEXT_PORT: AtomicU16 = AtomicU16::new(20000);
+    NEXT_PORT.fetch_add(1, Ordering::Relaxed)
 }
 
 /// Calls `work`, during which the HCAs must count at least these flows.
