@@ -25,6 +25,9 @@ pub struct Args {
     /// Use what was last built
     #[arg(long)]
     pub no_build: bool,
+    /// Take the samples of the part uplink, in the network namespace that was made for it
+    #[arg(long, hide = true)]
+    pub in_namespace: bool,
 }
 
 /// The parts, in the order in which they run. Each doc comment is also its table's title.
@@ -36,6 +39,10 @@ pub enum Part {
     Floors,
     /// perftest between two guests with one CPU each
     Guests,
+    /// the same on RoCE, beside InfiniBand
+    Roce,
+    /// RoCE between two emulators on a Linux bridge, beside rxe between two guests
+    Uplink,
     /// perftest within one guest, against message size
     Sizes,
     /// many QPs, and small messages beside large ones

@@ -25,7 +25,7 @@ const QP_MEMORY: &str = "memory for each idle QP";
 /// Memory is measured only once, because an emulator that has freed memory would reuse it.
 pub fn measure(rounds: usize) -> Result<Section> {
     let testbed = Testbed::start(1, &[Device::Ferro])?;
-    let process = PathBuf::from(format!("/proc/{}", testbed.cluster.emulator()?.pid()));
+    let process = PathBuf::from(format!("/proc/{}", testbed.clusters[0].emulator()?.pid()));
     let mut section = Section::new(Part::Cost);
     for _ in each_round(Part::Cost, rounds) {
         section.record(CPU, "%", FERRO, cpu_percent(&process)?);

@@ -21,6 +21,7 @@ mod speed;
 mod start;
 mod table;
 mod testbed;
+mod uplink;
 
 use anyhow::{Context, Result};
 use args::{Args, Part};
@@ -33,6 +34,9 @@ fn main() -> ExitCode {
 }
 
 fn bench(args: &Args) -> Result<()> {
+    if args.in_namespace {
+        return uplink::print_samples(args.rounds(Part::Uplink));
+    }
     let parts = args.parts()?;
     args.json.as_deref().map(check_writable).transpose()?;
     if let Some(directory) = &args.plots {
@@ -60,6 +64,8 @@ fn bench(args: &Args) -> Result<()> {
             Part::Floors if floors.rows.is_empty() => floors::measure(rounds),
             Part::Floors => Ok(floors.clone()),
             Part::Guests => speed::guests(rounds),
+            Part::Roce => speed::roce(rounds),
+            Part::Uplink => uplink::measure(rounds),
             Part::Sizes => sizes::measure(rounds),
             Part::Scale => scale::measure(rounds),
             Part::Control => control::measure(rounds),

@@ -75,8 +75,9 @@ impl Perftest {
     }
 
     /// From rough speeds, so that slow and fast devices run for about as long.
-    fn iterations(&self, device: Device) -> u64 {
+    fn iterations(&self, testbed: &Testbed, device: Device) -> u64 {
         let (round_trip_us, message_us, bytes_per_us) = match device {
+            Device::Ferro if testbed.clusters.len() > 1 => (400, 5, 500),
             Device::Ferro => (200, 1, 12000),
             Device::Rxe => (300, 30, 40),
             Device::Siw => (500, 100, 60),
@@ -92,7 +93,7 @@ impl Perftest {
     /// Runs the server on the first CPU of the first node, and the client on the last of the last.
     pub fn run(&self, testbed: &Testbed, device: Device) -> Result<f64> {
         let title = format!("{} on {}", self.name(), device.name());
-        let iterations = self.iterations(device);
+        let iterations = self.iterations(testbed, device);
         for attempt in 1..=ATTEMPTS {
             let exchange = || self.exchange(testbed, device, iterations);
             let result = testbed.receiving(device, iterations * self.size, exchange);
@@ -128,22 +129,28 @@ impl Perftest {
         if self.ordinary {
             command += " --disable_pcie_relaxed";
         }
+        let is_roce = testbed.clusters[0].config().is_roce();
         let (addressing, listener) = match device {
+            Device::Ferro if is_roce => (" -x 1", "listener"),
             Device::Ferro => ("", "listener"),
             Device::Rxe => (" -x 1", "listener"),
             Device::Siw => (" -R", "cm-listener"),
         };
         command += addressing;
 
-        let cluster = &testbed.cluster;
-        let last_cpu = if cluster.nodes.len() == 1 { "1" } else { "0" };
+        let nodes = testbed.nodes();
+        let last_cpu = if nodes.len() == 1 { "1" } else { "0" };
         let on = |cpu| {
             let prefix = ["timeout", RUN_SECONDS, "taskset", "-c", cpu];
             prefix.into_iter().chain(command.split(' '))
         };
         let ready = ["ferro-await", listener, &port];
-        let client = on(last_cpu).chain([device.server()]);
-        let (_, client) = cluster.client_server(on("0"), ready, client)?;
+        let client = on(last_cpu).chain([if is_roce {
+            "node0-rdma"
+        } else {
+            device.server()
+        }]);
+        let (_, client) = nodes[0].serve(on("0"), ready, nodes[nodes.len() - 1], client)?;
         Ok(client.stdout + &client.stderr)
     }
 

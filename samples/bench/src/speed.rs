@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! The parts `peers` and `guests`: perftest's main cases, and Ferro's targets in them.
+//! The parts `peers`, `guests` and `roce`: perftest's main cases, and Ferro's targets in them.
 
 use crate::args::Part;
 use crate::device::Device;
@@ -9,7 +9,7 @@ use crate::floors::Floor;
 use crate::perftest::Metric::{Bandwidth, Latency, MessageRate};
 use crate::perftest::Perftest;
 use crate::results::Target::{self, AtLeast, AtMost};
-use crate::results::{Reference, Section};
+use crate::results::{Reference, Section, FERRO};
 use crate::testbed::Testbed;
 use anyhow::Result;
 
@@ -85,6 +85,40 @@ pub fn guests(rounds: usize) -> Result<Section> {
             section.compare(&case.test.name(), Some(floor.reference(&floors)), None);
         }
     }
+    Ok(section)
+}
+
+pub fn roce(rounds: usize) -> Result<Section> {
+    const INFINIBAND: &str = "infiniband";
+    let testbeds = [
+        (FERRO, Testbed::start_all(&[Testbed::roce(2)])?),
+        (INFINIBAND, Testbed::start(2, &[])?),
+    ];
+    let mut section = Section::new(Part::Roce);
+    for _ in each_round(Part::Roce, rounds) {
+        for Case { test, .. } in &CASES {
+            for (subject, testbed) in &testbeds {
+                section.record(
+                    &test.name(),
+                    test.metric.unit(),
+                    subject,
+                    test.run(testbed, Device::Ferro)?,
+                );
+            }
+        }
+    }
+    for Case { test, .. } in &CASES {
+        let reference = (INFINIBAND, section.median(&test.name(), INFINIBAND));
+        let target = if test.metric == Latency {
+            AtMost(1.1)
+        } else {
+            AtLeast(0.9)
+        };
+        section.compare(&test.name(), Some(reference), Some(target));
+    }
+    testbeds
+        .into_iter()
+        .try_for_each(|(_, testbed)| testbed.finish())?;
     Ok(section)
 }
 

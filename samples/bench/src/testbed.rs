@@ -4,34 +4,58 @@
 
 use crate::device::Device;
 use anyhow::{ensure, Result};
-use ferro_cluster::{ClockReading, Cluster, Config, Node, SubnetManager};
+use ferro_cluster::{ClockReading, Cluster, Config, LinkArgs, Node, SubnetManager};
 
 /// How far the rate of a guest's clock may differ from the host's.
 const CLOCK_TOLERANCE: f64 = 0.02;
 
 pub struct Testbed {
-    pub cluster: Cluster,
+    /// One, or two that are joined by their uplinks.
+    pub clusters: Vec<Cluster>,
     clocks: Vec<ClockReading>,
 }
 
 impl Testbed {
     pub fn start(nodes: usize, devices: &[Device]) -> Result<Self> {
-        let config = Config {
+        let testbed = Self::start_all(&[Config {
             nodes,
             subnet_manager: SubnetManager::Static,
             test_programs: true,
             ..Config::default()
-        };
-        let cluster = Cluster::start(&config)?;
-        for device in devices {
-            device.set_up(&cluster.nodes[0])?;
+        }])?;
+        devices
+            .iter()
+            .try_for_each(|device| device.set_up(testbed.first()))?;
+        Ok(testbed)
+    }
+
+    /// RoCE nodes with one CPU each.
+    pub fn roce(nodes: usize) -> Config {
+        Config {
+            nodes,
+            cpus: Some(1),
+            link: LinkArgs::ROCE,
+            test_programs: true,
+            ..Config::default()
         }
-        let clocks = cluster.on_each(ClockReading::take)?;
-        Ok(Self { cluster, clocks })
+    }
+
+    pub fn start_all(configs: &[Config]) -> Result<Self> {
+        let clusters: Vec<_> = configs.iter().map(Cluster::start).collect::<Result<_>>()?;
+        let nodes = clusters.iter().flat_map(|cluster| &cluster.nodes);
+        let clocks = nodes.map(ClockReading::take).collect::<Result<_>>()?;
+        Ok(Self { clusters, clocks })
+    }
+
+    pub fn nodes(&self) -> Vec<&Node> {
+        self.clusters
+            .iter()
+            .flat_map(|cluster| &cluster.nodes)
+            .collect()
     }
 
     pub fn first(&self) -> &Node {
-        &self.cluster.nodes[0]
+        self.nodes()[0]
     }
 
     /// Calls `work`, during which the nodes' devices must together receive at least `bytes`.
@@ -41,7 +65,7 @@ impl Testbed {
         bytes: u64,
         work: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
-        let each = || self.cluster.nodes.iter().map(|node| device.received(node));
+        let each = || self.nodes().into_iter().map(|node| device.received(node));
         let (before, result) = (each().sum::<Result<u64>>()?, work()?);
         let counted = each().sum::<Result<u64>>()?.saturating_sub(before);
         let name = device.name();
@@ -54,8 +78,8 @@ impl Testbed {
 
     /// Fails if a kernel reported a bug or its clock was wrong, which would falsify the figures.
     pub fn finish(self) -> Result<()> {
-        self.cluster.check()?;
-        let check = |node: &Node| self.clocks[node.index].check_rate(node, CLOCK_TOLERANCE);
-        self.cluster.on_each(check).map(drop)
+        self.clusters.iter().try_for_each(Cluster::check)?;
+        let mut clocks = self.clocks.iter().zip(self.nodes());
+        clocks.try_for_each(|(clock, node)| clock.check_rate(node, CLOCK_TOLERANCE))
     }
 }
