@@ -189,6 +189,17 @@ pub unsafe fn purge(cq: *mut sys::ibv_cq, is_stale: impl Fn(&Completion) -> bool
     unsafe { Cq::from_nullable(cq) }.map_or(0, |cq| cq.poller.lock().queue.purge(is_stale))
 }
 
+/// For a datagram on RoCE, mlx5, bnxt_re and hns give the packet's type instead of a service level.
+/// UCX depends on that to find the destination address in the GRH.
+#[inline(always)]
+pub fn service_level(cqe: &Completion) -> u8 {
+    match cqe.ip_version {
+        6 => 1,
+        4 => 2,
+        _ => cqe.service_level,
+    }
+}
+
 #[inline(always)]
 fn work_completion(cqe: &Completion) -> sys::ibv_wc {
     sys::ibv_wc {
@@ -205,7 +216,7 @@ fn work_completion(cqe: &Completion) -> sys::ibv_wc {
         wc_flags: cqe.flags.0.into(),
         pkey_index: cqe.pkey_index,
         slid: cqe.source_lid,
-        sl: cqe.service_level,
+        sl: service_level(cqe),
         dlid_path_bits: cqe.path_bits,
     }
 }

@@ -2,7 +2,7 @@
 
 //! Extended polling. A batch holds the CQ's lock from `ibv_start_poll` to `ibv_end_poll`.
 
-use super::cq::{Cq, Poller};
+use super::cq::{service_level, Cq, Poller};
 use crate::{error::EINVAL, raw::lock::Guard, sys};
 use std::{ffi::c_int, mem::ManuallyDrop};
 
@@ -85,6 +85,14 @@ macro_rules! reader {
     }};
 }
 
+/// # Safety
+///
+/// As for [`resume`].
+unsafe extern "C" fn read_sl(cq: *mut sys::ibv_cq_ex) -> u8 {
+    // SAFETY: There is a current CQE to read only inside the caller's own batch.
+    service_level(&unsafe { resume(cq) }.current)
+}
+
 pub fn install(cq: &mut sys::ibv_cq_ex) {
     cq.start_poll = Some(start);
     cq.next_poll = Some(next);
@@ -97,7 +105,7 @@ pub fn install(cq: &mut sys::ibv_cq_ex) {
     cq.read_src_qp = reader!(source_qpn as u32);
     cq.read_wc_flags = reader!(flags.0 as u32);
     cq.read_slid = reader!(source_lid as u32);
-    cq.read_sl = reader!(service_level as u8);
+    cq.read_sl = Some(read_sl);
     cq.read_dlid_path_bits = reader!(path_bits as u8);
     cq.read_completion_ts = reader!(timestamp as u64);
 }

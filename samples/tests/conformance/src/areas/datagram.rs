@@ -59,7 +59,9 @@ fn names_its_source(dev: &Device) -> Result {
         (wc.src_qp, wc.grh),
         (pair.requester.number(), dev.address.ethernet)
     );
-    if !dev.address.ethernet {
+    if dev.address.ethernet {
+        assert_eq!(wc.sl, 2, "the packet type of IPv4");
+    } else {
         assert_eq!((wc.slid, wc.sl), (dev.address.lid, 5));
     }
     Ok(())
