@@ -78,6 +78,7 @@ pub const SOAK_GROUPS: &[&[Suite]] = groups! {
     teardown reboot;
     reload unprivileged injection model;
     conformance;
+    hpc faults;
     roce;
     packages;
     setup;

@@ -23,9 +23,8 @@ type Case = fn(&Cluster) -> Result<()>;
 
 /// `migration` leaves a port for the subnet manager to bring up, and `fatal` kills a device, so
 /// they come last.
-const CASES: [(&str, Case); 10] = [
+const CASES: [(&str, Case); 9] = [
     ("storm/transfers", transfers),
-    ("storm/nvme", nvme),
     ("relaxed", relaxed),
     ("completion", completion),
     ("command", command),
@@ -283,5 +282,10 @@ pub fn cases(harness: &mut Harness) -> Result<()> {
             case(&Caller::new()?)
         });
     }
+    Ok(())
+}
+
+pub fn soak(harness: &mut Harness) -> Result<()> {
+    harness.guest_case("storm/nvme", &config(), nvme);
     Ok(())
 }

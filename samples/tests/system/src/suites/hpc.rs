@@ -123,8 +123,12 @@ fn mpi(cluster: &Cluster) -> Result<()> {
 }
 
 pub fn cases(harness: &mut Harness) -> Result<()> {
-    harness.guest_case("mpi/four-nodes", &managed(4), mpi);
     on_two_nodes(harness, &managed(2), |_| true);
+    Ok(())
+}
+
+pub fn soak(harness: &mut Harness) -> Result<()> {
+    harness.guest_case("mpi/four-nodes", &managed(4), mpi);
     Ok(())
 }
 

@@ -20,7 +20,7 @@ const SIZES: [u64; 3] = [2, 4097, 1 << 20];
 const CONFORMANCE: &str = "datagram::names datagram::grh datagram::reply datagram::bad_address \
     multicast::every multicast::groups multicast::bad ports::identity ports::down";
 const QUICK_CM: [&str; 3] = ["udaddy", "mckey", "rdma_xserver/xrc"];
-const QUICK_HPC: [&str; 2] = ["ucx/rc_verbs/put_bw", "libfabric/verbs-msg"];
+const QUICK_HPC: [&str; 2] = ["ucx/ud_verbs/am_lat", "libfabric/verbs-msg"];
 
 /// Scripts for node0, and what `--explain` says about each.
 const MISTAKES: [(&str, &str, &[&str]); 6] = [
@@ -92,8 +92,8 @@ pub fn cases(harness: &mut Harness) -> Result<()> {
     for (name, case) in netdev::CASES {
         harness.guest_case(&format!("netdev/{name}"), &config, case);
     }
+    harness.guest_case("netdev/removal", &config, removal::case);
     rxe::declare(harness, &config, false);
-    harness.guest_case("debug/netdev-removal", &removal::config(), removal::case);
     Ok(())
 }
 
@@ -107,5 +107,10 @@ pub fn soak(harness: &mut Harness) -> Result<()> {
     harness.guest_case("storage/nfs", &config, storage::nfs);
     harness.shut_down();
     rxe::declare(harness, &config, true);
+    harness.guest_case(
+        "debug/netdev/removal",
+        &removal::debug_config(),
+        removal::case,
+    );
     Ok(())
 }

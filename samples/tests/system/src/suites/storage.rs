@@ -86,8 +86,9 @@ pub fn verify_disk(target: &Node, host: &Node) -> Result<()> {
              --rw=randwrite --bsrange=4k-256k --verify=crc32c --verify_fatal=1 \
              --verify_state_save=0",
     )?;
-    let there = target.shell("md5sum </dev/ram0")?;
-    let here = host.shell("dd if=/dev/nvme0n1 bs=1M iflag=direct status=none | md5sum")?;
+    // The target writes past its own page cache, so that must be avoided too.
+    let sum = |disk| format!("dd if=/dev/{disk} bs=1M iflag=direct status=none | md5sum");
+    let (there, here) = (target.shell(&sum("ram0"))?, host.shell(&sum("nvme0n1"))?);
     ensure!(
         here == there,
         "the host reads {here} and the target has {there}"

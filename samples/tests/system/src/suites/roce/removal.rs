@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! A port's network interface is renamed, moved and deleted under traffic, on the debug kernel.
+//! A port's network interface is renamed, moved and deleted under traffic.
 
 use super::netdev::{await_gid, PORT};
 use crate::support::traffic::{fresh_port, Pair};
@@ -21,7 +21,7 @@ const REMOVALS: [(&str, &str); 2] = [
     ),
 ];
 
-pub fn config() -> Config {
+pub fn debug_config() -> Config {
     Config {
         link: LinkArgs::ROCE,
         ..checked::static_pair()
@@ -55,7 +55,8 @@ pub fn case(cluster: &Cluster) -> Result<()> {
         serving.kill()?;
 
         node.shell(&format!(
-            "{restore}; ip link set eth1 mtu 9000 up; ip address add 198.51.100.2/24 dev eth1; ferro-await port"
+            "{restore}; ip link set eth1 mtu 9000 up; ip address add 198.51.100.2/24 dev eth1
+             ip address replace 2001:db8:1::2/64 dev eth1 nodad; ferro-await port"
         ))?;
         await_gid(node, "c633:6402", true)?;
     }
