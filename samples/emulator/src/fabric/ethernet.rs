@@ -8,23 +8,26 @@
 
 mod egress;
 mod forwarding;
+mod policer;
 
-pub use egress::LENGTH_BYTES;
+pub use egress::{split_frame, LENGTH_BYTES};
 
 use egress::EgressQueue;
 use ferro_ib::{
-    wire::ethernet::{EthernetFrame, Mac, ETHERTYPE_ARP, ETHERTYPE_IPV4},
+    wire::ethernet::{is_group_mac, EthernetFrame, Mac, ETHERTYPE_ARP, ETHERTYPE_IPV4},
     Nanos,
 };
+use policer::Policer;
 use std::collections::{BTreeMap, VecDeque};
 
 pub const UPLINK: u8 = 0;
 /// How many MACs each port remembers. Beyond that it forgets the oldest.
 const MACS_PER_PORT: usize = 256;
-/// Storm control: the uplink's broadcasts and multicasts reach the netdevs at this interval on
-/// average, with this many at once.
-const STORM_INTERVAL: Nanos = 1_000_000;
-const STORM_BURST: u64 = 256;
+/// The uplink's frames for one netdev, a third of what swamps a guest without KVM. Back-pressure
+/// cannot do this, since QEMU reads small frames faster than its guest takes them, and keeps them.
+const UNICASTS: Policer = Policer::new(10_000, 1024);
+/// Storm control: the uplink's broadcasts and multicasts, which cost every guest.
+const BROADCASTS: Policer = Policer::new(1000, 256);
 
 #[derive(Debug)]
 pub struct EthernetSwitch {
@@ -38,8 +41,9 @@ pub struct EthernetSwitch {
     history: Vec<VecDeque<Mac>>,
     /// The ports whose senders must wait, a bit each.
     pub(super) paused: u64,
-    /// The time up to which storm control's allowance has been used.
-    storm_used_until: Nanos,
+    /// By port.
+    unicasts: Vec<Policer>,
+    broadcasts: Policer,
 }
 
 impl EthernetSwitch {
@@ -51,7 +55,8 @@ impl EthernetSwitch {
             learned: BTreeMap::new(),
             history: vec![VecDeque::new(); ports],
             paused: 0,
-            storm_used_until: 0,
+            unicasts: vec![UNICASTS; ports],
+            broadcasts: BROADCASTS,
         }
     }
 
@@ -92,13 +97,13 @@ impl EthernetSwitch {
         }
     }
 
-    fn storm_control_admits(&mut self, now: Nanos) -> bool {
-        let used_until = self.storm_used_until.max(now) + STORM_INTERVAL;
-        let admits = used_until <= now + STORM_BURST * STORM_INTERVAL;
-        if admits {
-            self.storm_used_until = used_until;
+    /// Whether the netdevs at these ports may have another frame from the uplink.
+    fn police(&mut self, destination: Mac, ports: u64, now: Nanos) -> bool {
+        match ports_in(ports).next() {
+            None => false,
+            Some(_) if is_group_mac(destination) => self.broadcasts.admits(now),
+            Some(port) => self.unicasts[usize::from(port)].admits(now),
         }
-        admits
     }
 
     /// Whether a frame is from or for the private network, under however many VLAN tags.

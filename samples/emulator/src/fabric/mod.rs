@@ -13,7 +13,7 @@ mod run_queue;
 mod subnet;
 mod switch;
 
-pub use ethernet::{EthernetSwitch, LENGTH_BYTES, UPLINK};
+pub use ethernet::{split_frame, EthernetSwitch, LENGTH_BYTES, UPLINK};
 pub use link::{Frame, Link, Source, Ticket, Timing, LINK_CAPACITY, MAX_DELAYED};
 pub use subnet::{Addresses, Cable, Lids, Subnet};
 

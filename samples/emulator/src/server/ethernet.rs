@@ -4,7 +4,7 @@
 
 use super::{output, Tap};
 use crate::{
-    fabric::{PortId, Subnet, LENGTH_BYTES, UPLINK},
+    fabric::{split_frame, PortId, Subnet, LENGTH_BYTES, UPLINK},
     hooks::Hooks,
 };
 use ferro_control::network::{format_mac, Carrier};
@@ -57,12 +57,6 @@ impl Netdev {
         self.filled -= used;
         Ok(true)
     }
-}
-
-/// The first frame, if it is complete, and what follows it.
-fn split_frame(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
-    let (length, rest) = bytes.split_first_chunk::<LENGTH_BYTES>()?;
-    rest.split_at_checked(u32::from_be_bytes(*length) as usize)
 }
 
 /// On InfiniBand there are none.

@@ -223,8 +223,18 @@ fn a_flood_neither_grows_memory_nor_crowds_out_the_guests() {
     flood();
     assert_eq!(heap::measure(flood).1.live, 0);
     let local = frame(first.mac(), second.mac());
-    subnet.give_frame(2, &local);
-    assert_eq!(subnet.take_frames(1, 1), [local]);
+    // It waits for one turn of the flood's, wherever in its backlog the port is.
+    let mut taken = Vec::new();
+    for first_taken in [0, 1, 40, 7] {
+        taken.extend(subnet.take_frames(1, first_taken));
+        subnet.give_frame(2, &local);
+        let next = subnet.take_frames(1, 18);
+        assert!(next.contains(&local));
+        taken.extend(next);
+    }
+    // No time has passed, so the policers have admitted one burst each.
+    taken.extend(subnet.take_frames(1, usize::MAX));
+    assert_eq!(taken.len(), 4 + 1024 + 256);
     assert_eq!(subnet.take_frames(2, usize::MAX).len(), 256);
 }
 

@@ -45,8 +45,7 @@ impl Subnet {
             UPLINK => Origin::Uplink,
             _ => Origin::Local,
         };
-        let may_be_storm = ports != 0 && ingress == UPLINK && is_group_mac(frame.destination);
-        if !may_be_storm || self.ethernet.storm_control_admits(self.now) {
+        if origin == Origin::Local || self.ethernet.police(frame.destination, ports, self.now) {
             for port in ports_in(ports) {
                 self.ethernet.queues[usize::from(port)].push_frame(origin, bytes);
             }
