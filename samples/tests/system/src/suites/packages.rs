@@ -10,7 +10,7 @@ use crate::support::user::User;
 use crate::support::{ensure_eq, output_of};
 use anyhow::{bail, ensure, Context, Result};
 use debian::{from_manual, System};
-use ferro_cluster::{runtime, Kernel};
+use ferro_cluster::{runtime, Kernel, LinkLayer};
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
@@ -61,6 +61,7 @@ pub fn cases(harness: &mut Harness) -> Result<()> {
 pub fn soak(harness: &mut Harness) -> Result<()> {
     harness.batch(|harness, _| {
         harness.build(&Kernel::Stock)?;
+        harness.case("own-qemu-roce", |_| own_qemu_roce());
         harness.case("own-kernel", |_| own_kernel());
         harness.case("cloud-kernel", |_| cloud_kernel());
         harness.case("installed-demo", |_| installed_demo());
@@ -202,9 +203,16 @@ fn command(Installed { system, .. }: &Installed) -> Result<()> {
 }
 
 fn own_qemu(Installed { system, .. }: &Installed) -> Result<()> {
-    let release = stock_release()?;
-    let kernel = format!("usr/lib/modules/{release}/vmlinuz.unsigned");
-    system.pingpong(&system.root.join(kernel), COLDPLUG)
+    system.pingpong(&system.kernel(&stock_release()?), COLDPLUG, LinkLayer::Ib)
+}
+
+fn own_qemu_roce() -> Result<()> {
+    let Installed { system, .. } = install()?;
+    let load = format!(
+        "{COLDPLUG}; modprobe virtio_net; udevadm settle --timeout=300
+         /busybox ip link set $(cd /sys/class/net; echo e*) up"
+    );
+    system.pingpong(&system.kernel(&stock_release()?), &load, LinkLayer::Roce)
 }
 
 fn purge(Installed { system, before }: &Installed) -> Result<()> {
@@ -274,7 +282,11 @@ fn own_kernel() -> Result<()> {
         "{depends}"
     );
     system.shell("apt install ./debs/ferro-provider_* ./debs/ferro-emulator_*")?;
-    system.pingpong(&tree.join("arch/x86/boot/bzImage"), BY_MODALIAS)
+    system.pingpong(
+        &tree.join("arch/x86/boot/bzImage"),
+        BY_MODALIAS,
+        LinkLayer::Ib,
+    )
 }
 
 fn cloud_kernel() -> Result<()> {
@@ -302,8 +314,7 @@ fn cloud_kernel() -> Result<()> {
     system.shell(&format!(
         "apt update; apt install --no-install-recommends ./debs/*.deb linux-binary-unsigned-{release}"
     ))?;
-    let kernel = format!("usr/lib/modules/{release}/vmlinuz.unsigned");
-    system.pingpong(&system.root.join(kernel), COLDPLUG)
+    system.pingpong(&system.kernel(&release), COLDPLUG, LinkLayer::Ib)
 }
 
 /// The packaged command builds everything anew, from a tree that it cannot write to.

@@ -5,7 +5,7 @@
 use crate::support::output_of;
 use crate::support::root::{script, SOURCE};
 use anyhow::{ensure, Context, Result};
-use ferro_cluster::{default_kernel_args, runtime};
+use ferro_cluster::{default_kernel_args, runtime, LinkLayer};
 use std::collections::BTreeSet;
 use std::fs;
 use std::io::{BufRead, BufReader};
@@ -66,15 +66,23 @@ impl System {
 
     /// Boots `kernel` on the system, with the system's own emulator. Once `load` has got the driver
     /// loaded, stock pingpong must pass, and the device must have counted its traffic.
-    pub fn pingpong(&self, kernel: &Path, load: &str) -> Result<()> {
+    pub fn pingpong(&self, kernel: &Path, load: &str, link: LinkLayer) -> Result<()> {
+        let mut serve = format!("exec {}", from_manual("ferro-emulator ")?);
+        let mut start = from_manual("nice qemu-system")?;
+        let mut pingpong = format!("ibv_rc_pingpong -c -n {MESSAGES} -s {SIZE}");
+        if link == LinkLayer::Roce {
+            serve = serve.replace("--sm static", "--link roce");
+            start = format!("{start} {}", from_manual("-netdev ")?);
+            pingpong += " -g 0";
+        }
         let check = format!(
             "[ ! -e /sys/module/ferro ]
              {load}
              cd /sys/class/infiniband/*
              until grep -q ACTIVE ports/1/state; do sleep 0.1; done
-             ibv_rc_pingpong -c -n {MESSAGES} -s {SIZE} -p {port} & server=$!
+             {pingpong} -p {port} & server=$!
              until grep -q ':{port:04X} 0*:0000 0A' /proc/net/tcp*; do kill -0 $server; sleep 0.1; done
-             ibv_rc_pingpong -c -n {MESSAGES} -s {SIZE} -p {port} 127.0.0.1
+             {pingpong} -p {port} 127.0.0.1
              wait $server
              cd ports/1/hw_counters; echo 0 >lifespan; echo counted $(cat tx_bytes rx_bytes)",
             port = 18515
@@ -82,16 +90,15 @@ impl System {
         fs::write(self.root.join("root/check"), check)?;
         output_of(script("package/trial/initramfs").arg(&self.root))?;
 
-        let serve = format!("exec {}", from_manual("ferro-emulator ")?);
         let mut emulator = self.command(&serve).stdout(Stdio::piped()).spawn()?;
         let mut lines = BufReader::new(emulator.stdout.take().expect("stdout is piped")).lines();
         let console = match lines.next() {
-            Some(Ok(line)) if line == ferro_control::READY_LINE => self.boot(kernel),
+            Some(Ok(line)) if line == ferro_control::READY_LINE => self.boot(&start, kernel),
             other => Err(anyhow::anyhow!("the emulator said {other:?}")),
         };
         emulator.kill()?;
         emulator.wait()?;
-        self.shell("rm -f hca*.sock check /boot/initramfs")?;
+        self.shell("rm -f hca*.sock* check /boot/initramfs")?;
 
         let console = console?;
         let bytes = 2 * MESSAGES * SIZE;
@@ -103,12 +110,17 @@ impl System {
         Ok(())
     }
 
+    /// The image of a kernel that the system has from Debian.
+    pub fn kernel(&self, release: &str) -> PathBuf {
+        (self.root).join(format!("usr/lib/modules/{release}/vmlinuz.unsigned"))
+    }
+
     /// The manual leaves the guest's disk, kernel and console to its reader, as `"$@"`.
-    fn boot(&self, kernel: &Path) -> Result<String> {
+    fn boot(&self, start: &str, kernel: &Path) -> Result<String> {
         let parameters = &(default_kernel_args().join(" ") + " panic_on_warn=1");
         let mut qemu = Command::new("timeout");
         qemu.current_dir(self.root.join("root"))
-            .args(["600", "sh", "-c", &from_manual("nice qemu-system")?, "sh"])
+            .args(["600", "sh", "-c", start, "sh"])
             .args(["-nodefaults", "-no-reboot", "-display", "none"])
             .args(["-serial", "stdio", "-append", parameters])
             .arg("-kernel")
