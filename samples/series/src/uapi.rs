@@ -45,7 +45,11 @@ fn structure(declaration: &Declaration) -> String {
         comment("", declaration.doc),
         c_type(declaration.name)
     );
-    let reserved = format!("[u8; {}]", declaration.reserved_bytes);
+    let reserved = match declaration.reserved_bytes {
+        // checkpatch takes a last array of one element for a flexible one.
+        1 => "u8".into(),
+        bytes => format!("[u8; {bytes}]"),
+    };
     let reserved = (declaration.reserved_bytes != 0).then_some(("reserved", &reserved[..], ""));
     for (name, rust_type, doc) in declaration.fields.iter().copied().chain(reserved) {
         let array = rust_type.trim_matches(['[', ']']).split_once(';');
@@ -99,6 +103,7 @@ mod tests {
             ferro_ring_request = RingRequest { address ring }
             ferro_srq_reply = SrqReply { number reserved }
             ferro_qp_request = QpRequest { address rings }
+            ferro_ah_reply = AhReply { destination_mac hop_limit reserved }
             ferro_refusal = Refusal { text }
         };
         let directory = tempfile::tempdir().unwrap();
