@@ -5,7 +5,7 @@
 use super::storage;
 use crate::harness::Harness;
 use crate::support::caller::Caller;
-use crate::support::service::{numbers, with_faults};
+use crate::support::service::{numbers, with_faults, COUNTERS};
 use crate::support::traffic::Pair;
 use crate::support::{contains_in_order, ensure_eq, eventually, managed};
 use anyhow::{ensure, Context, Result};
@@ -72,11 +72,7 @@ fn transfers(cluster: &Cluster) -> Result<()> {
         "rx_sequence_naks",
     ];
     let node = &cluster.nodes[1];
-    let counts = numbers(
-        node,
-        "/sys/class/infiniband/ferro0/ports/1/hw_counters",
-        names,
-    )?;
+    let counts = numbers(node, COUNTERS, names)?;
     let shown = node.run(["rdma", "statistic", "show", "link", "ferro0/1"])?;
     for (name, count) in names.into_iter().zip(counts) {
         let value = shown

@@ -8,13 +8,12 @@ mod rxe;
 
 use super::{cm, conformance, explain::explained, hpc, pyverbs, storage};
 use crate::harness::{Harness, Outcome};
-use crate::support::service::{numbers, with_faults};
+use crate::support::service::{numbers, with_faults, COUNTERS};
 use crate::support::traffic::Pair;
 use crate::support::{contains_in_order, roce, tap};
 use anyhow::{ensure, Result};
 use ferro_cluster::{Cluster, Config};
 
-const COUNTERS: &str = "/sys/class/infiniband/ferro0/ports/1/hw_counters";
 const SIZES: [u64; 3] = [2, 4097, 1 << 20];
 /// The conformance tests in which the link layer matters most.
 const CONFORMANCE: &str = "datagram::names datagram::grh datagram::reply datagram::bad_address \

@@ -6,6 +6,7 @@ mod namespace;
 
 use crate::harness::Harness;
 use crate::support::caller::Caller;
+use crate::support::service::COUNTERS;
 use crate::support::traffic::{fresh_port, Pair};
 use crate::support::{contains_in_order, ensure_eq, eventually, output_of};
 use anyhow::{ensure, Context, Result};
@@ -81,9 +82,7 @@ impl<'a> Machine<'a> {
     }
 
     fn counter(&self, name: &str) -> Result<u64> {
-        let text = self.shell(&format!(
-            "cat /sys/class/infiniband/ferro0/ports/1/hw_counters/{name}"
-        ))?;
+        let text = self.shell(&format!("cat {COUNTERS}/{name}"))?;
         Ok(text.trim().parse()?)
     }
 }

@@ -20,6 +20,8 @@ pub fn with_faults<T>(
     Ok((value, node.run(["ferro-fault", "--clear", "--report"])?))
 }
 
+pub const COUNTERS: &str = "/sys/class/infiniband/ferro0/ports/1/hw_counters";
+
 /// Reads files that hold a number each, relative to `directory`.
 pub fn numbers<const N: usize>(node: &Node, directory: &str, files: [&str; N]) -> Result<[u64; N]> {
     let files = files.join(" ");

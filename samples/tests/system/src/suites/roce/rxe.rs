@@ -2,11 +2,10 @@
 
 //! Ferro on node0 against stock Soft-RoCE on node1, each as the server and as the client.
 
-use super::COUNTERS;
 use crate::harness::Harness;
 use crate::suites::storage;
 use crate::support::ensure_eq;
-use crate::support::service::{numbers, with_faults};
+use crate::support::service::{numbers, with_faults, COUNTERS};
 use crate::support::traffic::{fresh_port, Flow, Pair};
 use anyhow::{ensure, Context, Result};
 use ferro_cluster::{Cluster, Config, Counters, Node};
