@@ -44,6 +44,17 @@ pub struct PortId {
     pub port: u8,
 }
 
+impl PortId {
+    /// The port that is cabled to a port of the switch, other than port 0.
+    #[inline]
+    pub(crate) fn at_switch_port(switch_port: u8, ports_per_node: u8) -> Self {
+        Self {
+            node: ((switch_port - 1) / ports_per_node).into(),
+            port: (switch_port - 1) % ports_per_node + 1,
+        }
+    }
+}
+
 pub struct Fabric {
     pub subnet: Subnet,
     run_queue: RunQueue,

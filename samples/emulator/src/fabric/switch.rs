@@ -69,10 +69,7 @@ impl Switch {
     /// What an external port is cabled to.
     #[inline]
     pub fn peer_of(&self, port: u8) -> PortId {
-        PortId {
-            node: ((port - 1) / self.ports_per_node).into(),
-            port: (port - 1) % self.ports_per_node + 1,
-        }
+        PortId::at_switch_port(port, self.ports_per_node)
     }
 
     /// Sets the state of an external port's link, and queues a trap if that has changed.

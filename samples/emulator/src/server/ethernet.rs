@@ -95,18 +95,18 @@ impl EthernetPorts {
     }
 
     /// What to wait for: each netdev, and then the uplink.
-    pub(super) fn interests<'a>(&'a self, fds: &mut Vec<PollFd<'a>>) {
+    pub(super) fn interests(&self) -> impl Iterator<Item = PollFd<'_>> {
         let flags = |port: u8| match self.backlogged & (1 << port) != 0 {
             true => PollFlags::IN | PollFlags::OUT,
             false => PollFlags::IN,
         };
-        fds.extend(
-            (self.netdevs.iter().zip(1..)).map(|(netdev, port)| match &netdev.stream {
+        let netdevs =
+            (self.netdevs.iter().zip(1..)).map(move |(netdev, port)| match &netdev.stream {
                 None => PollFd::new(&netdev.listener, PollFlags::IN),
                 Some(stream) => PollFd::new(stream, flags(port)),
-            }),
-        );
-        fds.extend((self.uplink.iter()).map(|(tap, _)| PollFd::new(&tap.file, flags(UPLINK))));
+            });
+        let uplink = self.uplink.as_ref();
+        netdevs.chain(uplink.map(|(tap, _)| PollFd::new(&tap.file, flags(UPLINK))))
     }
 
     /// Reads from those that are `ready`, which has a bit for each of [`Self::interests`].

@@ -218,7 +218,9 @@ impl Ready {
     }
 }
 
-const _: () = assert!(Ready::SLOTS + MAX_NODES * (1 + MAX_PORTS as usize) < u64::BITS as usize);
+/// Each node has a slot and its netdevs, and the uplink comes last.
+const MAX_FDS: usize = Ready::SLOTS + MAX_NODES * (1 + MAX_PORTS as usize) + 1;
+const _: () = assert!(MAX_FDS <= u64::BITS as usize);
 
 fn wait(
     (stop, control): (&UnixStream, &Control),
@@ -226,13 +228,17 @@ fn wait(
     ethernet: &EthernetPorts,
     timeout: Option<Nanos>,
 ) -> io::Result<Ready> {
-    let mut fds = Vec::with_capacity(u64::BITS as usize);
-    fds.push(PollFd::new(stop, PollFlags::IN));
-    fds.push(PollFd::new(&control.eventfd, PollFlags::IN));
-    fds.extend(slots.iter().map(Slot::interest));
-    ethernet.interests(&mut fds);
+    // This runs between the turns of a busy fabric, so it does not allocate.
+    let mut fds: [_; MAX_FDS] = std::array::from_fn(|_| PollFd::new(stop, PollFlags::IN));
+    fds[Ready::CONTROL] = PollFd::new(&control.eventfd, PollFlags::IN);
+    let mut count = Ready::SLOTS;
+    for interest in slots.iter().map(Slot::interest).chain(ethernet.interests()) {
+        fds[count] = interest;
+        count += 1;
+    }
+    let fds = &mut fds[..count];
     let timeout = timeout.and_then(|nanos| Timespec::try_from(Duration::from_nanos(nanos)).ok());
-    match poll(&mut fds, timeout.as_ref()) {
+    match poll(fds, timeout.as_ref()) {
         Ok(_) | Err(Errno::INTR) => {
             let ready = fds
                 .iter()

@@ -72,14 +72,12 @@ pub(super) struct EgressQueue {
 }
 
 impl EgressQueue {
-    /// False if the frame is dropped.
-    pub fn push_frame(&mut self, origin: Origin, frame: &[u8]) -> bool {
-        let Some(queue) = self.with_room(origin) else {
-            return false;
-        };
-        queue.extend((frame.len() as u32).to_be_bytes());
-        queue.extend(frame);
-        true
+    /// Drops the frame if there is no room.
+    pub fn push_frame(&mut self, origin: Origin, frame: &[u8]) {
+        if let Some(queue) = self.with_room(origin) {
+            queue.extend((frame.len() as u32).to_be_bytes());
+            queue.extend(frame);
+        }
     }
 
     /// Encodes a packet or a burst. False if any of it is dropped.

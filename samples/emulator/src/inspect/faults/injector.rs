@@ -7,7 +7,10 @@ use super::{
     sequence::Sequence,
     trigger::{Origin, Trigger},
 };
-use crate::{fabric::PortId, inspect::qp_info::QpId};
+use crate::{
+    fabric::{PortId, UPLINK},
+    inspect::qp_info::QpId,
+};
 use anyhow::{bail, Result};
 use ferro_control::{
     fault::{Action, Plan, StateChange},
@@ -100,11 +103,8 @@ impl Injector {
 
     /// The HCA's port that shares this port of the Ethernet switch. The uplink has none.
     pub(super) fn netdev_at(&self, switch_port: u8) -> Option<PortId> {
-        let (place, ports) = (switch_port.checked_sub(1)?, self.shape?.ports);
-        Some(PortId {
-            node: (place / ports).into(),
-            port: place % ports + 1,
-        })
+        let ports = self.shape?.ports;
+        (switch_port != UPLINK).then(|| PortId::at_switch_port(switch_port, ports))
     }
 
     /// When a timed fault is next due.
