@@ -27,6 +27,8 @@ numbered! {
         BusError = 0x18,
         /// The address of an atomic operation is not a multiple of 8.
         Misaligned = 0x19,
+        /// A page of a region with on-demand paging could not be brought in.
+        PageFault = 0x1a,
 
         /// The opcode is unknown, or this QP may not post it.
         BadOpcode = 0x20,

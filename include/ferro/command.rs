@@ -15,7 +15,7 @@
 
 use crate::{
     counters::Counters,
-    memory::Access,
+    memory::{Access, COPY_BYTES},
     port::{Mac, PortInfo, DESCRIPTION_BYTES, MAD_BYTES},
     qp::{QpAttributes, QpFlags, QpMask, QpShapes, Tables},
     ring::RingShape,
@@ -30,7 +30,8 @@ pub const COMMAND_SLOT_BYTES: usize = 512;
 pub const MAX_EXTENTS_PER_COMMAND: u32 = 1024;
 /// Pending extent lists, so that each command in flight can have its own.
 pub const EXTENT_LISTS: u8 = COMMAND_SLOTS as u8;
-/// Stands for no object in a field that may name one. No PD, XRCD, CQ or SRQ has this number.
+/// Stands for no object in a field that may name one. No PD, XRCD, CQ, SRQ or counter set has
+/// this number.
 pub const NO_OBJECT: u32 = 0;
 
 /// A request, with the opcode that announces it and the reply that it gets.
@@ -83,8 +84,18 @@ commands! {
     SetNetdev = 0x19 -> Done,
     CreateRegion = 0x20 -> Created,
     ModifyRegion = 0x21 -> Done,
+    CreateOdpRegion = 0x22 -> Created,
+    MapPages = 0x23 -> Done,
+    UnmapPages = 0x24 -> Done,
+    FailPageFault = 0x25 -> Done,
+    ReplayPageFaults = 0x26 -> Done,
+    RevokeRegion = 0x27 -> Done,
+    AllocateMemory = 0x28 -> Created,
+    ReadMemory = 0x29 -> MemoryData,
+    WriteMemory = 0x2a -> Done,
     CreateCq = 0x30 -> Created,
     ResizeCq = 0x31 -> Done,
+    ModerateCq = 0x32 -> Done,
     CreateSrq = 0x40 -> Created,
     ModifySrq = 0x41 -> Done,
     QuerySrq = 0x42 -> SrqInfo,
@@ -92,6 +103,9 @@ commands! {
     ModifyQp = 0x51 -> Done,
     QueryQp = 0x52 -> QpAttributes,
     Multicast = 0x53 -> Done,
+    CreateCounterSet = 0x60 -> Created,
+    BindCounterSet = 0x61 -> Done,
+    QueryCounterSet = 0x62 -> Counters,
 }
 
 numbered! {
@@ -123,6 +137,9 @@ numbered! {
         Cq = 4,
         Srq = 5,
         Qp = 6,
+        /// A block of device memory, numbered by its offset.
+        Memory = 7,
+        CounterSet = 8,
     }
 }
 
@@ -137,6 +154,14 @@ flags! {
         SHADOW_DOORBELL = 2,
         /// Its ports are Ethernet and speak RoCEv2. It has [`SetGid`] and [`SetNetdev`].
         ROCE = 3,
+        /// It has [`CreateOdpRegion`], and the commands and events that go with it.
+        ODP = 4,
+        /// It has [`AllocateMemory`], [`ReadMemory`] and [`WriteMemory`].
+        DEVICE_MEMORY = 5,
+        /// It has [`CreateCounterSet`], [`BindCounterSet`] and [`QueryCounterSet`].
+        COUNTER_SETS = 6,
+        /// It has [`ModerateCq`].
+        CQ_MODERATION = 7,
     }
 
     /// Options of a CQ.
@@ -213,6 +238,10 @@ layout! {
         76 => ports: u8,
         /// The queue of asynchronous events included.
         77 => event_queues: u8,
+        78 => max_counter_sets: u16,
+        /// Where extents reach device memory. The device decodes these addresses itself.
+        80 => memory_address: u64,
+        88 => memory_bytes: u32,
     }
 
     /// Only appends to a pending extent list.
@@ -273,7 +302,7 @@ layout! {
         0 => value: u16,
     }
 
-    /// Reads a port's counters.
+    /// Reads a port's counters, less all that its counter sets have counted.
     struct QueryCounters[8] {
         0 => port: u8,
     }
@@ -352,6 +381,80 @@ layout! {
         28 => changes: RegionChanges,
     }
 
+    /// Takes a mapped region's memory away, and leaves its key free until it is destroyed. It is
+    /// busy while a window is bound to it.
+    struct RevokeRegion[8] {
+        0 => key: u32,
+    }
+
+    /// Creates a region with on-demand paging and an empty page table, and returns its key.
+    ///
+    /// The queue of asynchronous events must have room for a
+    /// [`PageFaultEvent`](crate::event::PageFaultEvent) in each entry.
+    struct CreateOdpRegion[48] {
+        0 => iova: u64,
+        8 => bytes: u64,
+        16 => pd: u32,
+        20 => access: Access,
+        /// Where the region's first byte is in its page table: the process's address of it.
+        24 => address: u64,
+        32 => cookie: u64,
+    }
+
+    /// Enters the pending extents, which are whole pages, in a page table from `address` on. This
+    /// ends the page faults that wait for one of them, unless they lack the right to write.
+    ///
+    /// The table is a cache: the device may forget a page, and fault on it again.
+    struct MapPages[16] {
+        0 => address: u64,
+        8 => key: u32,
+        12 => writable: u8,
+    }
+
+    /// Removes whole pages from a page table. Once it is done the device keeps off them.
+    struct UnmapPages[24] {
+        0 => address: u64,
+        8 => bytes: u64,
+        16 => key: u32,
+    }
+
+    /// Fails the access that waits for a page fault, unless that has ended.
+    struct FailPageFault[24] {
+        0 => address: u64,
+        8 => key: u32,
+        12 => token: u32,
+        /// A [`FaultError`](crate::memory::FaultError).
+        16 => error: u8,
+    }
+
+    /// Raises the event of every page fault again, for a driver that has had to drop one.
+    struct ReplayPageFaults[8] {}
+
+    /// Allocates a zeroed block of device memory, and returns its offset.
+    struct AllocateMemory[8] {
+        0 => bytes: u32,
+        /// The offset is a multiple of two to this power.
+        4 => alignment: u8,
+    }
+
+    /// Reads at most [`COPY_BYTES`] of device memory.
+    struct ReadMemory[8] {
+        0 => offset: u32,
+        4 => bytes: u32,
+    }
+
+    /// What was read, and then zeros.
+    struct MemoryData[472] {
+        0 => data: [u8; COPY_BYTES],
+    }
+
+    /// Writes the first `bytes` of `data` to device memory.
+    struct WriteMemory[480] {
+        0 => offset: u32,
+        4 => bytes: u32,
+        8 => data: [u8; COPY_BYTES],
+    }
+
     /// Creates a CQ in the pending extents.
     struct CreateCq[32] {
         0 => cookie: u64,
@@ -367,6 +470,14 @@ layout! {
     struct ResizeCq[16] {
         0 => ring: RingShape,
         8 => cq: u32,
+    }
+
+    /// Makes an armed CQ hold its event back until it has `count` new entries, or the first of them
+    /// is `period` microseconds old. A count of zero is no limit; a period of zero holds nothing.
+    struct ModerateCq[8] {
+        0 => cq: u32,
+        4 => count: u16,
+        6 => period: u16,
     }
 
     /// Creates an SRQ in the pending extents. An XRC SRQ has an XRCD and a CQ.
@@ -444,6 +555,22 @@ layout! {
         16 => qp: u32,
         20 => lid: u16,
         22 => attach: u8,
+    }
+
+    /// Creates a set of counters for QPs of a port, all zero.
+    struct CreateCounterSet[8] {
+        0 => port: u8,
+    }
+
+    /// Has a QP count in a set from now on, or with [`NO_OBJECT`] in its port's counters.
+    struct BindCounterSet[8] {
+        0 => qp: u32,
+        4 => set: u32,
+    }
+
+    /// Reads a counter set.
+    struct QueryCounterSet[8] {
+        0 => set: u32,
     }
 }
 

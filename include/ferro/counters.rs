@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Traffic counters of a port. New ones are added at the end.
+//! Traffic counters of a port or a counter set. New ones are added at the end.
 
 use core::ffi::CStr;
 
@@ -94,10 +94,14 @@ counters! {
     TxCnps = c"tx_cnps",
     /// Congestion notification packets received.
     RxCnps = c"rx_cnps",
+    /// Accesses that had to wait for a page.
+    PageFaults = c"page_faults",
+    /// UC and UD messages whose buffer was not paged in.
+    DroppedPageFault = c"dropped_page_fault",
 }
 
 layout! {
-    /// Every counter of a port. Those that the device does not have are zero.
+    /// Every counter of a port or a set. Those that the device does not have are zero.
     struct Counters[384] {
         0 => values: [u64; 48],
     }

@@ -12,6 +12,7 @@ use crate::{
 };
 
 const ENTRY_BYTES: u32 = size_of::<Event>() as u32;
+const PAGE_FAULT_BYTES: u32 = size_of::<PageFaultEvent>() as u32;
 
 /// The event queue of asynchronous events.
 pub const ASYNC_EVENT_QUEUE: u32 = 0;
@@ -20,13 +21,18 @@ pub const ASYNC_EVENT_QUEUE: u32 = 0;
 pub const EVENT_RING: RingKind = RingKind {
     max_depth: MAX_EVENTS,
     min_entry_bytes: ENTRY_BYTES,
-    max_entry_bytes: ENTRY_BYTES,
+    max_entry_bytes: PAGE_FAULT_BYTES,
 };
 
 impl Ring {
     /// The smallest event queue with room for `entries`, or `None` past the limit.
     pub fn for_events(entries: u32) -> Option<Self> {
         Self::holding(EVENT_RING, entries, ENTRY_BYTES)
+    }
+
+    /// The same, for a queue that takes page faults too.
+    pub fn for_page_faults(entries: u32) -> Option<Self> {
+        Self::holding(EVENT_RING, entries, PAGE_FAULT_BYTES)
     }
 }
 
@@ -39,6 +45,20 @@ layout! {
         /// An [`EventKind`].
         8 => kind: u8,
         9 => port: u8,
+    }
+
+    /// A QP waits for a page of the region that has the event's cookie. The driver answers with
+    /// [`MapPages`](crate::command::MapPages) or [`FailPageFault`](crate::command::FailPageFault).
+    struct PageFaultEvent[32] {
+        0 => event: Event,
+        /// Of the page, in the region's page table.
+        16 => address: u64,
+        /// Tells this fault from others on the same page.
+        24 => token: u32,
+        /// How many pages from there on the message is likely to need. They may pass the region's
+        /// end.
+        28 => pages: u16,
+        30 => write: u8,
     }
 }
 
@@ -65,5 +85,7 @@ numbered! {
         GidChange = 18,
         /// An armed completion queue has a new entry.
         Completion = 128,
+        /// The entry is a [`PageFaultEvent`].
+        PageFault = 129,
     }
 }

@@ -21,5 +21,7 @@ pub const MAX_MESSAGE_BYTES: u32 = 1 << 31;
 pub const MAX_OUTSTANDING_READS: u8 = 16;
 /// Pages in one fast registration.
 pub const MAX_FAST_REGISTER_PAGES: u32 = 512;
+/// Pages that one page fault asks for, and that one command maps.
+pub const MAX_FAULT_PAGES: u16 = 512;
 /// QP numbers, SRQ numbers and PSNs are 24 bits wide.
 pub const MAX_24_BITS: u32 = 0xff_ffff;

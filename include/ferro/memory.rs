@@ -6,6 +6,9 @@
 /// them number the region or window. A region's local and remote keys are equal.
 pub const KEY_TAG_MASK: u32 = 0xff;
 
+/// The most device memory that one command reads or writes.
+pub const COPY_BYTES: usize = 472;
+
 layout! {
     /// A run of bytes that is contiguous on the bus. A buffer is a list of these, in order.
     struct Extent[16] {
@@ -43,5 +46,17 @@ numbered! {
         Window1 = 3,
         /// A window of type 2B, tied to the PD and to the QP that binds it.
         Window2 = 4,
+        /// Whatever its page table has. [`CreateOdpRegion`](crate::command::CreateOdpRegion) makes
+        /// one.
+        OnDemand = 5,
+    }
+
+    /// Why a page fault cannot be resolved.
+    enum FaultError: u8 {
+        /// The process has no readable memory there, or has ended.
+        BadAddress = 0,
+        /// The access is a write, and the process may only read the page.
+        ReadOnly = 1,
+        NoMemory = 2,
     }
 }

@@ -17,6 +17,13 @@ pub const USER_ABI_VERSION: u32 = 1;
 /// context can map the page too.
 pub const DOORBELL_MMAP_OFFSET: u64 = 0;
 
+/// The method of `UVERBS_OBJECT_DM` that copies. Its `UHW_IN` is a [`MemoryCopy`].
+pub const MEMORY_COPY_METHOD: u16 = 0x1000;
+/// That method's attribute for the handle of the device memory.
+pub const MEMORY_COPY_HANDLE: u16 = 0x1002;
+/// The offset and the length of a copy are multiples of this, as on other adapters.
+pub const MEMORY_COPY_ALIGNMENT: u64 = 4;
+
 layout! {
     /// Goes with a request for a context.
     struct ContextRequest[16] {
@@ -56,6 +63,15 @@ layout! {
         0 => destination_mac: [u8; 6],
         /// The route's, which replaces the program's.
         6 => hop_limit: u8,
+    }
+
+    /// Asks to copy between device memory and the caller's.
+    struct MemoryCopy[32] {
+        0 => offset: u64,
+        8 => address: u64,
+        16 => bytes: u64,
+        /// 1 to write device memory, and 0 to read it.
+        24 => write: u32,
     }
 
     /// Answers a request to modify a QP that the driver refuses, if the provider left room.

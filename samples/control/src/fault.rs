@@ -42,6 +42,10 @@ pub enum Action {
     HangCommand(Option<Nanos>),
     /// A write to an MR with relaxed ordering is held back for this long.
     Relax(Nanos),
+    /// The driver learns of a page fault this much later.
+    DelayPageFault(Nanos),
+    /// A page fault fails as if its address were bad.
+    FailPageFault,
 }
 
 /// What happens to a packet on its link.

@@ -93,6 +93,8 @@ pub enum QpStep {
     StartReceive,
     /// An RDMA write to an MR with relaxed ordering has arrived. Accepts [`Override::Defer`].
     RelaxedWrite,
+    /// A page fault begins. Accepts [`Override::Defer`] and [`Override::FailPageFault`].
+    PageFault,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -101,8 +103,11 @@ pub enum Override {
     Fail(CompletionStatus),
     /// The receive queue appears empty.
     NoReceive,
-    /// All but the end of the message becomes visible this much later.
+    /// All but the end of the message becomes visible this much later, or the driver learns of the
+    /// page fault this much later.
     Defer(Nanos),
+    /// The access fails as if its address were bad.
+    FailPageFault,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -129,6 +134,11 @@ pub enum QpEvent<'a> {
     },
     /// The responder rejects the incoming packet.
     RequestRejected(Cause),
+    /// An access cannot go on until this address of a region has been paged in.
+    PageMissing {
+        key: u32,
+        address: u64,
+    },
     /// The QP's own port has discarded this packet.
     PacketDiscarded(&'a Packet),
     /// A CQ of the QP has failed. `overrun` has its depth, if it failed by being full.

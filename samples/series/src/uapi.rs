@@ -8,7 +8,7 @@ use heck::ToSnakeCase;
 pub const PATH: &str = "include/uapi/rdma/ferro-abi.h";
 
 /// Each comes after those that it contains.
-const STRUCTURES: [Declaration; 9] = [
+const STRUCTURES: [Declaration; 10] = [
     RingShape::DECLARATION,
     QpShapes::DECLARATION,
     ContextRequest::DECLARATION,
@@ -17,6 +17,7 @@ const STRUCTURES: [Declaration; 9] = [
     SrqReply::DECLARATION,
     QpRequest::DECLARATION,
     AhReply::DECLARATION,
+    MemoryCopy::DECLARATION,
     Refusal::DECLARATION,
 ];
 
@@ -30,6 +31,9 @@ pub fn header() -> String {
          #include <linux/types.h>\n\n\
          #define FERRO_UVERBS_ABI_VERSION {USER_ABI_VERSION}\n\
          #define FERRO_DOORBELL_MMAP_OFFSET {DOORBELL_MMAP_OFFSET}\n\
+         #define FERRO_MEMORY_COPY_METHOD {MEMORY_COPY_METHOD:#x}\n\
+         #define FERRO_MEMORY_COPY_HANDLE {MEMORY_COPY_HANDLE:#x}\n\
+         #define FERRO_MEMORY_COPY_ALIGNMENT {MEMORY_COPY_ALIGNMENT}\n\
          {structures}\n\
          #endif /* FERRO_ABI_USER_H */\n"
     )
@@ -104,6 +108,7 @@ mod tests {
             ferro_srq_reply = SrqReply { number reserved }
             ferro_qp_request = QpRequest { address rings }
             ferro_ah_reply = AhReply { destination_mac hop_limit reserved }
+            ferro_memory_copy = MemoryCopy { offset address bytes write reserved }
             ferro_refusal = Refusal { text }
         };
         let directory = tempfile::tempdir().unwrap();

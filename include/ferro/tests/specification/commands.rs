@@ -25,10 +25,11 @@ fn device() {
             features: Features::DOORBELL_STRIDE, node_guid: LONG, firmware_version: 2, max_region_bytes: 3,
             max_contexts: 4, max_pds: 5, max_xrcds: 6, max_regions: 7, max_windows: 8, max_cqs: 9,
             max_srqs: 10, max_qps: 11, max_multicast_groups: 12, max_qps_per_group: 13,
-            pkeys: 14, gids: 15, ports: 16, event_queues: 17,
+            pkeys: 14, gids: 15, ports: 16, event_queues: 17, max_counter_sets: 18,
+            memory_address: LONG, memory_bytes: 19,
         } => "0100000000000000 8877665544332211 0200000000000000 0300000000000000 \
               04000000 05000000 06000000 07000000 08000000 09000000 \
-              0a000000 0b000000 0c000000 0d000000 0e00 0f00 10 11";
+              0a000000 0b000000 0c000000 0d000000 0e00 0f00 10 11 1200 8877665544332211 13000000";
     }
 }
 
@@ -72,6 +73,7 @@ fn regions_cqs_and_srqs() {
         } => "8877665544332211 0100000000000000 02000000 00010000 03000000 04000000";
         CreateCq[32] { cookie: LONG, ring: SHAPE, event_queue: 2, flags: CqFlags::TIMESTAMPS }
             => "8877665544332211 00400000 40000000 02000000 01000000";
+        ModerateCq[8] { cq: 5, count: 6, period: 7 } => "05000000 0600 0700";
         ResizeCq[16] { ring: SHAPE, cq: 5 } => "00400000 40000000 05000000";
         CreateSrq[32] { cookie: LONG, ring: SHAPE, pd: 1, xrcd: 2, cq: 3 }
             => "8877665544332211 00400000 40000000 01000000 02000000 03000000";
@@ -79,6 +81,36 @@ fn regions_cqs_and_srqs() {
             => "00400000 40000000 05000000 02000000 06000000";
         QuerySrq[8] { srq: 5 } => "05000000";
         SrqInfo[16] { ring: SHAPE, limit: 6 } => "00400000 40000000 06000000";
+    }
+}
+
+#[test]
+fn paging_and_device_memory() {
+    encodes! {
+        CreateOdpRegion[48] {
+            iova: LONG, bytes: 1, pd: 2, access: Access::REMOTE_READ, address: 3, cookie: 5,
+        } => "8877665544332211 0100000000000000 02000000 04000000 0300000000000000 0500000000000000";
+        MapPages[16] { address: LONG, key: 2, writable: 1 } => "8877665544332211 02000000 01";
+        UnmapPages[24] { address: LONG, bytes: 1, key: 2 }
+            => "8877665544332211 0100000000000000 02000000";
+        FailPageFault[24] { address: LONG, key: 3, token: 4, error: 2 }
+            => "8877665544332211 03000000 04000000 02";
+        ReplayPageFaults[8] {} => "";
+        RevokeRegion[8] { key: 2 } => "02000000";
+        AllocateMemory[8] { bytes: 2, alignment: 3 } => "02000000 03";
+        ReadMemory[8] { offset: 2, bytes: 3 } => "02000000 03000000";
+        MemoryData[472] { data: [7; 472] } => "07".repeat(472);
+        WriteMemory[480] { offset: 2, bytes: 3, data: [7; 472] }
+            => "02000000 03000000".to_owned() + &"07".repeat(472);
+    }
+}
+
+#[test]
+fn counter_sets() {
+    encodes! {
+        CreateCounterSet[8] { port: 2 } => "02";
+        BindCounterSet[8] { qp: 2, set: 3 } => "02000000 03000000";
+        QueryCounterSet[8] { set: 3 } => "03000000";
     }
 }
 

@@ -76,6 +76,7 @@ fn check<T: Layout + Debug>(value: T, size: usize, hex: &str) {
 #[test]
 fn driver_and_provider() {
     assert_eq!((USER_ABI_VERSION, DOORBELL_MMAP_OFFSET), (1, 0));
+    assert_eq!((MEMORY_COPY_METHOD, MEMORY_COPY_HANDLE), (0x1000, 0x1002));
     encodes! {
         ContextRequest[16] { features: LONG, version: 1 } => "8877665544332211 01000000";
         ContextReply[16] { features: LONG, version: 1 } => "8877665544332211 01000000";
@@ -84,6 +85,8 @@ fn driver_and_provider() {
         QpRequest[24] { address: LONG, rings: SHAPES }
             => "8877665544332211 08000000 00020000 00400000 40000000";
         AhReply[8] { destination_mac: MAC, hop_limit: 64 } => "020304050607 40";
+        MemoryCopy[32] { offset: 1, address: LONG, bytes: 2, write: 1 }
+            => "0100000000000000 8877665544332211 0200000000000000 01000000";
         Refusal[512] { text: [b'x'; 512] } => "78".repeat(512);
     }
 }

@@ -16,6 +16,7 @@ use ferro_abi::{
 
 const DEVICE: &str = include_str!("../../../../Documentation/device.rst");
 const COMMANDS: &str = include_str!("../../../../Documentation/device-commands.rst");
+const MEMORY: &str = include_str!("../../../../Documentation/device-memory.rst");
 const QUEUES: &str = include_str!("../../../../Documentation/device-queues.rst");
 const TRANSPORT: &str = include_str!("../../../../Documentation/device-transport.rst");
 
@@ -42,16 +43,18 @@ fn every_choice_is_in_its_table() {
             }
         )*)*};
     }
+    let commands = &[COMMANDS, MEMORY].concat();
     tables! {
         DEVICE: EventKind;
-        COMMANDS: Opcode Status RegionKind;
+        commands: Opcode Status;
+        MEMORY: RegionKind FaultError;
         QUEUES: SendOpcode CompletionStatus Cause;
     }
     for (index, name) in counters::NAMES.iter().enumerate() {
         listed(TRANSPORT, index, name.to_str().unwrap());
     }
     for bit in (0..32).filter(|bit| Access::KNOWN.contains(Access(1 << bit))) {
-        listed(COMMANDS, bit, &Access(1 << bit).to_string());
+        listed(MEMORY, bit, &Access(1 << bit).to_string());
     }
 }
 
@@ -84,7 +87,7 @@ fn choices_given_in_the_text() {
     numbers! {
         DeviceState => "0 Reset, 1 Running, 2 Fatal";
         Control => "0 Reset, 1 Enable";
-        ObjectKind => "0 Context, 1 Pd, 2 Xrcd, 3 Region, 4 Cq, 5 Srq, 6 Qp";
+        ObjectKind => "0 Context, 1 Pd, 2 Xrcd, 3 Region, 4 Cq, 5 Srq, 6 Qp, 7 Memory, 8 CounterSet";
         QpType => "0 Smi, 1 Gsi, 2 Rc, 3 Uc, 4 Ud, 9 XrcInitiator, 10 XrcTarget";
         QpState => "0 Reset, 1 Init, 2 Rtr, 3 Rts, 4 Sqd, 5 Sqe, 6 Error";
         MigrationState => "0 Migrated, 1 Rearm, 2 Armed";
@@ -103,7 +106,8 @@ fn bits_given_in_the_text() {
         )*)*};
     }
     bits! {
-        Features: 0 DOORBELL_STRIDE 1 EXTENT_LISTS 2 SHADOW_DOORBELL 3 ROCE;
+        Features: 0 DOORBELL_STRIDE 1 EXTENT_LISTS 2 SHADOW_DOORBELL 3 ROCE 4 ODP
+            5 DEVICE_MEMORY 6 COUNTER_SETS 7 CQ_MODERATION;
         SendFlags: 0 FENCE 1 SIGNALED 2 SOLICITED 3 INLINE;
         CompletionFlags: 0 GRH 1 IMMEDIATE 3 INVALIDATED;
         RegionChanges: 0 TRANSLATION 1 PD 2 ACCESS;

@@ -5,7 +5,7 @@
 use crate::{LONG, PATH, PATH_HEX};
 use ferro_abi::{
     completion::*,
-    event::Event,
+    event::{Event, PageFaultEvent},
     memory::Access,
     ring::{Ring, Word},
     work::*,
@@ -81,5 +81,7 @@ fn completions_and_events() {
         } => "8877665544332211 0100000000000000 02000000 03000000 04000000 05000000 06000000 \
               07000000 0900 0a00 0b 0c 08 0d 0e 0f 10 04 ffff";
         Event[16] { cookie: LONG, kind: 128, port: 2 } => "8877665544332211 80 02";
+        PageFaultEvent[32] { address: LONG, token: 1, pages: 512, write: 1 }
+            => "00".repeat(16) + "8877665544332211 01000000 0002 01";
     }
 }

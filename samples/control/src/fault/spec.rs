@@ -17,6 +17,7 @@ const MAX_QPN: u64 = 0xff_ffff;
 const SCHEDULE_KEYS: &str = "nth every after probability count at optional";
 const PACKET_SELECTORS: &str = "node port qp owner transport opcode class";
 const QP_SELECTORS: &str = "node port qp owner transport opcode";
+const MEMORY_SELECTORS: &str = "node port qp owner transport";
 const FLAP: StateChange = StateChange::Flap {
     time: 1000 * MILLISECOND,
     cycles: 3,
@@ -123,11 +124,19 @@ const KINDS: &[(&str, (Action, &str, &str))] = &[
     ),
     (
         "relax",
+        (Action::Relax(MILLISECOND), "time", MEMORY_SELECTORS),
+    ),
+    (
+        "delay-page-fault",
         (
-            Action::Relax(MILLISECOND),
+            Action::DelayPageFault(10 * MILLISECOND),
             "time",
-            "node port qp owner transport",
+            MEMORY_SELECTORS,
         ),
+    ),
+    (
+        "fail-page-fault",
+        (Action::FailPageFault, "", MEMORY_SELECTORS),
     ),
 ];
 
@@ -262,8 +271,10 @@ impl Builder {
         if breaks_a_qp && !given.contains(&"owner") && selector.qpn.is_none() {
             selector.owner = Some(Owner::User);
         }
-        let repeats = matches!(action, Action::Packet(_) | Action::Rnr | Action::Relax(_))
-            || schedule.every.or(schedule.after).is_some()
+        let repeats = matches!(
+            action,
+            Action::Packet(_) | Action::Rnr | Action::Relax(_) | Action::DelayPageFault(_)
+        ) || schedule.every.or(schedule.after).is_some()
             || schedule.probability.is_some();
         if !repeats && !is_timed {
             schedule.count.get_or_insert(1);
@@ -319,7 +330,8 @@ fn with_setting(action: Action, key: &str, value: &str) -> Result<Action> {
         }
         Action::HangCommand(_) => Action::HangCommand(Some(time()?)),
         Action::Relax(_) => Action::Relax(time()?),
-        Action::Rnr => bail!("rnr has no key {key}"),
+        Action::DelayPageFault(_) => Action::DelayPageFault(time()?),
+        Action::Rnr | Action::FailPageFault => bail!("this kind has no key {key}"),
     })
 }
 

@@ -57,8 +57,10 @@ pub(super) const COMMAND_ERRORS: &[(&str, Errno)] = &[
 /// The device's commands. A test in the emulator keeps this list equal to the device ABI's.
 pub const COMMANDS: &str = "query-device add-extents create-event-queue allocate destroy \
     set-shadow-doorbell query-port query-gid query-pkey query-counters modify-port set-link \
-    process-mad set-description set-gid set-netdev create-region modify-region create-cq resize-cq \
-    create-srq modify-srq query-srq create-qp modify-qp query-qp multicast";
+    process-mad set-description set-gid set-netdev create-region modify-region create-odp-region \
+    map-pages unmap-pages fail-page-fault replay-page-faults revoke-region allocate-memory \
+    read-memory write-memory create-cq resize-cq moderate-cq create-srq modify-srq query-srq \
+    create-qp modify-qp query-qp multicast create-counter-set bind-counter-set query-counter-set";
 pub(super) const GENERAL_ERROR: u8 = 21;
 /// The errors of `enum ibv_wc_status` that the device reports.
 pub const STATUSES: &[(&str, u8)] = &[

@@ -61,6 +61,7 @@ by_name! {
         TxRnrNaks TxSequenceNaks TxInvalidRequestNaks TxAccessNaks TxOperationNaks
         RxRnrNaks RxSequenceNaks RxInvalidRequestNaks RxAccessNaks RxOperationNaks
         DroppedQpState DroppedWrongService DroppedWrongPath DroppedNoReceive DroppedRefused
+        DroppedPageFault
     }
 }
 

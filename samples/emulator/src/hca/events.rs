@@ -8,12 +8,26 @@ use super::{
 };
 use ferro_abi::{
     command::Status,
-    event::{Event, EventKind, ASYNC_EVENT_QUEUE},
+    event::{Event, EventKind, PageFaultEvent, ASYNC_EVENT_QUEUE},
 };
 use std::collections::BTreeMap;
+use zerocopy::transmute;
 
-/// What makes two events equal: the cookie, the kind and the port.
-type EventKey = (u64, u8, u8);
+/// The words of a [`PageFaultEvent`], or of an [`Event`] and then zeros. The first is the cookie.
+type EventKey = [u64; 4];
+
+fn key_of(cookie: u64, kind: EventKind, port: u8) -> EventKey {
+    let event = Event {
+        cookie,
+        kind: kind as u8,
+        port,
+        ..Event::default()
+    };
+    transmute!(PageFaultEvent {
+        event,
+        ..PageFaultEvent::default()
+    })
+}
 
 /// The events that wait for room in a full queue. Equal events are merged and those of destroyed
 /// objects dropped, so it is bounded by the number of objects.
@@ -40,7 +54,7 @@ impl Backlog {
     }
 
     fn forget(&mut self, cookie: u64) {
-        let of_object = (cookie, 0, 0)..=(cookie, u8::MAX, 0);
+        let of_object = [cookie, 0, 0, 0]..=[cookie, u64::MAX, u64::MAX, u64::MAX];
         while let Some((&event, _)) = self.positions.range(of_object.clone()).next() {
             self.remove(event);
         }
@@ -55,15 +69,20 @@ struct EventQueue {
 
 impl EventQueue {
     /// False if the queue is full, in which case it has asked for a doorbell.
-    fn write(&mut self, (cookie, kind, port): EventKey) -> Result<bool, BadRing> {
-        let event = Event {
-            cookie,
-            kind,
-            port,
-            ..Event::default()
-        };
-        Ok(self.ring.produce(&event)?
-            || (self.ring.turn_doorbell_on()? && self.ring.produce(&event)?))
+    fn write(&mut self, event: EventKey) -> Result<bool, BadRing> {
+        Ok(self.produce(event)? || (self.ring.turn_doorbell_on()? && self.produce(event)?))
+    }
+
+    fn produce(&mut self, event: EventKey) -> Result<bool, BadRing> {
+        let entry: PageFaultEvent = transmute!(event);
+        match self.takes_page_faults() {
+            true => self.ring.produce(&entry),
+            false => self.ring.produce(&entry.event),
+        }
+    }
+
+    fn takes_page_faults(&self) -> bool {
+        self.ring.geometry().entry_bytes() == size_of::<PageFaultEvent>()
     }
 
     /// Writes the backlog, as far as there is room. True if it wrote any.
@@ -117,15 +136,31 @@ impl Events {
     }
 
     pub fn raise(&mut self, cookie: u64, kind: EventKind) {
-        self.update(ASYNC_EVENT_QUEUE, |q| q.push((cookie, kind as u8, 0)));
+        self.update(ASYNC_EVENT_QUEUE, |q| q.push(key_of(cookie, kind, 0)));
     }
 
     pub fn raise_for_port(&mut self, port: u8, kind: EventKind) {
-        self.update(ASYNC_EVENT_QUEUE, |q| q.push((0, kind as u8, port)));
+        self.update(ASYNC_EVENT_QUEUE, |q| q.push(key_of(0, kind, port)));
     }
 
     pub fn raise_completion(&mut self, queue: u32, cookie: u64) {
-        self.update(queue, |q| q.push((cookie, EventKind::Completion as u8, 0)));
+        self.update(queue, |q| q.push(key_of(cookie, EventKind::Completion, 0)));
+    }
+
+    pub fn takes_page_faults(&self) -> bool {
+        (self.queues[ASYNC_EVENT_QUEUE as usize].as_ref())
+            .is_some_and(EventQueue::takes_page_faults)
+    }
+
+    pub fn raise_page_fault(&mut self, event: &PageFaultEvent) {
+        self.update(ASYNC_EVENT_QUEUE, |q| q.push(transmute!(*event)));
+    }
+
+    /// Drops the event of a fault that has ended, if it still waits for room.
+    pub fn withdraw_page_fault(&mut self, event: &PageFaultEvent) {
+        if let Some(queue) = &mut self.queues[ASYNC_EVENT_QUEUE as usize] {
+            queue.backlog.remove(transmute!(*event));
+        }
     }
 
     pub fn doorbell(&mut self, queue: u32) {

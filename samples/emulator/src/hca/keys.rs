@@ -2,13 +2,17 @@
 
 //! MRs and MWs, and the check of every access through an lkey or an rkey.
 
+mod on_demand;
+mod page_table;
 mod rebind;
+mod translation;
+
+pub(super) use translation::{MissingPage, Obstacle, Translation};
 
 use super::{
-    dma::{extent, Buffer, Direction, Memory, Order, Quota, Reservation},
+    dma::{Buffer, Order, Quota, Reservation},
     limits::{REGIONS, REGION_BYTES},
     table::Table,
-    Payload,
 };
 use ferro_ib::wire::MemoryRange;
 
@@ -16,18 +20,21 @@ use ferro_abi::{
     cause::Cause,
     command::{CreateRegion, ModifyRegion, RegionChanges, Status},
     limits::MAX_FAST_REGISTER_PAGES,
-    memory::{Access, Extent, RegionKind, KEY_TAG_MASK},
+    memory::{Access, RegionKind, KEY_TAG_MASK},
 };
+use on_demand::OnDemand;
 use std::cell::Cell;
+use translation::Pages;
 
 const TAG_BITS: u32 = KEY_TAG_MASK.count_ones();
 
 /// What is behind a key.
 #[derive(Debug)]
 enum Backing {
-    /// Nothing, until a fast registration or a bind.
+    /// Nothing, until a fast registration or a bind, or since it was revoked.
     Free,
     Pages(Buffer),
+    OnDemand(OnDemand),
     Bus,
     /// Part of an MR, which cannot be modified or destroyed while the MW is bound.
     Window {
@@ -35,6 +42,16 @@ enum Backing {
         offset: u64,
         qpn: u32,
     },
+}
+
+impl Backing {
+    /// The size of its page table.
+    fn leaves(&self) -> usize {
+        match self {
+            Self::OnDemand(region) => region.table.leaves(),
+            _ => 0,
+        }
+    }
 }
 
 /// An MR or an MW.
@@ -60,7 +77,7 @@ impl Region {
 
     /// Whether the key is registered or bound to memory that includes all of `range`.
     pub fn covers(&self, range: MemoryRange) -> bool {
-        matches!(self.backing, Backing::Pages(_) | Backing::Window { .. })
+        !matches!(self.backing, Backing::Free | Backing::Bus)
             && self.offset_of(range.address, range.bytes.into()).is_ok()
     }
 
@@ -89,51 +106,14 @@ pub struct Denial {
     pub cause: Cause,
 }
 
-/// The memory behind an access that a key allows.
-pub(super) struct Translation<'a> {
-    /// `None` if offsets are bus addresses.
-    pages: Option<&'a Buffer>,
-    offset: u64,
-    bytes: u64,
-    pub order: Order,
-}
-
-impl Translation<'_> {
-    /// Fills this memory with the next bytes of `payload`.
-    #[inline]
-    pub(super) fn write(&self, payload: &mut Payload<'_>, memory: &Memory) -> Result<(), Cause> {
-        self.for_extents(|extent| Ok(payload.drain_into(memory, extent, self.order)?))
-    }
-
-    /// Adds this memory to an outgoing payload. It is probed now, so that the sender gets any error.
-    #[inline]
-    pub(super) fn lend(&self, payload: &mut Vec<Extent>, memory: &Memory) -> Result<(), Cause> {
-        self.for_extents(|extent| {
-            memory.probe(extent, Direction::Read)?;
-            payload.push(extent);
-            Ok(())
-        })
-    }
-
-    #[inline]
-    pub(super) fn for_extents(
-        &self,
-        mut visit: impl FnMut(Extent) -> Result<(), Cause>,
-    ) -> Result<(), Cause> {
-        match self.pages {
-            _ if self.bytes == 0 => Ok(()),
-            Some(pages) => pages.for_extents(self.offset, self.bytes, visit),
-            None => visit(extent(self.offset, self.bytes)),
-        }
-    }
-}
-
 /// Every region and window of an HCA.
 #[derive(Debug)]
 pub struct Keys {
     table: Table<Region>,
     /// How many regions there are, and how many windows.
     counts: [u32; 2],
+    /// The size of all page tables together.
+    pub(super) page_table_leaves: usize,
     /// The last denied access, as a real HCA keeps it in an error register.
     denial: Cell<Option<Denial>>,
 }
@@ -143,6 +123,7 @@ impl Keys {
         Self {
             table: Table::new(2 * REGIONS, 1..u32::MAX >> TAG_BITS),
             counts: [0; 2],
+            page_table_leaves: 0,
             denial: Cell::new(None),
         }
     }
@@ -194,7 +175,7 @@ impl Keys {
         right: Access,
     ) -> Result<Translation<'_>, Cause> {
         let mut translation = Translation {
-            pages: None,
+            pages: Pages::Bus,
             offset: 0,
             bytes: target.bytes.into(),
             order: Order::Ascending,
@@ -214,15 +195,17 @@ impl Keys {
             Backing::Window { region, offset, .. } => {
                 (offset, self.table.get(region).ok_or(Cause::UnknownKey)?)
             }
-            Backing::Pages(_) | Backing::Bus => (0, region),
+            Backing::Pages(_) | Backing::OnDemand(_) | Backing::Bus => (0, region),
         };
         if !region.access.contains(right) {
             return Err(Cause::MissingRight);
         }
         translation.offset = base + region.offset_of(target.address, translation.bytes)?;
-        if let Backing::Pages(pages) = &owner.backing {
-            translation.pages = Some(pages);
-        }
+        translation.pages = match &owner.backing {
+            Backing::Pages(pages) => Pages::Pinned(pages),
+            Backing::OnDemand(region) => Pages::OnDemand(region),
+            _ => Pages::Bus,
+        };
         if owner.access.contains(Access::RELAXED_ORDERING) {
             translation.order = Order::Any;
         }
@@ -248,6 +231,7 @@ impl Keys {
         let fits = match kind {
             RegionKind::Mapped => is_valid_translation(request.iova, request.bytes, &pages),
             RegionKind::Fast if request.max_pages > MAX_FAST_REGISTER_PAGES => false,
+            RegionKind::OnDemand => false,
             _ => pages.bytes() == 0,
         };
         if !fits || !is_valid_access(request.access) {
@@ -265,13 +249,9 @@ impl Keys {
                     .ok_or(Status::Exhausted)
             })
             .transpose()?;
-        let count = &mut self.counts[usize::from(is_window(kind))];
-        if *count == REGIONS {
-            return Err(Status::Exhausted);
-        }
-        let number = self.table.insert(|number| Region {
+        self.insert(kind, |key| Region {
             kind,
-            key: number << TAG_BITS,
+            key,
             pd: request.pd,
             access: request.access,
             iova: start_address(iova, request.access),
@@ -279,7 +259,20 @@ impl Keys {
             backing,
             reserved,
             windows: 0,
-        });
+        })
+    }
+
+    /// Adds what `make` builds from its key, and returns that key.
+    fn insert(
+        &mut self,
+        kind: RegionKind,
+        make: impl FnOnce(u32) -> Region,
+    ) -> Result<u32, Status> {
+        let count = &mut self.counts[usize::from(is_window(kind))];
+        if *count == REGIONS {
+            return Err(Status::Exhausted);
+        }
+        let number = self.table.insert(|number| make(number << TAG_BITS));
         let number = number.ok_or(Status::Exhausted)?;
         *count += 1;
         Ok(number << TAG_BITS)
@@ -311,8 +304,19 @@ impl Keys {
         Ok(())
     }
 
+    pub(super) fn revoke(&mut self, key: u32) -> Result<(), Status> {
+        let region = self.unbound(key)?;
+        if region.kind != RegionKind::Mapped {
+            return Err(Status::Invalid);
+        }
+        (region.backing, region.bytes) = (Backing::Free, 0);
+        Ok(())
+    }
+
     pub(super) fn destroy(&mut self, key: u32) -> Result<(), Status> {
-        let kind = self.unbound(key)?.kind;
+        let region = self.unbound(key)?;
+        let (kind, leaves) = (region.kind, region.backing.leaves());
+        self.page_table_leaves -= leaves;
         self.set_backing(key, Backing::Free);
         self.table.remove(key >> TAG_BITS);
         self.counts[usize::from(is_window(kind))] -= 1;

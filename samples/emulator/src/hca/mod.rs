@@ -12,12 +12,15 @@
 pub mod dma;
 pub mod keys;
 pub mod limits;
+pub mod page_faults;
 
 mod commands;
 mod congestion;
 mod convert;
+mod counter_sets;
 mod cq;
 mod deferred;
+mod device_memory;
 mod ethernet;
 mod events;
 mod management;
@@ -82,6 +85,7 @@ pub struct Hca {
     pds: Table<()>,
     xrcds: Table<()>,
     groups: multicast::Groups,
+    device_memory: device_memory::DeviceMemory,
     pub qps: Qps,
     pub resources: Resources,
 }
@@ -106,6 +110,7 @@ impl Hca {
             pds: numbered_from(1),
             xrcds: numbered_from(1),
             groups: multicast::Groups::default(),
+            device_memory: Default::default(),
             qps: Qps::new(numbered_from(identity.first_qpn)),
             resources,
         }
@@ -126,7 +131,7 @@ impl Hca {
     }
 
     /// How many objects there are of each kind that a driver creates and must destroy.
-    pub fn object_counts(&self) -> [(&'static str, usize); 10] {
+    pub fn object_counts(&self) -> [(&'static str, usize); 14] {
         let [regions, windows] = self.resources.keys.counts();
         [
             ("contexts", self.contexts.count()),
@@ -139,6 +144,10 @@ impl Hca {
             ("qps", self.qps.table.count()),
             ("attachments", self.groups.attachments()),
             ("extents", limits::EXTENTS - self.resources.quota.left()),
+            ("page_table_leaves", self.resources.keys.page_table_leaves),
+            ("page_faults", self.resources.page_faults.count()),
+            ("memory_blocks", self.device_memory.count()),
+            ("counter_sets", self.resources.counter_sets.count()),
         ]
     }
 
@@ -218,17 +227,20 @@ impl Hca {
         let timers = [
             self.qps.next_timer(),
             self.resources.deferred.due(),
+            self.resources.page_faults.next_timer(),
+            self.resources.cq_timers.first().map(|&(at, _)| at),
             self.commands.resumes_at(),
         ];
         timers.into_iter().flatten().min()
     }
 
-    /// Wakes the QPs whose timers have expired.
+    /// Wakes the QPs whose timers have expired, and raises the events that are due.
     pub fn expire_timers(&mut self) {
         let resources = &mut self.resources;
         for qpn in resources.deferred.expire(resources.now, &resources.memory) {
             self.qps.wake(qpn);
         }
+        resources.expire_events();
         self.qps.expire_timers(resources.now);
     }
 

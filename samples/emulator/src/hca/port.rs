@@ -33,6 +33,7 @@ pub struct Port {
     /// The QP numbers that the driver knows the port's QP 0 and QP 1 by.
     pub(super) management_qps: [Option<u32>; 2],
     pub counters: Counters,
+    pub(super) counted_in_sets: Counters,
 }
 
 impl Port {
@@ -44,6 +45,7 @@ impl Port {
             ethernet: mac.map(EthernetPort::new),
             management_qps: [None; 2],
             counters: Counters::default(),
+            counted_in_sets: Counters::default(),
         }
     }
 
@@ -54,7 +56,7 @@ impl Port {
         self.managed.retrain();
         self.ethernet = self.ethernet.as_ref().map(|own| EthernetPort::new(own.mac));
         self.managed.counters = Default::default();
-        (self.management_qps, self.counters) = Default::default();
+        (self.management_qps, self.counters, self.counted_in_sets) = Default::default();
     }
 
     /// Forgets what the manager set too.

@@ -76,6 +76,8 @@ pub struct QpContext {
     pub created: CreateQp,
     /// As software last set them, so the PSNs are the starting ones.
     pub attributes: QpAttributes,
+    /// `NO_OBJECT` unless it is bound to one.
+    pub(super) counter_set: u32,
     send: Option<DeviceRing>,
     receive: Option<DeviceRing>,
     current_receive: Option<CurrentReceive>,
@@ -93,6 +95,7 @@ impl QpContext {
             qp_type,
             created,
             attributes: QpAttributes::default(),
+            counter_set: NO_OBJECT,
             send,
             receive,
             current_receive: None,

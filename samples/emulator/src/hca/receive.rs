@@ -193,6 +193,9 @@ impl Hca {
             host.port = incoming.port;
             host.pkey_index = pkey_index.unwrap_or(host.pkey_index);
             host.incoming = Some((incoming.packet, incoming.payload));
+            let counters = [Counter::RxPackets, Counter::RxBytes];
+            host.resources
+                .add_packet_to_set(host.context.counter_set, counters, header);
             endpoint.receive(&mut host, header, path);
             self.qps.wake(qpn);
             self.apply_pending_failures(hooks);

@@ -3,12 +3,14 @@
 //! The parts of an HCA that a running QP may use.
 
 use super::{
+    counter_sets::CounterSet,
     cq::Cq,
     deferred::DeferredWrites,
     dma::{Memory, Quota},
     events::Events,
     keys::Keys,
     limits, numbered_from,
+    page_faults::PageFaults,
     qp::PolledQueues,
     srq::Srq,
     table::Table,
@@ -18,17 +20,21 @@ use ferro_abi::{
     cause::Cause, command::NO_OBJECT, completion::Completion, counters::Counter, qp::Tables,
 };
 use ferro_ib::Nanos;
-use std::rc::Rc;
+use std::{collections::BTreeSet, rc::Rc};
 
 /// Everything in an HCA but its QPs and its control path.
 #[derive(Debug)]
 pub struct Resources {
     pub now: Nanos,
     pub keys: Keys,
+    pub page_faults: PageFaults,
     pub(super) memory: Rc<Memory>,
     pub(super) quota: Quota,
     pub(super) ports: Vec<Port>,
     pub(super) cqs: Table<Cq>,
+    /// When the periods of moderated CQs end. An event may have gone out earlier.
+    pub(super) cq_timers: BTreeSet<(Nanos, u32)>,
+    pub(super) counter_sets: Table<CounterSet>,
     pub(super) srqs: Table<Srq>,
     pub(super) events: Events,
     pub(super) pending_failures: Vec<PendingFailure>,
@@ -52,10 +58,13 @@ impl Resources {
         Self {
             now,
             keys: Keys::new(),
+            page_faults: PageFaults::default(),
             memory,
             quota: Quota::new(limits::EXTENTS),
             ports,
             cqs: numbered_from(1),
+            cq_timers: BTreeSet::new(),
+            counter_sets: numbered_from(1),
             srqs: numbered_from(1),
             events: Events::default(),
             pending_failures: Vec::new(),
@@ -106,6 +115,21 @@ impl Resources {
         self.deferred.flush(&self.memory);
     }
 
+    pub(super) fn forget_page_faults(&mut self, qpn: u32) {
+        self.page_faults.forget_qp(qpn, &mut self.events);
+    }
+
+    /// Raises the events that were held back until now.
+    pub(super) fn expire_events(&mut self) {
+        self.page_faults.expire(self.now, &mut self.events);
+        while let Some(&(_, cq)) = self.cq_timers.first().filter(|(at, _)| *at <= self.now) {
+            self.cq_timers.pop_first();
+            if let Some(queue) = self.cqs.get_mut(cq) {
+                queue.expire(self.now, &mut self.events);
+            }
+        }
+    }
+
     /// Writes a CQE, after any data that it makes visible.
     pub(super) fn complete(
         &mut self,
@@ -115,7 +139,9 @@ impl Resources {
     ) -> Result<(), Cause> {
         self.flush_deferred_writes();
         let queue = (self.cqs.get_mut(cq).filter(|cq| !cq.has_failed())).ok_or(Cause::CqFailed)?;
-        queue.push(entry, solicited, self.now, &mut self.events);
+        if let Some(until) = queue.push(entry, solicited, self.now, &mut self.events) {
+            self.cq_timers.insert((until, cq));
+        }
         if queue.has_failed() {
             let overrun = Some(queue.depth());
             self.pending_failures

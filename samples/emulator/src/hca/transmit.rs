@@ -55,6 +55,7 @@ impl Hca {
             .datagram_path
             .unwrap_or((own.path, own.destination_mac));
         let is_smi = host.context.qp_type == QpType::Smi;
+        let counter_set = host.context.counter_set;
         self.apply_pending_failures(hooks);
 
         let (header, port) = match (step, self.resources.port_mut(number)) {
@@ -76,6 +77,9 @@ impl Hca {
         if packet.is_subnet_management() != is_smi {
             port.add(Counter::DroppedRefused, header.packets);
         } else if port.admit_outgoing(&packet) {
+            let counters = [Counter::TxPackets, Counter::TxBytes];
+            self.resources
+                .add_packet_to_set(counter_set, counters, &header);
             return Transmission::Packet(number, packet);
         } else {
             self.report(qpn, QpEvent::PacketDiscarded(&packet), hooks);

@@ -4,6 +4,7 @@
 
 use super::{
     dma::{BusError, Memory},
+    keys::Obstacle,
     ring::{BadRing, DeviceRing},
 };
 use ferro_abi::{
@@ -99,25 +100,30 @@ pub(super) trait SgeList {
         self.sges().map(|sge| Ok(u64::from(sge?.bytes))).sum()
     }
 
-    /// Calls `visit` with each piece of the `bytes` at `offset`.
+    /// Calls `visit` with each piece of the `bytes` at `offset`. If the message `goes_on`, a page
+    /// fault asks for the rest of its SGE too.
     #[inline]
     fn for_pieces(
         &self,
         mut offset: u32,
-        mut bytes: u32,
-        mut visit: impl FnMut(MemoryRange) -> Result<(), Cause>,
-    ) -> Result<(), Cause> {
+        bytes: u32,
+        goes_on: bool,
+        mut visit: impl FnMut(MemoryRange) -> Result<(), Obstacle>,
+    ) -> Result<(), Obstacle> {
+        let mut done = 0;
         for sge in self.sges() {
             let sge = sge?;
             let skip = offset.min(sge.bytes);
-            let length = bytes.min(sge.bytes - skip);
-            (offset, bytes) = (offset - skip, bytes - length);
+            let length = (bytes - done).min(sge.bytes - skip);
             if length > 0 {
                 let address = (sge.address.checked_add(skip.into())).ok_or(Cause::OutOfBounds)?;
-                visit(MemoryRange::new(address, sge.key, length))?;
+                let rest = if goes_on { sge.bytes - skip } else { length };
+                visit(MemoryRange::new(address, sge.key, length))
+                    .map_err(|obstacle| obstacle.within(done, rest))?;
             }
+            (offset, done) = (offset - skip, done + length);
         }
-        (bytes == 0).then_some(()).ok_or(Cause::BadLength)
+        (done == bytes).then_some(()).ok_or(Cause::BadLength.into())
     }
 }
 

@@ -217,12 +217,23 @@ impl Node {
         whole_ram: DmaRange,
         stride: u32,
     ) -> Rc<Self> {
+        let async_ring = Ring::for_page_faults(16).unwrap();
+        Self::boot_with(subnet, index, whole_ram, stride, async_ring)
+    }
+
+    pub fn boot_with(
+        subnet: &Rc<Subnet>,
+        index: usize,
+        whole_ram: DmaRange,
+        stride: u32,
+        async_ring: Ring,
+    ) -> Rc<Self> {
         let ram = Rc::new(Memory::default());
-        let ring = Ring::for_events(16).unwrap();
+        let rings = [(6, async_ring), (7, Ring::for_events(16).unwrap())];
         let node = Rc::new(Self {
             subnet: subnet.clone(),
             index,
-            event_queues: [6, 7].map(|page| Queue {
+            event_queues: rings.map(|(page, ring)| Queue {
                 ram: ram.clone(),
                 address: page * PAGE,
                 ring,
@@ -242,7 +253,7 @@ impl Node {
         node.write_register(CONTROL_BAR, CONTROL, Control::Enable as u32);
         for (number, queue) in (0..).zip(&node.event_queues) {
             let request = with!(CreateEventQueue {
-                ring: ring.shape(),
+                ring: queue.ring.shape(),
                 number
             });
             node.run_with(request, &[queue.extent()]).unwrap();

@@ -16,7 +16,7 @@ fn near_miss(qp_type: QpType, change: fn(&mut QpAttributes, &mut QpAttributes)) 
 }
 
 #[track_caller]
-fn says(end: &End, expected: &[&str]) {
+pub fn says(end: &End, expected: &[&str]) {
     end.completions();
     let log = Vec::from_iter(
         end.log()

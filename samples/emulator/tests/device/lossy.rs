@@ -11,7 +11,7 @@ const SLOT: u32 = 8192;
 const COUNTER: u32 = BUFFER - 8;
 
 /// Loses, repeats and delays one frame in twenty each.
-fn lossy(mut rng: Rng) -> Medium {
+pub fn lossy(mut rng: Rng) -> Medium {
     Box::new(move |frame, link, now| {
         assert_eq!(frame.packet.header.packets, 1);
         let copies = [0, 2].get(rng.usize(..20)).unwrap_or(&1);

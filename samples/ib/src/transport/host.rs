@@ -37,6 +37,26 @@ impl From<Atomic> for Right {
     }
 }
 
+/// Why an access to memory did not finish.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AccessError<E> {
+    Denied(E),
+    /// A page is missing after the first `accessible` bytes, which a write has written. The host
+    /// runs the endpoint again once the page is there, or once the access would be denied.
+    PageFault {
+        accessible: u32,
+    },
+}
+
+impl<E> From<E> for AccessError<E> {
+    fn from(error: E) -> Self {
+        Self::Denied(error)
+    }
+}
+
+/// The outcome of an access to memory that may be paged on demand.
+pub type Access<E, T = ()> = Result<T, AccessError<E>>;
+
 /// The queues, memory and addresses of one QP.
 ///
 /// The transport never touches a payload. It tells the host where the outgoing one comes from and
@@ -66,9 +86,11 @@ pub trait SendQueue: Device {
     /// Takes the next send request. An error means that the send queue itself is corrupt.
     fn take_send(&mut self) -> Result<Option<Request<Self::Wqe>>, Self::Error>;
     /// Makes a part of a request's data the outgoing payload.
-    fn gather(&mut self, wqe: &Self::Wqe, offset: u32, bytes: u32) -> Result<(), Self::Error>;
+    fn gather(&mut self, wqe: &Self::Wqe, offset: u32, bytes: u32) -> Access<Self::Error>;
     /// Writes a part of the response to a read or an atomic to the request's buffers.
-    fn scatter(&mut self, wqe: &Self::Wqe, offset: u32, data: Data) -> Result<(), Self::Error>;
+    fn scatter(&mut self, wqe: &Self::Wqe, offset: u32, data: Data) -> Access<Self::Error>;
+    /// Whether a page fault that [`Self::scatter`] met has yet to end.
+    fn is_scatter_faulting(&self) -> bool;
     /// Executes a request that sends no packet: a bind, a fast registration or an invalidation.
     fn execute(&mut self, wqe: &Self::Wqe) -> Result<(), Self::Error>;
     /// How many finished reads, atomics and flushes software had not yet seen complete when it
@@ -89,7 +111,7 @@ pub trait ReceiveQueue: Device {
     /// Whether a receive request has been taken and not yet completed.
     fn has_receive(&self) -> bool;
     /// Writes to the buffers of the current receive request.
-    fn scatter_receive(&mut self, offset: u32, data: Data) -> Result<(), Self::Error>;
+    fn scatter_receive(&mut self, offset: u32, data: Data) -> Access<Self::Error>;
     /// Completes the current receive request, given the message's last packet and its length.
     fn complete_receive(
         &mut self,
@@ -105,11 +127,31 @@ pub trait ReceiveQueue: Device {
 pub trait RemoteAccess: Device {
     /// Checks an rkey without accessing memory.
     fn check(&mut self, target: MemoryRange, right: Right) -> Result<(), Self::Error>;
-    /// Writes the incoming payload to the target.
-    fn write(&mut self, target: MemoryRange) -> Result<(), Self::Error>;
-    /// Makes the target the outgoing payload.
-    fn read(&mut self, target: MemoryRange) -> Result<(), Self::Error>;
+    /// Checks an rkey for a read, and that the response can begin.
+    fn check_read(&mut self, target: MemoryRange) -> Access<Self::Error>;
+    /// Writes the incoming payload to the start of what is left of a message's target.
+    fn write(&mut self, rest: MemoryRange) -> Access<Self::Error>;
+    /// Makes the first `bytes` of what is left of a read's target the outgoing payload.
+    fn read(&mut self, rest: MemoryRange, bytes: u32) -> Access<Self::Error>;
     /// Returns the word's previous value.
-    fn atomic(&mut self, target: MemoryRange, operation: Atomic) -> Result<u64, Self::Error>;
+    fn atomic(&mut self, target: MemoryRange, operation: Atomic) -> Access<Self::Error, u64>;
     fn invalidate(&mut self, rkey: u32) -> Result<(), Self::Error>;
+}
+
+/// Calls `lend` for `bytes`, or after a page fault for the whole packets before it. Returns how many
+/// bytes it has lent, or `None` if the QP must wait.
+#[inline]
+pub(super) fn lend_resident<E>(
+    mut bytes: u32,
+    mtu: u32,
+    mut lend: impl FnMut(u32) -> Access<E>,
+) -> Result<Option<u32>, E> {
+    loop {
+        match lend(bytes) {
+            Ok(()) => return Ok(Some(bytes)),
+            Err(AccessError::Denied(error)) => return Err(error),
+            Err(AccessError::PageFault { accessible }) if accessible < mtu => return Ok(None),
+            Err(AccessError::PageFault { accessible }) => bytes = accessible / mtu * mtu,
+        }
+    }
 }

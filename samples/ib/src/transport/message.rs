@@ -3,7 +3,7 @@
 //! Reassembly of sends, RDMA writes and datagrams from their packets, for every service.
 
 use super::{
-    Cause, Data, Failure, Host, Right, Settings,
+    AccessError, Cause, Data, Failure, Host, Right, Settings,
     Status::{self, *},
 };
 use crate::wire::{Body, Header, ImmOrInv, MemoryRange, GRH_BYTES, MAX_MESSAGE_BYTES};
@@ -13,6 +13,8 @@ use crate::wire::{Body, Header, ImmOrInv, MemoryRange, GRH_BYTES, MAX_MESSAGE_BY
 pub(super) enum Rejection {
     /// No receive WQE is posted. Nothing has changed.
     Rnr,
+    /// A page is missing. Of a burst, the packets that fit in `accessible` bytes have been taken.
+    PageFault { accessible: u32 },
     /// The status is the one that the current receive WQE, if any, completes with.
     Failed(Failure),
 }
@@ -24,6 +26,14 @@ impl Rejection {
 
     pub fn denied(cause: impl Into<Cause>) -> Self {
         Self::Failed(Failure::new(LocalAccess, cause))
+    }
+
+    /// For `map_err`: a denied access fails with this status.
+    pub fn of_access<C: Into<Cause>>(status: Status) -> impl Fn(AccessError<C>) -> Self {
+        move |error| match error {
+            AccessError::Denied(cause) => Self::with(status)(cause),
+            AccessError::PageFault { accessible } => Self::PageFault { accessible },
+        }
     }
 
     fn with<C: Into<Cause>>(status: Status) -> impl Fn(C) -> Self {
@@ -56,21 +66,46 @@ impl Message {
         if !header.fits(settings.mtu()) {
             return Err(Rejection::invalid(Cause::PacketLength));
         }
-        let next = match (*self, header.body, header.first) {
-            (Self::None, Body::Send(_), true) => send(host, header, 0),
-            (Self::None, Body::Datagram { .. }, true) => send(host, header, GRH_BYTES),
-            (Self::Send { received }, Body::Send(_), false) => send(host, header, received),
-            (Self::None, Body::Write(target, _), true) => {
+        let before = match (*self, header.body, header.first) {
+            (Self::None, Body::Send(_), true) => Self::Send { received: 0 },
+            (Self::None, Body::Datagram { .. }, true) => Self::Send {
+                received: GRH_BYTES,
+            },
+            (Self::None, Body::Write(rest, _), true) => {
                 require(settings, Right::Write)?;
-                write(host, header, target, 0)
+                Self::Write { rest, received: 0 }
             }
-            (Self::Write { rest, received }, Body::Write(..), false) => {
-                write(host, header, rest, received)
+            (Self::Send { .. }, Body::Send(_), false)
+            | (Self::Write { .. }, Body::Write(..), false) => *self,
+            _ => Self::None,
+        };
+        let outcome = match before {
+            Self::None => Err(Rejection::invalid(Cause::OpcodeSequence)),
+            Self::Send { received } => send(host, header, received),
+            Self::Write { rest, received } => write(host, header, rest, received),
+        };
+        match outcome {
+            Ok(()) if header.last => *self = Self::None,
+            Ok(()) => *self = before.after(header.bytes),
+            Err(Rejection::PageFault { accessible }) if accessible >= settings.mtu() => {
+                *self = before.after(accessible / settings.mtu() * settings.mtu());
             }
-            _ => Err(Rejection::invalid(Cause::OpcodeSequence)),
-        }?;
-        *self = if header.last { Self::None } else { next };
-        Ok(())
+            Err(_) => {}
+        }
+        outcome
+    }
+
+    fn after(self, bytes: u32) -> Self {
+        match self {
+            Self::None => self,
+            Self::Send { received } => Self::Send {
+                received: received + bytes,
+            },
+            Self::Write { rest, received } => Self::Write {
+                rest: rest.after(bytes),
+                received: received + bytes,
+            },
+        }
     }
 }
 
@@ -93,7 +128,7 @@ fn complete(host: &mut impl Host, header: &Header, bytes: u32) -> Result<(), Rej
         .map_err(Rejection::with(LocalQpOperation))
 }
 
-fn send(host: &mut impl Host, header: &Header, offset: u32) -> Result<Message, Rejection> {
+fn send(host: &mut impl Host, header: &Header, offset: u32) -> Result<(), Rejection> {
     let room = take_receive(host)?.min(MAX_MESSAGE_BYTES.into());
     let received = offset.saturating_add(header.bytes);
     if u64::from(received) > room {
@@ -101,17 +136,17 @@ fn send(host: &mut impl Host, header: &Header, offset: u32) -> Result<Message, R
     }
     if matches!(header.body, Body::Datagram { .. }) {
         host.scatter_receive(0, Data::Grh)
-            .map_err(Rejection::with(LocalProtection))?;
+            .map_err(Rejection::of_access(LocalProtection))?;
     }
     host.scatter_receive(offset, Data::Payload)
-        .map_err(Rejection::with(LocalProtection))?;
+        .map_err(Rejection::of_access(LocalProtection))?;
     if header.last {
         if let ImmOrInv::Invalidate(key) = header.body.imm_or_inv() {
             host.invalidate(key).map_err(Rejection::denied)?;
         }
         complete(host, header, received)?;
     }
-    Ok(Message::Send { received })
+    Ok(())
 }
 
 fn write(
@@ -119,7 +154,7 @@ fn write(
     header: &Header,
     rest: MemoryRange,
     offset: u32,
-) -> Result<Message, Rejection> {
+) -> Result<(), Rejection> {
     let length_fits = match header.last {
         true => header.bytes == rest.bytes,
         false => header.bytes < rest.bytes && rest.bytes <= MAX_MESSAGE_BYTES,
@@ -135,14 +170,10 @@ fn write(
     if consumes_receive {
         take_receive(host)?;
     }
-    host.write(rest.first(header.bytes))
-        .map_err(Rejection::denied)?;
-    let received = offset + header.bytes;
+    host.write(rest)
+        .map_err(Rejection::of_access(LocalAccess))?;
     if consumes_receive {
-        complete(host, header, received)?;
+        complete(host, header, offset + header.bytes)?;
     }
-    Ok(Message::Write {
-        rest: rest.after(header.bytes),
-        received,
-    })
+    Ok(())
 }

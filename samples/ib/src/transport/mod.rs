@@ -15,7 +15,9 @@ mod responder;
 mod settings;
 mod status;
 
-pub use host::{Data, Device, Host, ReceiveQueue, RemoteAccess, Right, SendQueue};
+pub use host::{
+    Access, AccessError, Data, Device, Host, ReceiveQueue, RemoteAccess, Right, SendQueue,
+};
 pub use migration::{MigrationState, PathMatch};
 pub use request::Request;
 pub use requester::Wait;

@@ -8,6 +8,7 @@ mod responses;
 
 use super::{
     congestion::Window,
+    host::lend_resident,
     Cause, Counter, Failure, Host, Request, Settings,
     Status::{LocalProtection, RetryExceeded, WindowBind},
     Step,
@@ -67,6 +68,8 @@ enum Timer {
     Response(Nanos),
     /// After an RNR NAK: nothing is sent until then.
     Rnr(Nanos),
+    /// A response had nowhere to go: nothing is sent until its page fault ends.
+    PageFault,
 }
 
 #[derive(Debug)]
@@ -132,7 +135,7 @@ impl<W: Copy> Requester<W> {
     pub fn deadline(&self, settings: &Settings) -> Option<Nanos> {
         let shortest = self.window.map_or(0, |_| MIN_LOSSY_TIMEOUT);
         match self.timer {
-            Timer::Off => None,
+            Timer::Off | Timer::PageFault => None,
             Timer::Response(since) => Some(since + settings.timeout()?.max(shortest)),
             Timer::Rnr(at) => Some(at),
         }
@@ -166,7 +169,8 @@ impl<W: Copy> Requester<W> {
         }
         match self.timer {
             Timer::Rnr(at) if host.now() < at => return Ok(Step::Idle),
-            Timer::Rnr(_) => self.timer = Timer::Off,
+            Timer::PageFault if host.is_scatter_faulting() => return Ok(Step::Idle),
+            Timer::Rnr(_) | Timer::PageFault => self.timer = Timer::Off,
             Timer::Response(_) if self.deadline(settings).is_some_and(|at| host.now() >= at) => {
                 host.count(Counter::Timeouts);
                 self.retry(settings, Cause::NoResponse)?;
@@ -285,9 +289,11 @@ impl<W: Copy> Requester<W> {
                 Some(_) => burst.min(self.window_left() as u32 * settings.mtu()),
                 None => burst,
             };
-            bytes = request.next_burst(offset, settings.mtu(), burst);
-            match host.gather(&request.wqe, offset, bytes) {
-                Ok(()) => {}
+            let wanted = request.next_burst(offset, settings.mtu(), burst);
+            let gather = |bytes| host.gather(&request.wqe, offset, bytes);
+            match lend_resident(wanted, settings.mtu(), gather) {
+                Ok(Some(gathered)) => bytes = gathered,
+                Ok(None) => return Ok(Step::Idle),
                 // Completions are in order, so the error waits until this is the oldest request.
                 Err(_) if self.cursor > 0 => return Ok(Step::Idle),
                 Err(cause) => return Err(Failure::new(LocalProtection, cause)),

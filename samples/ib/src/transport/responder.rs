@@ -12,7 +12,7 @@ use super::{
 use crate::wire::{
     Atomic, Body, Header, MemoryRange, Nak, Psn, Service, Syndrome, MAX_24_BITS, MAX_MESSAGE_BYTES,
 };
-use response_queue::{Content, ResponseQueue};
+use response_queue::{Content, Next, ResponseQueue};
 
 const FLUSH_TO_GLOBAL_VISIBILITY: u8 = 1;
 const FLUSH_WHOLE_REGION: u8 = 1;
@@ -95,8 +95,10 @@ impl Responder {
             ..settings.header(Body::Acknowledge(syndrome), psn)
         };
         let header = match self.responses.next(settings, host, burst) {
-            Some(Ok(header)) => header,
-            Some(Err(unreadable)) => {
+            Some(Next::Packet(header)) => header,
+            Some(Next::Waiting) => return (None, outcome),
+            Some(Next::NotReady(psn)) => acknowledge(Syndrome::RnrNak(settings.min_rnr_timer), psn),
+            Some(Next::Unreadable(unreadable)) => {
                 // A late duplicate may arrive after its rkey has gone, which is no error.
                 if !unreadable.is_duplicate {
                     self.drop_responses();
@@ -149,6 +151,10 @@ impl Responder {
             Err(Rejection::Rnr) => {
                 self.queue_nak(Syndrome::RnrNak(settings.min_rnr_timer));
             }
+            Err(Rejection::PageFault { accessible }) => {
+                self.expected = self.expected.plus(accessible / settings.mtu());
+                self.queue_nak(Syndrome::RnrNak(settings.min_rnr_timer));
+            }
             Err(Rejection::Failed(failure)) => {
                 failure.cause.inspect(|&cause| host.request_rejected(cause));
                 self.queue_nak(Syndrome::Nak(report_failure(host, failure)));
@@ -197,6 +203,7 @@ impl Responder {
     /// Responds again, without executing anything that changes memory.
     fn receive_duplicate(&mut self, settings: &Settings, host: &mut impl Host, header: &Header) {
         host.add(Counter::DuplicateRequests, header.packets);
+        self.responses.note_retry();
         let content = match header.body {
             Body::Read(target) => {
                 let allowed = settings.allows(Right::Read);
@@ -225,7 +232,8 @@ fn read(
     if target.bytes > MAX_MESSAGE_BYTES {
         return Err(Rejection::invalid(Cause::PacketLength));
     }
-    host.check(target, Right::Read).map_err(Rejection::denied)?;
+    host.check_read(target)
+        .map_err(Rejection::of_access(Status::LocalAccess))?;
     Ok(Content::Memory(target))
 }
 
@@ -241,7 +249,7 @@ fn atomic(
     }
     let original = host
         .atomic(MemoryRange { bytes: 8, ..target }, operation)
-        .map_err(Rejection::denied)?;
+        .map_err(Rejection::of_access(Status::LocalAccess))?;
     Ok(match operation {
         Atomic::Write(_) => Content::NOTHING,
         _ => Content::Word(original),

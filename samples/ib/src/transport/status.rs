@@ -109,4 +109,5 @@ pub enum Counter {
     DroppedWrongPath,
     DroppedNoReceive,
     DroppedRefused,
+    DroppedPageFault,
 }

@@ -3,7 +3,7 @@
 //! Commands about the device and its simplest objects.
 
 use super::{created, done, existing, Executor};
-use crate::hca::limits;
+use crate::hca::{dma::DEVICE_MEMORY_ADDRESS, limits};
 use ferro_abi::{command::*, registers::KERNEL_CONTEXT};
 
 const FIRMWARE_VERSION: u64 = 1 << 32;
@@ -30,6 +30,9 @@ impl Executor<'_> {
             gids: tables.gids,
             ports: tables.ports,
             event_queues: limits::EVENT_QUEUES as u8,
+            max_counter_sets: limits::OBJECTS as u16,
+            memory_address: DEVICE_MEMORY_ADDRESS,
+            memory_bytes: limits::DEVICE_MEMORY_BYTES,
             ..DeviceInfo::default()
         })
     }
@@ -52,7 +55,11 @@ impl Executor<'_> {
             ObjectKind::Context => return existing(self.hca.contexts.remove(number)).map(done),
             ObjectKind::Pd => return existing(self.hca.pds.remove(number)).map(done),
             ObjectKind::Xrcd => return existing(self.hca.xrcds.remove(number)).map(done),
-            ObjectKind::Region => return resources.keys.destroy(number).map(done),
+            ObjectKind::Region => return self.destroy_region(number),
+            ObjectKind::Memory => return existing(self.hca.device_memory.free(number)).map(done),
+            ObjectKind::CounterSet => {
+                return existing(resources.counter_sets.remove(number)).map(done)
+            }
             ObjectKind::Cq => existing(resources.cqs.remove(number))?.cookie,
             ObjectKind::Srq => existing(resources.srqs.remove(number))?.cookie,
             ObjectKind::Qp => self.destroy_qp(number)?,

@@ -7,7 +7,7 @@ use crate::hca::{
     dma::{Buffer, Direction},
     Resources,
 };
-use ferro_abi::command::{CreateRegion, Created, Done, ModifyRegion, RegionChanges, Status};
+use ferro_abi::{command::*, memory::KEY_TAG_MASK};
 
 impl Executor<'_> {
     pub(super) fn create_region(
@@ -16,7 +16,7 @@ impl Executor<'_> {
         pages: Buffer,
     ) -> Result<Created, Status> {
         existing(self.hca.pds.get(request.pd))?;
-        self.probe(&pages)?;
+        self.probe(&pages, Direction::Read)?;
         let Resources { keys, quota, .. } = &mut self.hca.resources;
         created(Some(keys.create(request, pages, quota)?))
     }
@@ -29,12 +29,23 @@ impl Executor<'_> {
         if request.changes.contains(RegionChanges::PD) {
             existing(self.hca.pds.get(request.pd))?;
         }
-        self.probe(&pages)?;
+        self.probe(&pages, Direction::Read)?;
         self.hca.resources.keys.modify(request, pages).map(done)
     }
 
-    fn probe(&self, pages: &Buffer) -> Result<(), Status> {
-        let probe = |extent| self.hca.memory().probe(extent, Direction::Read);
+    pub(super) fn revoke_region(&mut self, request: &RevokeRegion) -> Result<Done, Status> {
+        self.hca.resources.keys.revoke(request.key).map(done)
+    }
+
+    /// QPs that wait for the region's pages then find that its key has gone.
+    pub(super) fn destroy_region(&mut self, key: u32) -> Result<Done, Status> {
+        self.hca.resources.keys.destroy(key)?;
+        self.resume_waiters(key & !KEY_TAG_MASK, 0..=u64::MAX, true);
+        Ok(Done::default())
+    }
+
+    pub(super) fn probe(&self, pages: &Buffer, direction: Direction) -> Result<(), Status> {
+        let probe = |extent| self.hca.memory().probe(extent, direction);
         Ok(pages.extents().try_for_each(probe)?)
     }
 }

@@ -2,8 +2,11 @@
 
 //! The command queue, and the dispatch of each command to its handler.
 
+mod counters;
 mod device;
+mod device_memory;
 mod memory;
+mod paging;
 mod port;
 mod qp;
 mod queues;
@@ -169,15 +172,28 @@ impl Executor<'_> {
                 SetDescription => set_description,
                 SetGid => set_gid,
                 SetNetdev => set_netdev,
+                CreateOdpRegion => create_odp_region,
+                UnmapPages => unmap_pages,
+                FailPageFault => fail_page_fault,
+                ReplayPageFaults => replay_page_faults,
+                RevokeRegion => revoke_region,
+                AllocateMemory => allocate_memory,
+                ReadMemory => read_memory,
+                WriteMemory => write_memory,
+                ModerateCq => moderate_cq,
                 QuerySrq => query_srq,
                 ModifyQp => modify_qp,
                 QueryQp => query_qp,
                 Multicast => multicast,
+                CreateCounterSet => create_counter_set,
+                BindCounterSet => bind_counter_set,
+                QueryCounterSet => query_counter_set,
             }
             buffered {
                 CreateEventQueue => create_event_queue,
                 CreateRegion => create_region,
                 ModifyRegion => modify_region,
+                MapPages => map_pages,
                 CreateCq => create_cq,
                 ResizeCq => resize_cq,
                 CreateSrq => create_srq,

@@ -6,7 +6,6 @@ use super::{require, Executor};
 use crate::hca::{limits::ROCE_GIDS, EthernetPort, GidEntry, Port};
 use ferro_abi::{
     command::*,
-    counters::Counters,
     port::{is_for_agents, PortInfo, NO_VLAN},
 };
 use ferro_ib::{
@@ -19,7 +18,7 @@ use ferro_ib::{
 };
 
 impl Executor<'_> {
-    fn named_port(&mut self, number: u8) -> Result<&mut Port, Status> {
+    pub(super) fn named_port(&mut self, number: u8) -> Result<&mut Port, Status> {
         self.hca.resources.port_mut(number).ok_or(Status::Invalid)
     }
 
@@ -83,10 +82,6 @@ impl Executor<'_> {
             value: pkey.ok_or(Status::Invalid)?,
             ..Pkey::default()
         })
-    }
-
-    pub(super) fn query_counters(&mut self, request: &QueryCounters) -> Result<Counters, Status> {
-        Ok(self.named_port(request.port)?.counters)
     }
 
     pub(super) fn modify_port(&mut self, request: &ModifyPort) -> Result<Done, Status> {

@@ -94,6 +94,7 @@ impl Executor<'_> {
     pub(super) fn destroy_qp(&mut self, qpn: u32) -> Result<u64, Status> {
         self.hca.report(qpn, QpEvent::Destroy, self.hooks);
         let qp = existing(self.hca.qps.remove(qpn))?;
+        self.hca.resources.forget_page_faults(qpn);
         if qp.context.qp_type == QpType::Ud {
             self.hca.groups.detach_everywhere(qpn);
         }
@@ -114,7 +115,10 @@ impl Executor<'_> {
             (new.port, mask) = (host.context.created.port, mask | QpMask::PORT);
         }
         match to {
-            QpState::Reset => host.context.reset()?,
+            QpState::Reset => {
+                host.context.reset()?;
+                host.resources.forget_page_faults(request.qp);
+            }
             _ => host.context.store(&new, mask),
         }
         let notify_drained = mask.contains(QpMask::EN_SQD_ASYNC_NOTIFY) && new.notify_drained != 0;

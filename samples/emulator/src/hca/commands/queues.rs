@@ -51,6 +51,12 @@ impl Executor<'_> {
         cq.resize(ring).map(done)
     }
 
+    pub(super) fn moderate_cq(&mut self, request: &ModerateCq) -> Result<Done, Status> {
+        let resources = &mut self.hca.resources;
+        existing(resources.cqs.get_mut(request.cq))?.moderate(request, &mut resources.events);
+        Ok(Done::default())
+    }
+
     pub(super) fn create_srq(
         &mut self,
         request: &CreateSrq,

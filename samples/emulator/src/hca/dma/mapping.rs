@@ -9,7 +9,7 @@
 
 use super::copy::{copy, Order};
 use rustix::{
-    fs::{fcntl_get_seals, SealFlags},
+    fs::{fcntl_add_seals, fcntl_get_seals, memfd_create, MemfdFlags, SealFlags},
     mm::{mmap, munmap, MapFlags, ProtFlags},
 };
 use std::{
@@ -52,6 +52,15 @@ impl Mapping {
             base: base.cast(),
             bytes,
         })
+    }
+
+    /// Zeroed memory that no other process has.
+    pub(super) fn private(bytes: u64) -> io::Result<Self> {
+        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+        let file = File::from(memfd_create("device-memory", flags)?);
+        file.set_len(bytes)?;
+        fcntl_add_seals(&file, SealFlags::SHRINK)?;
+        Self::new(&file)
     }
 
     /// These bytes of the file, if it has them all.

@@ -10,11 +10,13 @@ pub use buffer::{Buffer, Quota, Reservation};
 pub use copy::Order;
 pub use mapping::Mapping;
 
+use super::limits::DEVICE_MEMORY_BYTES;
 use ferro_abi::{cause::Cause, memory::Extent};
 use mapping::Span;
 use std::{
-    cell::{Cell, RefCell},
+    cell::{Cell, OnceCell, RefCell},
     collections::BTreeMap,
+    io,
     rc::Rc,
     sync::atomic::{AtomicU64, Ordering},
 };
@@ -22,6 +24,8 @@ use zerocopy::{FromBytes, IntoBytes};
 
 /// Behind an IOMMU the guest decides how many ranges there are. This many map 16 GiB by pages.
 const MAX_RANGES: usize = 4 << 20;
+/// Where the HCA's own memory is. No machine has addresses this wide, physical or behind an IOMMU.
+pub const DEVICE_MEMORY_ADDRESS: u64 = 0xfe00_0000_0000_0000;
 const CACHE_SLOTS: usize = 256;
 const PAGE_SHIFT: u32 = 12;
 
@@ -72,6 +76,8 @@ pub struct Memory {
     /// By page, the range last found there. This and `largest` are the only cached translations.
     cache: [RefCell<Option<DmaRange>>; CACHE_SLOTS],
     bus_master: Cell<bool>,
+    /// From its first use on.
+    device_memory: OnceCell<DmaRange>,
 }
 
 impl Default for Memory {
@@ -81,6 +87,7 @@ impl Default for Memory {
             largest: RefCell::default(),
             cache: std::array::from_fn(|_| RefCell::default()),
             bus_master: Cell::new(false),
+            device_memory: OnceCell::new(),
         }
     }
 }
@@ -92,6 +99,22 @@ impl Memory {
 
     pub fn set_bus_master(&self, on: bool) {
         self.bus_master.set(on);
+    }
+
+    /// Puts memory at [`DEVICE_MEMORY_ADDRESS`], unless it is there.
+    pub(super) fn attach_device_memory(&self) -> io::Result<()> {
+        if self.device_memory.get().is_none() {
+            let bytes = DEVICE_MEMORY_BYTES.into();
+            _ = self.device_memory.set(DmaRange {
+                address: DEVICE_MEMORY_ADDRESS,
+                bytes,
+                file: Rc::new(Mapping::private(bytes)?),
+                offset: 0,
+                readable: true,
+                writable: true,
+            });
+        }
+        Ok(())
     }
 
     /// Adds a range, in place of whatever was there. It must lie within its file.
@@ -180,6 +203,9 @@ impl Memory {
 
     #[inline(never)]
     fn look_up(&self, address: u64) -> Result<DmaRange, BusError> {
+        if let Some(own) = self.device_memory.get().filter(|own| own.contains(address)) {
+            return Ok(own.clone());
+        }
         let mut slot = self.cache[(address >> PAGE_SHIFT) as usize % CACHE_SLOTS].borrow_mut();
         if !slot.as_ref().is_some_and(|range| range.contains(address)) {
             let ranges = self.ranges.borrow();

@@ -44,7 +44,7 @@ impl Keys {
     /// Checks that a window may be bound there, and returns where it starts in the region.
     fn offset_for(&self, accessor: Accessor, bind: &Bind) -> Result<u64, Cause> {
         let region = self.find(bind.region_key, accessor.pd)?;
-        if region.kind != RegionKind::Mapped {
+        if !matches!(region.kind, RegionKind::Mapped | RegionKind::OnDemand) {
             return Err(Cause::WrongKeyKind);
         }
         let needed = Access::MW_BIND | Access::LOCAL_WRITE.when(allows_remote_write(bind.access));

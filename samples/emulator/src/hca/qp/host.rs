@@ -2,6 +2,7 @@
 
 //! The transport's access to one QP's WQEs, memory and CQs.
 
+mod paging;
 mod receive_queue;
 mod remote_access;
 mod send_queue;
@@ -10,7 +11,7 @@ use super::{QpContext, ReceiveSource};
 use crate::{
     hca::{
         convert::{self, CompletionError},
-        keys::Accessor,
+        keys::{Accessor, Obstacle},
         wqe::SgeList,
         Payload, Resources,
     },
@@ -19,6 +20,7 @@ use crate::{
 use ferro_abi::{
     cause::Cause,
     completion::{Completion, Queue},
+    counters,
     memory::{Access, Extent},
     port::Mac,
     qp::Path,
@@ -96,6 +98,13 @@ impl<'a> QpHost<'a> {
         hooks.observe(view, event);
     }
 
+    #[inline]
+    fn add_counter(&mut self, counter: counters::Counter, amount: u32) {
+        self.resources.add(self.port, counter, amount);
+        self.resources
+            .add_to_set(self.context.counter_set, counter, amount);
+    }
+
     fn local_accessor(&self, pd: u32) -> Accessor {
         Accessor {
             pd,
@@ -111,7 +120,7 @@ impl<'a> QpHost<'a> {
         pd: u32,
         offset: u32,
         data: Data,
-    ) -> Result<(), Cause> {
+    ) -> Result<(), Obstacle> {
         let (packet, payload) = self.incoming.ok_or(Cause::BusError)?;
         let (grh, word);
         let (mut payload, bytes) = match data {
@@ -129,7 +138,9 @@ impl<'a> QpHost<'a> {
             }
         };
         let (keys, accessor) = (&self.resources.keys, self.local_accessor(pd));
-        sges.for_pieces(offset, bytes, |piece| {
+        // A datagram whose GRH is missing is lost, so its payload's pages come in for the next.
+        let goes_on = !packet.header.last || matches!(data, Data::Grh);
+        sges.for_pieces(offset, bytes, goes_on, |piece| {
             let to = keys.translate(accessor, piece, Access::LOCAL_WRITE)?;
             to.write(&mut payload, &self.resources.memory)
         })
@@ -158,8 +169,7 @@ impl Device for QpHost<'_> {
     }
 
     fn add(&mut self, counter: Counter, amount: u32) {
-        let counter = convert::counter(counter);
-        self.resources.add(self.port, counter, amount);
+        self.add_counter(convert::counter(counter), amount);
     }
 
     fn raise(&mut self, event: Event) {

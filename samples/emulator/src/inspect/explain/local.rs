@@ -2,7 +2,7 @@
 
 //! Describing a failure from what its own QP and HCA know.
 
-use super::keys::describe_denial;
+use super::{keys::describe_denial, paging::describe_failure};
 use crate::{
     hca::SendRequest,
     hooks::QpView,
@@ -27,6 +27,7 @@ pub(super) fn send_error(
 ) -> String {
     describe_denial(&qp.resources.keys, cause)
         .filter(|_| status == CompletionStatus::LocalProtection)
+        .or_else(|| describe_failure(&qp.resources.page_faults, cause))
         .or_else(|| bad_operand(qp, request, cause))
         .unwrap_or_else(|| meaning(cause).into())
 }
@@ -34,6 +35,7 @@ pub(super) fn send_error(
 /// Why a responder rejects a packet.
 pub(super) fn rejection(qp: QpView<'_>, header: &Header, cause: Cause) -> String {
     describe_denial(&qp.resources.keys, cause)
+        .or_else(|| describe_failure(&qp.resources.page_faults, cause))
         .or_else(|| rejection_details(qp, header, cause))
         .unwrap_or_else(|| meaning(cause).into())
 }
@@ -136,6 +138,7 @@ pub(super) fn meaning(cause: Cause) -> &'static str {
         Cause::KeyInUse => "the key must be invalidated before it is bound or registered again",
         Cause::BusError => "the memory is not mapped for the device",
         Cause::Misaligned => "an atomic's word is not aligned to 8 bytes",
+        Cause::PageFault => "a page of an ODP region could not be brought in",
         Cause::BadOpcode => "this type of QP does not have the opcode",
         Cause::BadFlags => "a send flag is unknown, or does not go with the opcode",
         Cause::BadCount => "the SGEs or inline bytes exceed the QP's capacity",

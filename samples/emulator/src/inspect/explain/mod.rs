@@ -8,8 +8,10 @@
 mod cm;
 mod keys;
 mod local;
+mod paging;
 mod peer;
 mod roce;
+mod stall;
 
 use super::{
     faults::Injector,
@@ -17,21 +19,19 @@ use super::{
 };
 use crate::{
     fabric::Subnet,
-    hca::{service_of, CompletionError, Endpoint, Payload, SendWqe},
+    hca::{service_of, CompletionError, Endpoint, Payload, Resources},
     hooks::{QpEvent, QpView},
 };
 use ferro_abi::{cause::Cause, qp::QpState};
 use ferro_control::fault::Owner;
 use ferro_ib::{
-    transport::Wait,
     wire::{ethernet::ip_address, mad::GSI_QPN, Packet},
     Nanos,
 };
 use peer::{Diagnosis, Symptom};
+use stall::{Stall, STALL};
 use std::collections::{BTreeSet, HashMap, HashSet};
 
-/// A request that has waited this long for its peer is stalled.
-const STALL: Nanos = 1_000_000_000;
 /// How many stalled QPs of one node get a line each.
 const MAX_LISTED: usize = 8;
 /// How many different lines [`Explainer::log_once`] remembers.
@@ -127,7 +127,7 @@ impl Explainer {
                 .zip(self.records.get_mut(&id))
             {
                 record.has_stall_check = false;
-                self.check_stall(id, &qp.endpoint, now);
+                self.check_stall(id, &qp.endpoint, &subnet.hcas[id.0].resources);
             }
         }
         for explanation in std::mem::take(&mut self.pending) {
@@ -143,7 +143,8 @@ impl Explainer {
         for (node, hca) in subnet.hcas.iter().enumerate() {
             let mut stalled = hca.qps.iter().filter_map(|(qpn, qp)| {
                 if qp.state() != QpState::Error {
-                    return stall((node, qpn), &qp.endpoint.wait()?, subnet.now());
+                    let stall = Stall::of(qpn, qp.endpoint.wait(), &hca.resources)?;
+                    return stall.explanation((node, qpn), subnet.now());
                 }
                 let reason = diagnosis
                     .reason((node, qpn))
@@ -175,7 +176,8 @@ impl Explainer {
     fn explain(&mut self, qp: QpView<'_>, event: QpEvent<'_>) {
         let id = (qp.node, qp.qpn);
         match event {
-            QpEvent::TurnEnded(endpoint) => self.check_stall(id, endpoint, qp.resources.now),
+            QpEvent::TurnEnded(endpoint) => self.check_stall(id, endpoint, qp.resources),
+            QpEvent::PageMissing { key, address } => self.explain_missing_page(qp, key, address),
             QpEvent::SendFailed(request, CompletionError { status, cause }) => {
                 let what = local::describe_send(request);
                 let Some(cause) = cause else {
@@ -271,20 +273,33 @@ impl Explainer {
         self.set_reason(id, reason);
     }
 
+    /// Only a QP that cannot ask for a packet again loses it to a missing page.
+    fn explain_missing_page(&mut self, qp: QpView<'_>, key: u32, address: u64) {
+        let qp_type = qp.context.qp_type;
+        if qp.incoming.is_some() && !service_of(qp_type).is_reliable() {
+            let name = name(self.first_node, (qp.node, qp.qpn));
+            self.log_once(format!(
+                "{name}: a {qp_type} message is lost: {address:#x} in the ODP region with key \
+                 {key:#x} is not paged in; prefetch such buffers with ibv_advise_mr"
+            ));
+        }
+    }
+
     /// Explains, once, a wait that no retry count will end.
-    fn check_stall(&mut self, id: QpId, endpoint: &Endpoint, now: Nanos) {
-        let Some(wait) = endpoint.wait().filter(|wait| wait.is_endless) else {
+    fn check_stall(&mut self, id: QpId, endpoint: &Endpoint, resources: &Resources) {
+        let wait = endpoint.wait().filter(|wait| wait.is_endless);
+        let Some(stall) = Stall::of(id.1, wait, resources) else {
             return;
         };
         let record = self.records.entry(id).or_default();
         if record.is_stall_explained {
             return;
         }
-        if let Some(explanation) = stall(id, &wait, now) {
+        if let Some(explanation) = stall.explanation(id, resources.now) {
             record.is_stall_explained = true;
             self.pending.push(explanation);
         } else if !std::mem::replace(&mut record.has_stall_check, true) {
-            self.stall_checks.insert((wait.since + STALL, id));
+            self.stall_checks.insert((stall.since() + STALL, id));
         }
     }
 
@@ -328,20 +343,4 @@ fn mtu_hint(is_roce: bool) -> &'static str {
         true => ", which follows the MTU of its network interface",
         false => "",
     }
-}
-
-fn stall(qp: QpId, wait: &Wait<SendWqe>, now: Nanos) -> Option<Explanation> {
-    let seconds = (now - wait.since) / STALL;
-    (seconds > 0).then(|| Explanation {
-        qp,
-        text: format!(
-            "{} has waited {seconds} s",
-            local::describe_send(&wait.request)
-        ),
-        symptom: Some(if wait.got_rnr_nak {
-            Symptom::RnrNak
-        } else {
-            Symptom::NoResponse
-        }),
-    })
 }

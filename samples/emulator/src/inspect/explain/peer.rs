@@ -2,7 +2,7 @@
 
 //! Finding the cause of a failure on the way to the peer, or at the peer.
 
-use super::{mtu_hint, name, roce, Explanation, QpRecord};
+use super::{mtu_hint, name, paging, roce, Explanation, QpRecord};
 use crate::{
     fabric::{PortId, Subnet},
     hca::Qp,
@@ -166,10 +166,17 @@ impl Diagnosis<'_> {
                 format!("{reason} (timeout {timeout} is {wait:.1?} a try, and retry_cnt is {retry_count})")
             }
             (Symptom::Nak, Ok(peer)) => {
-                let reason = self.reason(peer.id).unwrap_or("it refused the request");
+                // A read that fails after its response has begun rejects no packet.
+                let faults = &self.subnet.hcas[peer.id.0].resources.page_faults;
+                let failure = paging::describe_failure(faults, Cause::PageFault);
+                let reason = (self.reason(peer.id).or(failure.as_deref()))
+                    .unwrap_or("it refused the request");
                 format!("at {peer}, {reason}")
             }
             (Symptom::RnrNak, Ok(peer)) => {
+                if let Some(fault) = self.page_fault(&peer) {
+                    return format!("{fault}, and rnr_retry is {rnr_retry} (7 waits for ever)");
+                }
                 let detail = match self.injector.last_hit_on(peer.id) {
                     Some(number) => format!(", or fault {number} made it say so"),
                     None if QpInfo::new(peer.id.1, &peer.qp.context).has_srq => {
@@ -181,6 +188,17 @@ impl Diagnosis<'_> {
             }
             (_, Err(reason)) => reason,
         }
+    }
+
+    fn page_fault(&self, end: &End<'_>) -> Option<String> {
+        let fault = self.subnet.hcas[end.id.0]
+            .resources
+            .page_faults
+            .pending_on(end.id.1)?;
+        Some(format!(
+            "{end} waits for {}",
+            paging::describe_pending(fault)
+        ))
     }
 
     pub fn port_name(&self, id: PortId) -> String {
@@ -343,6 +361,7 @@ impl Diagnosis<'_> {
         }
         (self.find_peer(&peer.route, own.id.1))
             .map_err(|reason| format!("the answers of {peer} go astray: {reason}"))?;
+        self.page_fault(peer).map_or(Ok(()), Err)?;
         let last_hit = |end: &End<'_>| self.injector.last_hit_on(end.id);
         Ok(match last_hit(own).or(last_hit(peer)) {
             Some(number) => format!("fault {number} hit the packets between this QP and {peer}"),

@@ -45,6 +45,7 @@ pub(super) fn intercept_qp(
         QpStep::StartReceive => (TriggerKind::Wqe(Queue::Receive), incoming),
         QpStep::FindReceive => (TriggerKind::FindReceive, incoming),
         QpStep::RelaxedWrite => (TriggerKind::RelaxedWrite, incoming),
+        QpStep::PageFault => (TriggerKind::PageFault, None),
     };
     let trigger = Trigger {
         port: Some(qp.port),
@@ -56,7 +57,8 @@ pub(super) fn intercept_qp(
         // The device numbers its statuses as the verbs do.
         Action::Complete(status) => CompletionStatus::from_raw(status).map(Override::Fail),
         Action::Rnr => Some(Override::NoReceive),
-        Action::Relax(time) => Some(Override::Defer(time)),
+        Action::Relax(time) | Action::DelayPageFault(time) => Some(Override::Defer(time)),
+        Action::FailPageFault => Some(Override::FailPageFault),
         _ => None,
     }
 }

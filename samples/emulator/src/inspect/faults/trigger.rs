@@ -28,6 +28,7 @@ pub(super) enum TriggerKind {
     /// An incoming message needs a receive WQE.
     FindReceive,
     RelaxedWrite,
+    PageFault,
     Command(Opcode),
     /// A timed fault's time has come.
     Timer,
@@ -127,15 +128,13 @@ impl Trigger {
                 wanted.queue.unwrap_or(Queue::Send) == queue
             }
             (Action::FailCommand(_) | Action::HangCommand(_), TriggerKind::Command(opcode)) => {
-                // The driver's periodic health check sends QueryDevice, so that must be named.
-                wanted
-                    .command
-                    .map_or(opcode != Opcode::QueryDevice, |command| {
-                        command == command_name(opcode)
-                    })
+                // The kernel sends these unasked, for its health check and adaptive moderation.
+                let must_be_named = matches!(opcode, Opcode::QueryDevice | Opcode::ModerateCq);
+                (wanted.command).map_or(!must_be_named, |command| command == command_name(opcode))
             }
             (Action::Rnr, TriggerKind::FindReceive)
-            | (Action::Relax(_), TriggerKind::RelaxedWrite) => true,
+            | (Action::Relax(_), TriggerKind::RelaxedWrite)
+            | (Action::DelayPageFault(_) | Action::FailPageFault, TriggerKind::PageFault) => true,
             _ => false,
         }
     }
@@ -169,6 +168,7 @@ impl fmt::Display for Trigger {
             TriggerKind::FindReceive | TriggerKind::RelaxedWrite => {
                 write!(f, ", incoming {operation}")
             }
+            TriggerKind::PageFault => f.write_str(", page fault"),
             TriggerKind::Command(opcode) => write!(f, ", {}", command_name(opcode)),
             TriggerKind::Timer => Ok(()),
         }

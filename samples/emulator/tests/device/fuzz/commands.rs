@@ -14,7 +14,7 @@ use ferro_abi::{memory::Extent, qp::QpRings, Layout};
 use zerocopy::FromBytes;
 
 /// The numbers that the driver has been given, dead ones too, by [`ObjectKind`].
-struct Numbers([Vec<u32>; 7]);
+struct Numbers([Vec<u32>; 9]);
 
 impl Numbers {
     fn of(fixture: &Fixture) -> Self {
@@ -27,6 +27,8 @@ impl Numbers {
             ends.map(|end| end.cq.number).into(),
             ends.map(|end| end.srq).into(),
             ends.map(|end| end.qpn).into(),
+            vec![0],
+            vec![NO_OBJECT, 1],
         ])
     }
 
@@ -80,7 +82,9 @@ fn parse<T: FromBytes>(request: &[u8]) -> T {
 fn kind_made(opcode: Opcode, request: &[u8]) -> Option<ObjectKind> {
     match opcode {
         Opcode::Allocate => ObjectKind::from_raw(parse::<Allocate>(request).kind),
-        Opcode::CreateRegion => Some(ObjectKind::Region),
+        Opcode::CreateRegion | Opcode::CreateOdpRegion => Some(ObjectKind::Region),
+        Opcode::AllocateMemory => Some(ObjectKind::Memory),
+        Opcode::CreateCounterSet => Some(ObjectKind::CounterSet),
         Opcode::CreateCq => Some(ObjectKind::Cq),
         Opcode::CreateSrq => Some(ObjectKind::Srq),
         Opcode::CreateQp => Some(ObjectKind::Qp),
@@ -228,6 +232,60 @@ fn command(input: &mut Input<'_>, fixture: &Fixture, numbers: &Numbers) -> (Opco
                 changes,
             })
         }
+        Opcode::CreateOdpRegion => raw!(CreateOdpRegion {
+            iova: input.mostly(0),
+            bytes: input.pick(&[PAGE, 9000, u64::MAX]),
+            pd: numbers.pick(input, Pd),
+            access: rights(input),
+            address: input.mostly(0),
+            cookie,
+        }),
+        Opcode::MapPages => {
+            buffer = input.pick(&[PAGE, 3 * PAGE]);
+            raw!(MapPages {
+                address: input.pick(&[0, PAGE, PAGE.wrapping_neg()]),
+                key: *numbers.0[Region as usize].last().unwrap(),
+                writable: input.flag().into(),
+            })
+        }
+        Opcode::UnmapPages => raw!(UnmapPages {
+            address: input.pick(&[0, PAGE, PAGE.wrapping_neg()]),
+            bytes: input.pick(&[PAGE, PAGE.wrapping_neg()]),
+            key: *numbers.0[Region as usize].last().unwrap(),
+        }),
+        Opcode::FailPageFault => raw!(FailPageFault {
+            key: numbers.pick(input, Region),
+            token: input.below(3) as u32,
+        }),
+        Opcode::ReplayPageFaults => raw!(ReplayPageFaults {}),
+        Opcode::RevokeRegion => raw!(RevokeRegion {
+            key: numbers.pick(input, Region)
+        }),
+        Opcode::AllocateMemory => raw!(AllocateMemory {
+            bytes: input.pick(&[1, 1000, 1 << 19]),
+            alignment: input.pick(&[0, 12, 20]),
+        }),
+        Opcode::ReadMemory => raw!(ReadMemory {
+            offset: numbers.pick(input, Memory),
+            bytes: input.pick(&[0, 64, 472]),
+        }),
+        Opcode::WriteMemory => raw!(WriteMemory {
+            offset: numbers.pick(input, Memory),
+            bytes: input.pick(&[0, 64, 472]),
+        }),
+        Opcode::ModerateCq => raw!(ModerateCq {
+            cq: numbers.pick(input, Cq),
+            count: input.below(4) as u16,
+            period: input.byte().into(),
+        }),
+        Opcode::CreateCounterSet => raw!(CreateCounterSet { port }),
+        Opcode::BindCounterSet => raw!(BindCounterSet {
+            qp: numbers.pick(input, Qp),
+            set: numbers.pick(input, CounterSet),
+        }),
+        Opcode::QueryCounterSet => raw!(QueryCounterSet {
+            set: numbers.pick(input, CounterSet)
+        }),
         Opcode::CreateCq => raw!(CreateCq {
             cookie,
             ring: shape(completions),

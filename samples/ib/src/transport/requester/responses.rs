@@ -4,7 +4,9 @@
 
 use super::{Requester, Timer, RNR_RETRY_FOREVER};
 use crate::{
-    transport::{settings::rnr_delay, Cause, Counter, Data, Failure, Host, Settings, Status::*},
+    transport::{
+        settings::rnr_delay, AccessError, Cause, Counter, Data, Failure, Host, Settings, Status::*,
+    },
     wire::{Atomic, Body, Header, Nak, Psn, Syndrome},
 };
 
@@ -109,11 +111,17 @@ impl<W: Copy> Requester<W> {
         if !length_fits || !header.fits(settings.mtu()) {
             return Err(unexpected);
         }
-        if let Some(data) = data {
-            host.scatter(&request.wqe, offset, data)
-                .map_err(Failure::with(LocalProtection))?;
+        match data.map_or(Ok(()), |data| host.scatter(&request.wqe, offset, data)) {
+            Ok(()) => self.advance(until, host),
+            Err(AccessError::Denied(cause)) => return Err(Failure::new(LocalProtection, cause)),
+            // A response cannot be NAKed, so the rest of it is asked for again later.
+            Err(AccessError::PageFault { accessible }) => {
+                let packets = accessible / settings.mtu();
+                self.advance(self.unacknowledged + u64::from(packets), host);
+                self.go_back();
+                self.timer = Timer::PageFault;
+            }
         }
-        self.advance(until, host);
         Ok(())
     }
 }

@@ -4,7 +4,7 @@
 //! to send again.
 
 use crate::{
-    transport::{Host, Settings, MAX_OUTSTANDING_READS},
+    transport::{host::lend_resident, Host, Settings, MAX_OUTSTANDING_READS},
     wire::{Body, Header, MemoryRange, Psn, Service, MAX_24_BITS},
 };
 use std::collections::VecDeque;
@@ -61,12 +61,25 @@ impl Response {
     }
 }
 
+/// What becomes of the oldest response.
+pub(super) enum Next {
+    Packet(Header),
+    /// It waits for a page.
+    Waiting,
+    /// It still does, and the requester has timed out. An RNR NAK for this PSN keeps that from using
+    /// up its retries, and makes it repeat every request from there on.
+    NotReady(Psn),
+    Unreadable(Response),
+}
+
 #[derive(Debug, Default)]
 pub(super) struct ResponseQueue {
     /// In the order of their PSNs.
     unsent: VecDeque<Response>,
     /// The results of the latest atomics, the newest first.
     results: VecDeque<(Psn, u64)>,
+    /// Whether a duplicate request has come since the last packet of a response.
+    is_requester_retrying: bool,
 }
 
 impl ResponseQueue {
@@ -97,6 +110,11 @@ impl ResponseQueue {
         result.map(|result| Content::Word(result.1))
     }
 
+    /// Learns of a duplicate request, whose answer must not wait behind a page fault.
+    pub fn note_retry(&mut self) {
+        self.is_requester_retrying = !self.unsent.is_empty();
+    }
+
     /// Queues the response to a duplicate request, in place of the rest of an earlier one.
     pub fn repeat(
         &mut self,
@@ -121,27 +139,34 @@ impl ResponseQueue {
         }
     }
 
-    /// The next packet or burst. An error is a response whose memory could not be read.
-    pub fn next(
-        &mut self,
-        settings: &Settings,
-        host: &mut impl Host,
-        burst: u32,
-    ) -> Option<Result<Header, Response>> {
+    /// The next packet or burst, or why there is none.
+    pub fn next(&mut self, settings: &Settings, host: &mut impl Host, burst: u32) -> Option<Next> {
         let response = self.unsent.pop_front()?;
+        let is_retrying = std::mem::take(&mut self.is_requester_retrying);
         let header = |body| Header {
             msn: response.msn,
             ..settings.header(body, response.psn)
         };
         let target = match response.content {
             Content::Memory(target) => target,
-            Content::Word(word) => return Some(Ok(header(Body::AtomicResponse(word)))),
+            Content::Word(word) => return Some(Next::Packet(header(Body::AtomicResponse(word)))),
         };
-        let part = target.first(burst.max(settings.mtu()));
-        let has_pd = settings.service != Service::Xrc || host.select_srq(response.srq).is_ok();
-        if !has_pd || host.read(part).is_err() {
-            return Some(Err(response));
+        if settings.service == Service::Xrc && host.select_srq(response.srq).is_err() {
+            return Some(Next::Unreadable(response));
         }
+        let wanted = target.bytes.min(burst.max(settings.mtu()));
+        let part = match lend_resident(wanted, settings.mtu(), |bytes| host.read(target, bytes)) {
+            Ok(Some(bytes)) => target.first(bytes),
+            Ok(None) if is_retrying || (response.is_duplicate && !response.started) => {
+                self.unsent.clear();
+                return Some(Next::NotReady(response.psn));
+            }
+            Ok(None) => {
+                self.unsent.push_front(response);
+                return Some(Next::Waiting);
+            }
+            Err(_) => return Some(Next::Unreadable(response)),
+        };
         let header = Header {
             packets: Content::Memory(part).packets(settings.mtu()),
             bytes: part.bytes,
@@ -157,6 +182,6 @@ impl ResponseQueue {
                 ..response
             });
         }
-        Some(Ok(header))
+        Some(Next::Packet(header))
     }
 }

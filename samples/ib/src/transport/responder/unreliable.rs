@@ -36,11 +36,13 @@ impl Responder {
         host.add(Counter::OutOfSequence, header.packets.saturating_sub(1));
         let cause = match rejection {
             Rejection::Rnr => Some(Cause::NoReceive),
+            Rejection::PageFault { .. } => None,
             Rejection::Failed(failure) => failure.cause,
         };
         cause.inspect(|&cause| host.request_rejected(cause));
         match rejection {
             Rejection::Rnr => host.count(Counter::DroppedNoReceive),
+            Rejection::PageFault { .. } => host.count(Counter::DroppedPageFault),
             Rejection::Failed(failure) => match failure.status {
                 RemoteInvalidRequest | LocalAccess => host.count(Counter::DroppedRefused),
                 // The message was too long, which is the sender's error, so the QP stays up.

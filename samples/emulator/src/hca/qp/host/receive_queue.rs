@@ -6,6 +6,7 @@ use super::QpHost;
 use crate::{
     hca::{
         convert::{self, CompletionError},
+        page_faults::Stage,
         qp::{CurrentReceive, ReceiveSource},
         wqe::Receive,
     },
@@ -18,7 +19,7 @@ use ferro_abi::{
     port::NO_VLAN,
 };
 use ferro_ib::{
-    transport::{self, Data, Failure, ReceiveQueue},
+    transport::{self, Access, Data, Failure, ReceiveQueue},
     wire::{Body, Header, ImmOrInv, Packet},
 };
 
@@ -113,10 +114,11 @@ impl ReceiveQueue for QpHost<'_> {
         self.context.current_receive.is_some()
     }
 
-    fn scatter_receive(&mut self, offset: u32, data: Data) -> Result<(), Cause> {
+    fn scatter_receive(&mut self, offset: u32, data: Data) -> Access<Cause> {
         let current = (self.context.current_receive.as_ref()).ok_or(Cause::NoReceive)?;
         let sges = current.request.sges.as_ref().ok_or(Cause::BadCount)?;
         self.scatter_to(sges, current.source.pd, offset, data)
+            .map_err(|obstacle| self.access_error(Stage::Execute, obstacle))
     }
 
     fn complete_receive(&mut self, outcome: Result<(&Header, u32), Failure>) -> Result<(), Cause> {

@@ -8,12 +8,13 @@ use crate::{
         convert,
         dma::{Direction, Order},
         keys::{Accessor, Translation},
+        page_faults::Stage,
     },
     hooks::{Override, QpStep},
 };
 use ferro_abi::{cause::Cause, memory::Access};
 use ferro_ib::{
-    transport::{RemoteAccess, Right},
+    transport::{self, RemoteAccess, Right},
     wire::{Atomic, MemoryRange},
 };
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
@@ -39,12 +40,15 @@ impl QpHost<'_> {
         }
         let (mut extents, memory) = (Vec::new(), &self.resources.memory);
         let translation = self.translate(target, Right::Write)?;
-        translation.for_extents(|piece| {
+        let reached = translation.for_extents(Direction::Write, |piece| {
+            memory.probe(piece, Direction::Write)?;
             extents.push(piece);
-            Ok(memory.probe(piece, Direction::Write)?)
-        })?;
+            Ok(())
+        });
         let deferred = &mut self.resources.deferred;
         deferred.make_way_for(&extents, memory);
+        // An ordinary write deals with whatever is in the way.
+        let choice = choice.filter(|_| reached.is_ok());
         let (Some(Override::Defer(time)), Some((packet, payload))) = (choice, self.incoming) else {
             return Ok(false);
         };
@@ -59,8 +63,14 @@ impl RemoteAccess for QpHost<'_> {
         self.translate(target, right).map(drop)
     }
 
-    fn write(&mut self, target: MemoryRange) -> Result<(), Cause> {
-        let (_, mut payload) = self.incoming.ok_or(Cause::BusError)?;
+    fn check_read(&mut self, target: MemoryRange) -> transport::Access<Cause> {
+        (self.translate(target, Right::Read)?.check_first_page())
+            .map_err(|obstacle| self.access_error(Stage::Execute, obstacle))
+    }
+
+    fn write(&mut self, rest: MemoryRange) -> transport::Access<Cause> {
+        let (packet, mut payload) = self.incoming.ok_or(Cause::BusError)?;
+        let target = rest.first(packet.header.bytes);
         let mut translation = self.translate(target, Right::Write)?;
         if translation.order == Order::Any || self.resources.deferred.due().is_some() {
             match translation.order {
@@ -70,26 +80,30 @@ impl RemoteAccess for QpHost<'_> {
             }
             translation = self.translate(target, Right::Write)?;
         }
-        translation.write(&mut payload, &self.resources.memory)
+        (translation.write(&mut payload, &self.resources.memory))
+            .map_err(|obstacle| self.access_error(Stage::Execute, obstacle.within(0, rest.bytes)))
     }
 
-    fn read(&mut self, target: MemoryRange) -> Result<(), Cause> {
-        let keys = &self.resources.keys;
+    fn read(&mut self, rest: MemoryRange, bytes: u32) -> transport::Access<Cause> {
+        let (keys, target) = (&self.resources.keys, rest.first(bytes));
         let translation = keys.translate(self.remote_accessor(), target, Access::REMOTE_READ)?;
         let outgoing = self.outgoing.as_mut().ok_or(Cause::BusError)?;
-        translation.lend(outgoing, &self.resources.memory)
+        outgoing.clear();
+        (translation.lend(outgoing, &self.resources.memory))
+            .map_err(|obstacle| self.access_error(Stage::Respond, obstacle.within(0, rest.bytes)))
     }
 
-    fn atomic(&mut self, target: MemoryRange, operation: Atomic) -> Result<u64, Cause> {
+    fn atomic(&mut self, target: MemoryRange, operation: Atomic) -> transport::Access<Cause, u64> {
         let translation = self.translate(target, operation.into())?;
         let (mut original, memory) = (0, &self.resources.memory);
-        translation.for_extents(|word| {
+        let outcome = translation.for_extents(Direction::Write, |word| {
             if word.bytes != 8 || word.address % 8 != 0 {
                 return Err(Cause::Misaligned);
             }
             original = memory.atomically(word.address, |word| execute(operation, word))?;
             Ok(())
-        })?;
+        });
+        outcome.map_err(|obstacle| self.access_error(Stage::Execute, obstacle))?;
         Ok(original)
     }
 

@@ -7,6 +7,7 @@ use crate::{
     hca::{
         convert::{self, CompletionError},
         dma::extent,
+        page_faults::Stage,
         resources::PendingFailure,
         wqe::*,
     },
@@ -21,7 +22,7 @@ use ferro_abi::{
     ring::Word,
     work::{Datagram, SendFlags, SendOpcode},
 };
-use ferro_ib::transport::{Data, Failure, SendQueue};
+use ferro_ib::transport::{self, Data, Failure, SendQueue};
 use zerocopy::transmute;
 
 impl QpHost<'_> {
@@ -64,7 +65,7 @@ impl SendQueue for QpHost<'_> {
         true
     }
 
-    fn gather(&mut self, wqe: &SendWqe, offset: u32, bytes: u32) -> Result<(), Cause> {
+    fn gather(&mut self, wqe: &SendWqe, offset: u32, bytes: u32) -> transport::Access<Cause> {
         let accessor = self.local_accessor(self.context.created.pd);
         if self.context.qp_type.is_datagram() {
             let datagram: Datagram = transmute!(wqe.header.operands);
@@ -75,22 +76,32 @@ impl SendQueue for QpHost<'_> {
         }
         let ring = self.context.send.as_ref().ok_or(Cause::BadRing)?;
         let outgoing = self.outgoing.as_mut().ok_or(Cause::BusError)?;
+        outgoing.clear();
         if wqe.header.flags.contains(SendFlags::INLINE) {
-            let address = send_data_address(ring, wqe)? + u64::from(offset);
+            let address = send_data_address(ring, wqe).map_err(Cause::from)? + u64::from(offset);
             outgoing.push(extent(address, bytes.into()));
             return Ok(());
         }
         let keys = &self.resources.keys;
-        SendSges::of(ring, wqe)?.for_pieces(offset, bytes, |piece| {
+        let sges = SendSges::of(ring, wqe).map_err(Cause::from)?;
+        sges.for_pieces(offset, bytes, true, |piece| {
             let from = keys.translate(accessor, piece, Access::NONE)?;
             from.lend(outgoing, &self.resources.memory)
         })
+        .map_err(|obstacle| self.access_error(Stage::Gather, obstacle))
     }
 
-    fn scatter(&mut self, wqe: &SendWqe, offset: u32, data: Data) -> Result<(), Cause> {
+    fn scatter(&mut self, wqe: &SendWqe, offset: u32, data: Data) -> transport::Access<Cause> {
         let ring = self.context.send.as_ref().ok_or(Cause::BadRing)?;
-        let sges = SendSges::of(ring, wqe)?;
+        let sges = SendSges::of(ring, wqe).map_err(Cause::from)?;
         self.scatter_to(&sges, self.context.created.pd, offset, data)
+            .map_err(|obstacle| self.access_error(Stage::Scatter, obstacle))
+    }
+
+    fn is_scatter_faulting(&self) -> bool {
+        self.resources
+            .page_faults
+            .is_pending((self.qpn, Stage::Scatter))
     }
 
     fn execute(&mut self, wqe: &SendWqe) -> Result<(), Cause> {
