@@ -50,6 +50,12 @@ pub trait Operations<T: Driver>: Send + Sync + Sized {
     fn resize(&self, _entries: u32, _udata: &Udata<'_, T>) -> Result {
         build_error!(VTABLE_DEFAULT_ERROR)
     }
+
+    /// Holds each completion event back for `count` entries or `period` microseconds, whichever
+    /// comes first. With this method the core moderates its own queues adaptively.
+    fn moderate(&self, _count: u16, _period: u16) -> Result {
+        build_error!(VTABLE_DEFAULT_ERROR)
+    }
 }
 
 pub(crate) type CqObject<T> = Object<bindings::ib_cq, <T as Driver>::Cq, Keeper<bindings::ib_cq>>;
@@ -58,6 +64,7 @@ pub(crate) const fn install<T: Driver>(ops: &mut bindings::ib_device_ops) {
     ops.size_ib_cq = CqObject::<T>::SIZE;
     ops.create_cq = Some(create::<T>);
     ops.resize_user_cq = slot(T::Cq::HAS_RESIZE, Some(resize::<T>));
+    ops.modify_cq = slot(T::Cq::HAS_MODERATE, Some(moderate::<T>));
     ops.destroy_cq = Some(destroy::<T>);
 }
 
@@ -141,6 +148,18 @@ unsafe extern "C" fn resize<T: Driver>(
         unsafe { publish_capacity::<T>(cq) };
         Ok(())
     })
+}
+
+/// # Safety
+///
+/// Only the core calls this, as `modify_cq` of a device registered for `T`.
+unsafe extern "C" fn moderate<T: Driver>(
+    cq: *mut bindings::ib_cq,
+    count: u16,
+    period: u16,
+) -> c_int {
+    // SAFETY: The core passes a live CQ of our device.
+    errno(|| unsafe { CqObject::<T>::data(cq) }.moderate(count, period))
 }
 
 /// # Safety

@@ -209,6 +209,14 @@ unsafe extern "C" fn query_device<T: Driver>(
     if attributes.blocks_multicast_loopback {
         raw.kernel_cap_flags = bindings::IBK_BLOCK_MULTICAST_LOOPBACK.into();
     }
+    if let Some(odp) = T::VERBS.odp {
+        odp.store(raw);
+    }
+    raw.max_dm_size = (T::VERBS.device_memory_bytes).map_or(0, |bytes| bytes(&shared.driver));
+    if T::VERBS.ops.modify_cq.is_some() {
+        raw.cq_caps.max_cq_moderation_count = u16::MAX;
+        raw.cq_caps.max_cq_moderation_period = u16::MAX;
+    }
     errno(|| udata.map_or(Ok(()), |udata| udata.exchange_nothing()))
 }
 

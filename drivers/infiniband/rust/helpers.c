@@ -2,8 +2,12 @@
 
 /* The headers to bind, and wrappers of the inlines and macros that Rust cannot call. */
 
+#include <linux/dma-mapping.h>
+#include <linux/hmm.h>
 #include <linux/if_arp.h>
+#include <linux/mmu_notifier.h>
 #include <linux/netdevice.h>
+#include <linux/sched/signal.h>
 #include <linux/semaphore.h>
 #include <linux/workqueue.h>
 #include <net/netlink.h>
@@ -13,6 +17,9 @@
 #include <rdma/ib_verbs.h>
 #include <rdma/rdma_netlink.h>
 #include <rdma/uverbs_ioctl.h>
+
+#define UVERBS_MODULE_NAME ib_rust
+#include <rdma/uverbs_named_ioctl.h>
 
 struct ib_umem *rdma_helper_umem_get_va(struct ib_device *device, unsigned long address,
 					size_t size, int access)
@@ -89,4 +96,121 @@ void rdma_helper_init_delayed_work(struct delayed_work *work, work_func_t functi
 bool rdma_helper_queue_delayed_work(struct delayed_work *work, unsigned long delay)
 {
 	return queue_delayed_work(system_dfl_wq, work, delay);
+}
+
+struct workqueue_struct *rdma_helper_alloc_fault_workqueue(void)
+{
+	/* A fault may wait for ever, so as many as possible run at once. */
+	return alloc_workqueue("ib_rust_odp", WQ_UNBOUND | WQ_HIGHPRI, WQ_MAX_ACTIVE);
+}
+
+bool rdma_helper_is_being_killed(void)
+{
+	return fatal_signal_pending(current);
+}
+
+unsigned int rdma_helper_hmm_pfn_to_map_order(unsigned long pfn)
+{
+	return hmm_pfn_to_map_order(pfn);
+}
+
+int rdma_helper_map_hmm_pfn(struct device *device, unsigned long pfn, dma_addr_t *address)
+{
+	if (is_pci_p2pdma_page(hmm_pfn_to_page(pfn)))
+		return -EFAULT;
+	*address = dma_map_phys(device, hmm_pfn_to_phys(pfn), PAGE_SIZE,
+				pfn & HMM_PFN_WRITE ? DMA_BIDIRECTIONAL : DMA_TO_DEVICE,
+				DMA_ATTR_REQUIRE_COHERENT);
+	return dma_mapping_error(device, *address);
+}
+
+void rdma_helper_unmap_hmm_pfn(struct device *device, unsigned long pfn, dma_addr_t address)
+{
+	dma_unmap_phys(device, address, PAGE_SIZE,
+		       pfn & HMM_PFN_WRITE ? DMA_BIDIRECTIONAL : DMA_TO_DEVICE,
+		       DMA_ATTR_REQUIRE_COHERENT);
+	/* The processor's dirty bit knows nothing of the device's writes. */
+	if (pfn & HMM_PFN_WRITE)
+		set_page_dirty(compound_head(hmm_pfn_to_page(pfn)));
+}
+
+int rdma_helper_notifier_insert(struct mmu_interval_notifier *notifier, struct mm_struct *mm,
+				unsigned long start, unsigned long bytes,
+				const struct mmu_interval_notifier_ops *ops)
+{
+#ifdef CONFIG_INFINIBAND_ON_DEMAND_PAGING
+	return mmu_interval_notifier_insert(notifier, mm, start, bytes, ops);
+#else
+	return -EOPNOTSUPP;
+#endif
+}
+
+void rdma_helper_notifier_remove(struct mmu_interval_notifier *notifier)
+{
+#ifdef CONFIG_INFINIBAND_ON_DEMAND_PAGING
+	mmu_interval_notifier_remove(notifier);
+#endif
+}
+
+bool rdma_helper_notifier_range_blockable(const struct mmu_notifier_range *range)
+{
+	return mmu_notifier_range_blockable(range);
+}
+
+void rdma_helper_notifier_set_seq(struct mmu_interval_notifier *notifier, unsigned long seq)
+{
+#ifdef CONFIG_INFINIBAND_ON_DEMAND_PAGING
+	mmu_interval_set_seq(notifier, seq);
+#endif
+}
+
+bool rdma_helper_notifier_read_retry(struct mmu_interval_notifier *notifier, unsigned long seq)
+{
+#ifdef CONFIG_INFINIBAND_ON_DEMAND_PAGING
+	return mmu_interval_read_retry(notifier, seq);
+#else
+	return true;
+#endif
+}
+
+int rdma_helper_hmm_range_fault(struct hmm_range *range, unsigned long timeout)
+{
+	if (!IS_ENABLED(CONFIG_INFINIBAND_ON_DEMAND_PAGING))
+		return -EOPNOTSUPP;
+	return hmm_range_fault_unlocked_timeout(range, timeout);
+}
+
+/* Device memory, with a method of the driver's own. Only macros can declare one. */
+struct rdma_helper_dm {
+	struct ib_dm dm;
+	int (*call)(struct rdma_helper_dm *dm, struct ib_udata *udata);
+};
+
+enum rdma_helper_dm_ids {
+	RDMA_HELPER_METHOD_DM_CALL = UVERBS_ID_DRIVER_NS,
+	RDMA_HELPER_ATTR_DM_CALL_HANDLE = UVERBS_ID_DRIVER_NS_WITH_UHW,
+};
+
+static int UVERBS_HANDLER(RDMA_HELPER_METHOD_DM_CALL)(struct uverbs_attr_bundle *attrs)
+{
+	struct rdma_helper_dm *dm = uverbs_attr_get_obj(attrs, RDMA_HELPER_ATTR_DM_CALL_HANDLE);
+
+	return dm->call(dm, &attrs->driver_udata);
+}
+
+DECLARE_UVERBS_NAMED_METHOD(RDMA_HELPER_METHOD_DM_CALL,
+			    UVERBS_ATTR_IDR(RDMA_HELPER_ATTR_DM_CALL_HANDLE, UVERBS_OBJECT_DM,
+					    UVERBS_ACCESS_READ, UA_MANDATORY),
+			    UVERBS_ATTR_UHW());
+
+ADD_UVERBS_METHODS(dm_methods, UVERBS_OBJECT_DM, &UVERBS_METHOD(RDMA_HELPER_METHOD_DM_CALL));
+
+const struct uapi_definition *rdma_helper_dm_definitions(void)
+{
+	static const struct uapi_definition definitions[] = {
+		UAPI_DEF_CHAIN_OBJ_TREE(UVERBS_OBJECT_DM, &dm_methods),
+		{}
+	};
+
+	return definitions;
 }

@@ -3,15 +3,20 @@
 //! Memory regions. Unlike other objects, the driver's side allocates them.
 
 use crate::{
-    bindings,
+    bindings, dmabuf,
     object::{errno, Object},
+    odp,
     pd::PdObject,
     udata::Udata,
     verbs::slot,
     Driver,
 };
 use core::mem::MaybeUninit;
-use kernel::{error::VTABLE_DEFAULT_ERROR, prelude::*, sync::atomic::Atomic};
+use kernel::{
+    error::VTABLE_DEFAULT_ERROR,
+    prelude::*,
+    sync::{atomic::Atomic, Arc},
+};
 
 c_flags! {
     /// Access rights, and options of a registration.
@@ -22,6 +27,7 @@ c_flags! {
         REMOTE_ATOMIC = IB_ACCESS_REMOTE_ATOMIC,
         MW_BIND = IB_ACCESS_MW_BIND,
         ZERO_BASED = IB_ZERO_BASED,
+        ON_DEMAND = IB_ACCESS_ON_DEMAND,
         HUGETLB = IB_ACCESS_HUGETLB,
         FLUSH_GLOBAL = IB_ACCESS_FLUSH_GLOBAL,
         FLUSH_PERSISTENT = IB_ACCESS_FLUSH_PERSISTENT,
@@ -95,37 +101,67 @@ pub trait Operations<T: Driver>: Send + Sync + Sized {
     }
 }
 
-/// The state is the number of pages noted for the next fast registration.
-pub(crate) type MrObject<T> = Object<bindings::ib_mr, <T as HasMr>::Mr, Atomic<u32>>;
+/// Who keeps a region's memory mapped.
+pub(crate) enum Backing {
+    /// The driver, if anyone.
+    Own,
+    OnDemand(Arc<odp::Region>),
+    Dmabuf(#[expect(dead_code, reason = "it is only dropped")] dmabuf::Attachment),
+}
+
+pub(crate) struct State {
+    /// How many pages have been noted for the next fast registration.
+    pub(crate) pages: Atomic<u32>,
+    pub(crate) backing: Backing,
+}
+
+pub(crate) type MrObject<T> = Object<bindings::ib_mr, <T as HasMr>::Mr, State>;
 
 pub(crate) const fn install<T: HasMr>(ops: &mut bindings::ib_device_ops) {
-    ops.reg_user_mr = Some(register_user::<T>);
-    ops.rereg_user_mr = slot(T::Mr::HAS_REREGISTER, Some(reregister::<T>));
+    // Those of on-demand paging pass every other region on to these.
+    if ops.reg_user_mr.is_none() {
+        ops.reg_user_mr = Some(register_user::<T>);
+        ops.rereg_user_mr = slot(T::Mr::HAS_REREGISTER, Some(reregister::<T>));
+    }
     ops.dereg_mr = Some(deregister::<T>);
 }
 
-/// Makes a region with a zeroed header, which [`deregister`] frees.
+/// Makes a region with this IOVA and length, which [`deregister`] frees. `backing` is called last,
+/// and only if nothing fails.
+pub(crate) fn make<T: HasMr, I: PinInit<T::Mr, Error>>(
+    (iova, bytes): (u64, u64),
+    create: impl FnOnce() -> Result<I>,
+    backing: impl FnOnce() -> Backing,
+) -> Result<*mut bindings::ib_mr> {
+    let mut memory = KBox::<MrObject<T>>::new_uninit(GFP_KERNEL | __GFP_ZERO)?;
+    let data = create()?;
+    let state = || State {
+        pages: Atomic::new(0),
+        backing: backing(),
+    };
+    // SAFETY: The box has the object's size, and is leaked on success.
+    let keys = unsafe { MrObject::<T>::init_with(memory.as_mut_ptr().cast(), state, data) }?.keys();
+    let mr = KBox::into_raw(memory).cast::<bindings::ib_mr>();
+    // SAFETY: The header is zeroed, and ours until we return it.
+    unsafe {
+        ((*mr).lkey, (*mr).rkey) = (keys.local, keys.remote);
+        ((*mr).iova, (*mr).length) = (iova, bytes);
+    }
+    Ok(mr)
+}
+
+/// The same for a region whose memory is the driver's concern, with an error as a pointer.
 pub(crate) fn boxed<T: HasMr, I: PinInit<T::Mr, Error>>(
+    span: (u64, u64),
     create: impl FnOnce() -> Result<I>,
 ) -> *mut bindings::ib_mr {
-    let make = || {
-        let mut memory = KBox::<MrObject<T>>::new_uninit(GFP_KERNEL | __GFP_ZERO)?;
-        let data = create()?;
-        let mr = memory.as_mut_ptr().cast::<bindings::ib_mr>();
-        // SAFETY: The box has the object's size, and is leaked on success.
-        let keys = unsafe { MrObject::<T>::init(mr, Atomic::new(0), data) }?.keys();
-        let mr = KBox::into_raw(memory).cast::<bindings::ib_mr>();
-        // SAFETY: The header is zeroed, and ours until we return it.
-        unsafe { ((*mr).lkey, (*mr).rkey) = (keys.local, keys.remote) };
-        Ok(mr)
-    };
-    make().unwrap_or_else(Error::to_ptr)
+    make::<T, I>(span, create, || Backing::Own).unwrap_or_else(Error::to_ptr)
 }
 
 /// # Safety
 ///
 /// Only the core calls this, as `reg_user_mr` of a device registered for `T`.
-unsafe extern "C" fn register_user<T: HasMr>(
+pub(crate) unsafe extern "C" fn register_user<T: HasMr>(
     pd: *mut bindings::ib_pd,
     address: u64,
     bytes: u64,
@@ -149,13 +185,15 @@ unsafe extern "C" fn register_user<T: HasMr>(
         bytes,
         iova,
     };
-    boxed::<T, _>(|| T::Mr::register_user(pd, range, Access(access as u32), &udata))
+    boxed::<T, _>((iova, bytes), || {
+        T::Mr::register_user(pd, range, Access(access as u32), &udata)
+    })
 }
 
 /// # Safety
 ///
 /// Only the core calls this, as `rereg_user_mr` of a device registered for `T`.
-unsafe extern "C" fn reregister<T: HasMr>(
+pub(crate) unsafe extern "C" fn reregister<T: HasMr>(
     mr: *mut bindings::ib_mr,
     flags: c_int,
     address: u64,
@@ -202,16 +240,32 @@ unsafe extern "C" fn deregister<T: HasMr>(
 ) -> c_int {
     errno(|| {
         // SAFETY: The core passes a live region, in a live domain.
-        let (data, windows) = unsafe { (MrObject::<T>::data(mr), PdObject::<T>::state((*mr).pd)) };
-        // A refusal must end when the windows do, or the core would abandon the region and its PD.
-        if let (Err(refusal), true) = windows.during(|| data.deregister()) {
-            return Err(refusal);
+        let (backing, windows) = unsafe {
+            (
+                &MrObject::<T>::state(mr).backing,
+                PdObject::<T>::state((*mr).pd),
+            )
+        };
+        // The core lets no window be bound to a dma-buf.
+        let may_refuse = !matches!(backing, Backing::Dmabuf(_));
+        let finish = || {
+            // SAFETY: The region is still live.
+            let ask = || unsafe { MrObject::<T>::data(mr) }.deregister();
+            // A refusal must end when the windows do, or the core would abandon the region and its
+            // PD.
+            if let Some((Err(refusal), true)) = may_refuse.then(|| windows.during(ask)) {
+                return Err(refusal);
+            }
+            // SAFETY: The region is a box that `make` leaked, and success makes this its last use.
+            unsafe {
+                MrObject::<T>::drop_in_place(mr);
+                drop(KBox::from_raw(mr.cast::<MaybeUninit<MrObject<T>>>()));
+            }
+            Ok(())
+        };
+        match backing {
+            Backing::OnDemand(region) => region.clone().close(finish),
+            _ => finish(),
         }
-        // SAFETY: The region is a box that `boxed` leaked, and success makes this its last use.
-        unsafe {
-            MrObject::<T>::drop_in_place(mr);
-            drop(KBox::from_raw(mr.cast::<MaybeUninit<MrObject<T>>>()));
-        }
-        Ok(())
     })
 }

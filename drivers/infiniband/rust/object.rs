@@ -32,12 +32,26 @@ impl<C, D, S> Object<C, D, S> {
         state: S,
         data: impl PinInit<D, Error>,
     ) -> Result<&'a D> {
+        // SAFETY: The contract is the same.
+        unsafe { Self::init_with(header, || state, data) }
+    }
+
+    /// The same, with a state that is made only once the data is.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::init`].
+    pub(crate) unsafe fn init_with<'a>(
+        header: *mut C,
+        state: impl FnOnce() -> S,
+        data: impl PinInit<D, Error>,
+    ) -> Result<&'a D> {
         let this = header.cast::<Self>();
         // SAFETY: Both fields are within the allocation, aligned, unused and pinned, as the caller
         // promises. The reference is made only after the initializer has succeeded.
         unsafe {
             pin_init::raw_try_init(&raw mut (*this).data, data)?;
-            (&raw mut (*this).state).write(state);
+            (&raw mut (*this).state).write(state());
             Ok(&(*this).data)
         }
     }

@@ -36,14 +36,18 @@ mod macros;
 
 pub mod ah;
 pub mod context;
+pub mod counter_set;
 pub mod cq;
 pub mod device;
+pub mod dm;
+pub mod dmabuf;
 pub mod event;
 pub mod kernel_verbs;
 pub mod mmap;
 pub mod mr;
 pub mod mw;
 mod object;
+pub mod odp;
 pub mod pd;
 pub mod port;
 pub mod qp;

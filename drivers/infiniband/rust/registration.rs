@@ -6,6 +6,7 @@ use crate::{
     bindings,
     event::{Backlog, DeviceEvents, Keeper},
     object::Object,
+    odp::Pager,
     port::LinkLayer,
     roce::Notifier,
     stats::Descriptions,
@@ -47,6 +48,8 @@ pub struct Config {
 pub(crate) struct Shared<T> {
     pub(crate) config: Config,
     pub(crate) counters: Descriptions,
+    /// For a driver with on-demand paging.
+    pub(crate) pager: Option<Pager>,
     #[pin]
     pub(crate) description_lock: Mutex<()>,
     #[pin]
@@ -85,7 +88,7 @@ impl Drop for Allocation {
 /// A device that is registered with the core.
 ///
 /// Dropping it destroys every object of the device, those of processes that are still running
-/// included, and then the driver's `T`.
+/// included, waits for the page faults that have begun, and then drops the driver's `T`.
 ///
 /// # Invariants
 ///
@@ -144,6 +147,7 @@ impl<'a, T: Driver + 'a> Registration<'a, T> {
         let shared = try_pin_init!(Shared {
             config,
             counters: Descriptions::new::<T>()?,
+            pager: T::VERBS.odp.map(|_| Pager::new()).transpose()?,
             description_lock <- new_mutex!(()),
             driver <- driver,
         });
@@ -243,5 +247,9 @@ unsafe fn describe<T: Driver>(
         (*device).node_desc = config.description;
         (*device).phys_port_cnt = config.ports.get().into();
         (*device).num_comp_vectors = config.completion_vectors.get().into();
+        (*device).set_use_cq_dim(ops.modify_cq.is_some().into());
+        if ops.alloc_dm.is_some() {
+            (*device).driver_def = bindings::rdma_helper_dm_definitions();
+        }
     }
 }

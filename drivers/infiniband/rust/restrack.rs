@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Driver details in the output of `rdma resource show -dd`.
+//! Driver details in the output of `rdma resource show -dd` and `rdma statistic`.
 
 use crate::bindings;
 use kernel::{error::to_result, prelude::*};
@@ -20,14 +20,50 @@ impl Details {
     ///
     /// # Safety
     ///
-    /// `message` is the argument of a `fill_res_*_entry` callback that is running.
+    /// `message` is the argument of a `fill_*_entry` callback that is running.
     pub(crate) unsafe fn append(
         message: *mut bindings::sk_buff,
         fill: impl FnOnce(&Self) -> Result,
     ) -> Result {
-        let kind = bindings::RDMA_NLDEV_ATTR_DRIVER as c_int;
+        // SAFETY: The contract is the same.
+        unsafe { Self::nest(message, bindings::RDMA_NLDEV_ATTR_DRIVER, fill) }
+    }
+
+    /// Appends a table of counters, as `rdma statistic` shows them, or on failure nothing.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::append`].
+    pub(crate) unsafe fn append_counters(
+        message: *mut bindings::sk_buff,
+        counters: &[(&CStr, u64)],
+    ) -> Result {
+        let fill = |table: &Self| {
+            counters.iter().try_for_each(|(name, value)| {
+                // SAFETY: By the invariant we may append, and the name is a C string.
+                to_result(unsafe {
+                    bindings::rdma_nl_stat_hwcounter_entry(
+                        table.message,
+                        name.as_char_ptr(),
+                        *value,
+                    )
+                })
+            })
+        };
+        // SAFETY: The contract is the same.
+        unsafe { Self::nest(message, bindings::RDMA_NLDEV_ATTR_STAT_HWCOUNTERS, fill) }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::append`].
+    unsafe fn nest(
+        message: *mut bindings::sk_buff,
+        kind: u32,
+        fill: impl FnOnce(&Self) -> Result,
+    ) -> Result {
         // SAFETY: The caller vouches for the message.
-        let table = unsafe { bindings::rdma_helper_nla_nest_start_noflag(message, kind) };
+        let table = unsafe { bindings::rdma_helper_nla_nest_start_noflag(message, kind as c_int) };
         if table.is_null() {
             return Err(EMSGSIZE);
         }

@@ -38,8 +38,8 @@ pub(crate) const fn install<T: Driver>(ops: &mut bindings::ib_device_ops) {
 
 /// # Safety
 ///
-/// Only the core calls this, as `alloc_hw_port_stats` of a device registered for `T`.
-unsafe extern "C" fn allocate<T: Driver>(
+/// This is called during a callback of `device`, which is registered for `T`.
+pub(crate) unsafe extern "C" fn allocate<T: Driver>(
     device: *mut bindings::ib_device,
     _port: u32,
 ) -> *mut bindings::rdma_hw_stats {

@@ -35,7 +35,7 @@ unsafe impl Send for Umem<'_> {}
 // SAFETY: Shared references only read what never changes.
 unsafe impl Sync for Umem<'_> {}
 
-/// A run of a [`Umem`]'s bytes that is contiguous on the bus.
+/// A run of bytes that is contiguous on the bus.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Segment {
     /// The bus address of the first byte.
@@ -125,39 +125,50 @@ impl<'a> Umem<'a> {
 
     /// The range's exact bytes, in order. Pages that are adjacent on the bus share a segment.
     pub fn segments(&self) -> impl Iterator<Item = Segment> + '_ {
-        // SAFETY: By the invariant the umem is valid and does not change.
-        let umem = unsafe { self.raw.as_ref() };
-        let table = &umem.sgt_append.sgt;
-        let mut entry = table.sgl;
-        let mapped = (0..table.nents).map(move |_| {
-            // SAFETY: The table has `nents` mapped entries, and `self` is borrowed.
-            let (address, bytes) = unsafe {
-                let mapped = (bindings::sg_dma_address(entry), bindings::sg_dma_len(entry));
-                entry = bindings::sg_next(entry);
-                mapped
-            };
-            Segment {
-                address,
-                bytes: bytes.into(),
-            }
-        });
-        let skip = umem.address % kernel::page::PAGE_SIZE;
-        trim(mapped, skip as u64, umem.length as u64)
+        // SAFETY: By the invariant the umem is mapped and does not change while `self` is borrowed.
+        unsafe { segments_of(self.raw.as_ptr()) }
     }
 }
 
-/// Cuts runs of whole pages to the `length` bytes that start `skip` bytes into the first page.
+/// The exact bytes of a umem's range.
+///
+/// # Safety
+///
+/// `umem` is mapped for DMA, and does not change while the result is used.
+pub(crate) unsafe fn segments_of(umem: *const bindings::ib_umem) -> impl Iterator<Item = Segment> {
+    // SAFETY: The caller vouches for the umem.
+    let umem = unsafe { &*umem };
+    let table = &umem.sgt_append.sgt;
+    let mut entry = table.sgl;
+    let mapped = (0..table.nents).map(move |_| {
+        // SAFETY: The table has `nents` mapped entries, which by the contract are still there.
+        let (address, bytes) = unsafe {
+            let mapped = (bindings::sg_dma_address(entry), bindings::sg_dma_len(entry));
+            entry = bindings::sg_next(entry);
+            mapped
+        };
+        Segment {
+            address,
+            bytes: bytes.into(),
+        }
+    });
+    let skip = umem.address % kernel::page::PAGE_SIZE;
+    trim(mapped, skip as u64, umem.length as u64)
+}
+
+/// Cuts runs to the `length` bytes that follow the first `skip`.
 fn trim(
     pages: impl Iterator<Item = Segment>,
     mut skip: u64,
     mut length: u64,
 ) -> impl Iterator<Item = Segment> {
     let cut = move |run: Segment| {
+        let skipped = skip.min(run.bytes);
         let segment = Segment {
-            address: run.address + skip,
-            bytes: (run.bytes - skip).min(length),
+            address: run.address + skipped,
+            bytes: (run.bytes - skipped).min(length),
         };
-        skip = 0;
+        skip -= skipped;
         length -= segment.bytes;
         segment
     };
@@ -182,6 +193,7 @@ mod tests {
         let runs = [(0x8000, 0x2000), (0x1000, 0x1000), (0x5000, 0x1000)];
         for (skip, length, expected) in [
             (0, 0x4000, &runs[..]),
+            (0x2001, 1, &[(0x1001, 1)]),
             (0xfff, 1, &[(0x8fff, 1)]),
             (1, 0x1fff, &[(0x8001, 0x1fff)]),
             (1, 0x2000, &[(0x8001, 0x1fff), (0x1000, 1)]),

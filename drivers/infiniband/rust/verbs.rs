@@ -4,11 +4,15 @@
 
 use crate::{
     ah::{self, HasAh},
-    bindings, context, cq, device,
+    bindings, context,
+    counter_set::{self, HasCounterSets},
+    cq, device,
+    dm::{self, HasDm},
+    dmabuf,
     kernel_verbs::{self, KernelVerbs},
     mr::{self, HasMr},
     mw::{self, HasMw},
-    pd, port, qp,
+    odp, pd, port, qp,
     roce::{self, HasRoce},
     srq::{self, HasSrq},
     stats, sysfs,
@@ -22,10 +26,13 @@ use core::marker::PhantomData;
 /// # Invariants
 ///
 /// Each slot of `ops` is null or this crate's callback for `T`. The size, the constructors and the
-/// destructor of a kind of object are set together. `netdev_event` is for `T` too.
+/// destructor of a kind of object are set together. `netdev_event` is for `T` too, and `ops` has
+/// the verbs of device memory exactly if there is `device_memory_bytes`.
 pub struct Verbs<T> {
     pub(crate) ops: bindings::ib_device_ops,
     pub(crate) netdev_event: Option<roce::Callback>,
+    pub(crate) odp: Option<odp::Capabilities>,
+    pub(crate) device_memory_bytes: Option<fn(&T) -> u64>,
     /// The callbacks are for exactly this type.
     _driver: PhantomData<fn(T) -> T>,
 }
@@ -47,6 +54,8 @@ impl<T: Driver> Verbs<T> {
         Self {
             ops,
             netdev_event: None,
+            odp: None,
+            device_memory_bytes: None,
             _driver: PhantomData,
         }
     };
@@ -57,6 +66,45 @@ impl<T: Driver> Verbs<T> {
         T: HasMr,
     {
         mr::install::<T>(&mut self.ops);
+        self
+    }
+
+    /// Adds regions with on-demand paging, if the kernel is configured for that.
+    pub const fn with_odp(mut self) -> Self
+    where
+        T: HasMr<Mr: odp::Operations<T>>,
+    {
+        if cfg!(CONFIG_INFINIBAND_ON_DEMAND_PAGING) {
+            self.odp = Some(odp::install::<T>(&mut self.ops));
+        }
+        self.with_mr()
+    }
+
+    /// Adds regions of dma-bufs.
+    pub const fn with_dmabuf(mut self) -> Self
+    where
+        T: HasMr<Mr: dmabuf::Operations<T>>,
+    {
+        dmabuf::install::<T>(&mut self.ops);
+        self.with_mr()
+    }
+
+    /// Adds device memory, and regions of it.
+    pub const fn with_dm(mut self) -> Self
+    where
+        T: HasDm,
+    {
+        dm::install::<T>(&mut self.ops);
+        self.device_memory_bytes = Some(T::device_memory_bytes);
+        self.with_mr()
+    }
+
+    /// Adds counters for QPs.
+    pub const fn with_counter_sets(mut self) -> Self
+    where
+        T: HasCounterSets,
+    {
+        counter_set::install::<T>(&mut self.ops);
         self
     }
 

@@ -120,11 +120,28 @@ address handles. All but PDs are optional for a driver.",
             )?,
         },
         Patch {
+            subject: "RDMA/rust: Add on-demand paging, dma-bufs and device memory",
+            description: "\
+For on-demand paging a driver only reports its device's faults, and maps
+and unmaps pages when asked. Faulting, DMA mapping, MMU notifiers and
+prefetching are common code. It uses HMM directly, with a sparse table, so
+that explicit and implicit regions are the same and cost nothing until
+they are touched.
+
+A dma-buf is pinned, and its exporter may revoke it. Device memory has one
+method of the driver's own, for a device that cannot map it.",
+            changes: add(sources, RUST, &["odp", "dmabuf.rs", "dm.rs"])?,
+        },
+        Patch {
             subject: "RDMA/rust: Add CQs, SRQs and QPs",
             description: "\
 Add the queues as user space sees them. Modifying a QP gives the driver
 both the mask that the caller set and the one that the core made of it.",
-            changes: add(sources, RUST, &["cq.rs", "srq.rs", "qp", "restrack.rs"])?,
+            changes: add(
+                sources,
+                RUST,
+                &["cq.rs", "srq.rs", "qp", "restrack.rs", "counter_set.rs"],
+            )?,
         },
         Patch {
             subject: "RDMA/rust: Add the verbs of kernel consumers",
@@ -220,8 +237,9 @@ flushed by the driver, so that consumers can still drain them.",
         Patch {
             subject: "RDMA/ferro: Add the other verbs and build the driver",
             description: "\
-Add ports, contexts, memory regions and windows, address handles, CQs and
-SRQs. Programs allocate their rings, and post and poll without the kernel.",
+Add ports, contexts, memory regions and windows, device memory, address
+handles, CQs, SRQs and counter sets. Programs allocate their rings, and
+post and poll without the kernel.",
             changes: joined(build_driver(), add(sources, FERRO, &[""])?),
         },
     ])

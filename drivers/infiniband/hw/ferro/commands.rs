@@ -5,6 +5,8 @@
 //! A caller holds a tag from before its first command until it has read the last reply. There are
 //! as many tags as slots, so the queue never overflows. Whoever sees that commands are done copies
 //! their replies out to their tags, so a caller that is slow to wake holds up no other.
+//!
+//! Memory reclaim runs commands to take pages from the device, so nothing here may allocate.
 
 mod extents;
 mod tag;
@@ -70,15 +72,15 @@ impl Killable {
     fn during(opcode: Opcode) -> Self {
         use Opcode::*;
         match opcode {
-            QueryDevice | QueryPort | QueryGid | QueryPkey | QueryCounters | QuerySrq | QueryQp => {
-                Self::Always
-            }
+            QueryDevice | QueryPort | QueryGid | QueryPkey | QueryCounters | QuerySrq | QueryQp
+            | ReadMemory => Self::Always,
             AddExtents | CreateEventQueue | SetShadowDoorbell | Allocate | SetLink
             | SetDescription | CreateRegion | ModifyRegion | CreateCq | ResizeCq | CreateSrq
-            | ModifySrq | CreateQp => Self::UntilSubmitted,
-            Destroy | ModifyPort | ProcessMad | ModifyQp | Multicast | SetGid | SetNetdev => {
-                Self::Never
-            }
+            | ModifySrq | CreateQp | CreateOdpRegion | MapPages | AllocateMemory | WriteMemory
+            | ModerateCq | CreateCounterSet => Self::UntilSubmitted,
+            Destroy | ModifyPort | ProcessMad | ModifyQp | Multicast | SetGid | SetNetdev
+            | UnmapPages | FailPageFault | ReplayPageFaults | RevokeRegion | BindCounterSet
+            | QueryCounterSet => Self::Never,
         }
     }
 }

@@ -11,7 +11,7 @@ use crate::{
     user_ring::{extents, UserRing},
 };
 use ferro_abi::{
-    command::{self, CreateCq, ObjectKind, ResizeCq},
+    command::{self, CreateCq, ModerateCq, ObjectKind, ResizeCq},
     completion::COMPLETION_RING,
     event::ASYNC_EVENT_QUEUE,
     ring::Ring,
@@ -122,5 +122,15 @@ impl<'a> rdma::cq::Operations<Ferro<'a>> for Cq<'a> {
             .run_with(command, extents(&ring.memory))?;
         *current = Some(ring);
         Ok(())
+    }
+
+    fn moderate(&self, count: u16, period: u16) -> Result {
+        let command = ModerateCq {
+            cq: self.handle.number,
+            count,
+            period,
+            reserved: [],
+        };
+        self.handle.hca.control.run(command).map(drop)
     }
 }

@@ -2,7 +2,7 @@
 
 //! The adapter as the RDMA core sees it: its attributes and its ports.
 
-use crate::{ah, context, cq, domain, hca::Hca, mr, qp, srq};
+use crate::{ah, context, counter_set, cq, dm, domain, hca::Hca, mr, qp, srq};
 use ferro_abi::{
     command::{ModifyPort, QueryCounters, QueryGid, QueryPkey, QueryPort, SetDescription},
     counters,
@@ -60,6 +60,18 @@ impl<'a> rdma::xrcd::HasXrcd for Ferro<'a> {
     type Xrcd = domain::Xrcd<'a>;
 }
 
+impl<'a> rdma::dm::HasDm for Ferro<'a> {
+    type Dm = dm::Block<'a>;
+
+    fn device_memory_bytes(&self) -> u64 {
+        self.0.info.memory_bytes.into()
+    }
+}
+
+impl<'a> rdma::counter_set::HasCounterSets for Ferro<'a> {
+    type CounterSet = counter_set::CounterSet<'a>;
+}
+
 #[vtable]
 impl<'a> rdma::Driver for Ferro<'a> {
     type Context = context::Context<'a>;
@@ -70,6 +82,10 @@ impl<'a> rdma::Driver for Ferro<'a> {
     // None has been assigned, so the provider goes by the PCI id.
     const ID: DriverId = DriverId::UNKNOWN;
     const VERBS: Verbs<Self> = Verbs::BASIC
+        .with_odp()
+        .with_dmabuf()
+        .with_dm()
+        .with_counter_sets()
         .with_mw()
         .with_srq()
         .with_xrcd()
@@ -227,10 +243,7 @@ impl<'a> rdma::Driver for Ferro<'a> {
             port: port.try_into()?,
             ..Default::default()
         })?;
-        values
-            .iter_mut()
-            .zip(counters.values)
-            .for_each(|(value, counter)| *value = counter);
+        counter_set::copy(&counters, values);
         Ok(())
     }
 }

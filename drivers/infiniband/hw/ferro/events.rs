@@ -5,7 +5,8 @@
 use crate::{control::Control, dma::KernelRing, hca::Hca, listeners::Listener};
 use ferro_abi::{
     command::CreateEventQueue,
-    event::{Event, EventKind, ASYNC_EVENT_QUEUE},
+    event::{Event, EventKind, PageFaultEvent, ASYNC_EVENT_QUEUE},
+    limits::PAGE_BYTES,
     ring::Ring,
 };
 use kernel::{
@@ -17,7 +18,10 @@ use kernel::{
         Arc,
     },
 };
-use rdma::event::{PortEvent, QpEvent, SrqEvent};
+use rdma::{
+    event::{PortEvent, QpEvent, SrqEvent},
+    odp::Fault,
+};
 
 /// The device holds events back while a queue is full, so this bounds only the work of one
 /// interrupt.
@@ -30,8 +34,12 @@ pub(crate) struct EventQueue {
 }
 
 impl EventQueue {
-    pub(crate) fn new(device: &pci::Device<Bound>) -> Result<Self> {
-        let ring = KernelRing::new(device, Ring::for_events(EVENTS).ok_or(EINVAL)?)?;
+    pub(crate) fn new(device: &pci::Device<Bound>, number: u32) -> Result<Self> {
+        let geometry = match number {
+            ASYNC_EVENT_QUEUE => Ring::for_page_faults(EVENTS),
+            _ => Ring::for_events(EVENTS),
+        };
+        let ring = KernelRing::new(device, geometry.ok_or(EINVAL)?)?;
         Ok(Self {
             ring,
             consumer: Atomic::new(0),
@@ -47,15 +55,17 @@ impl EventQueue {
         control.run_with(command, self.ring.extents()).map(drop)
     }
 
-    /// Handles the events that are waiting, and says whether the device waits for the room.
-    fn drain(&self, mut handle: impl FnMut(Event)) -> Result<bool> {
+    /// Handles the events that are waiting, each with its index, and says whether the device waits
+    /// for the room.
+    fn drain(&self, mut handle: impl FnMut(Event, u32)) -> Result<bool> {
         let first = self.consumer.load(Relaxed);
         let waiting = self.ring.waiting(first)?;
         if waiting == 0 {
             return Ok(false);
         }
         for count in 0..waiting {
-            handle(self.ring.read_entry(first.wrapping_add(count))?);
+            let index = first.wrapping_add(count);
+            handle(self.ring.read_entry(index)?, index);
         }
         self.consumer.store(first.wrapping_add(waiting), Relaxed);
         self.ring.release(first.wrapping_add(waiting))?;
@@ -75,7 +85,7 @@ impl<'a> Vector<'a> {
     }
 
     /// Passes an event on. `None` means that nobody is there for it, or that it makes no sense.
-    fn dispatch(&self, event: Event) -> Option<()> {
+    fn dispatch(&self, event: Event, index: u32) -> Option<()> {
         let kind = EventKind::from_raw(event.kind)?;
         let number = u32::from(event.kind);
         if let Ok(port_event) = PortEvent::try_from(number) {
@@ -91,15 +101,32 @@ impl<'a> Vector<'a> {
             (Listener::Cq { .. }, _) => return None,
             (Listener::Qp { events, .. }, _) => events.report(QpEvent::try_from(number).ok()?),
             (Listener::Srq(events), _) => events.report(SrqEvent::try_from(number).ok()?),
+            (Listener::Region(faults), EventKind::PageFault) => {
+                if faults.report(self.page_fault_at(index)?).is_err() {
+                    self.hca.replay_wanted.store(true, Relaxed);
+                }
+            }
+            (Listener::Region(_), _) => return None,
         }
         Some(())
+    }
+
+    fn page_fault_at(&self, index: u32) -> Option<Fault> {
+        let queue = (self.hca.event_queues.first()).filter(|_| self.number == ASYNC_EVENT_QUEUE)?;
+        let entry: PageFaultEvent = queue.ring.read_entry(index).ok()?;
+        Some(Fault {
+            address: entry.address,
+            bytes: u64::from(entry.pages) * PAGE_BYTES as u64,
+            is_write: entry.write != 0,
+            token: entry.token.into(),
+        })
     }
 }
 
 impl irq::Handler for Vector<'_> {
     fn handle(&self) -> irq::IrqReturn {
         let queue = &self.hca.event_queues[self.number as usize];
-        if queue.drain(|event| _ = self.dispatch(event)) == Ok(true) {
+        if queue.drain(|event, index| _ = self.dispatch(event, index)) == Ok(true) {
             self.hca.control.registers().ring_event_queue(self.number);
         }
         if self.number == ASYNC_EVENT_QUEUE {

@@ -6,6 +6,8 @@
 //!
 //! 1. An object's mutex: a QP's modification, a ring that may be resized, a region's memory, and
 //!    in the abstraction the node's description. Or the RTNL, and then the core's GID table.
+//!    Or `mmap_lock` and reclaim, and then the abstraction's mutex of a region that is paged on
+//!    demand. So nothing below is held while memory is allocated.
 //! 2. A command's tag, or the mutex of the table of users' CQs.
 //! 3. The mutex that is held while the device is being stopped.
 //! 4. An object's event gate, in the abstraction. Consumers' handlers run under it.
@@ -24,10 +26,12 @@ mod commands;
 mod consumer_tests;
 mod context;
 mod control;
+mod counter_set;
 mod cq;
 #[cfg(CONFIG_DEBUG_FS)]
 mod debugfs;
 mod device;
+mod dm;
 mod dma;
 mod domain;
 mod events;

@@ -31,6 +31,8 @@ pub(crate) struct Hca<'a> {
     pub(crate) device_events: SetOnce<DeviceEvents>,
     /// Set when a kernel queue of a dead device has new work to flush.
     pub(crate) flush_wanted: Atomic<bool>,
+    /// Set when there was no memory to handle a page fault.
+    pub(crate) replay_wanted: Atomic<bool>,
     pub(crate) address_handles: Atomic<u32>,
 }
 
@@ -63,8 +65,8 @@ impl<'a> Hca<'a> {
             port_macs.push(control.run(query)?.mac, GFP_KERNEL)?;
         }
         let mut event_queues = KVec::new();
-        for _ in 0..info.event_queues {
-            event_queues.push(EventQueue::new(device)?, GFP_KERNEL)?;
+        for number in 0..info.event_queues.into() {
+            event_queues.push(EventQueue::new(device, number)?, GFP_KERNEL)?;
         }
         let hca = Self {
             control,
@@ -75,6 +77,7 @@ impl<'a> Hca<'a> {
             user_cqs: KBox::pin_init(UserCqs::new(), GFP_KERNEL)?,
             device_events: SetOnce::new(),
             flush_wanted: Atomic::new(false),
+            replay_wanted: Atomic::new(false),
             address_handles: Atomic::new(0),
         };
         let hca = Arc::new(hca, GFP_KERNEL)?;
@@ -150,6 +153,20 @@ impl<'a> Handle<'a> {
         }
         self.destroyed.store(true, Relaxed);
         Ok(())
+    }
+
+    /// Runs a command on the object that nobody could try again, and stops a device that refuses.
+    pub(crate) fn insist<C: Command>(&self, command: C) {
+        if let Err(error) = self.hca.control.run(command) {
+            let (opcode, kind, number) = (C::OPCODE, self.kind, self.number);
+            self.hca.control.give_up(fmt!(
+                "it refused {:?} for {:?} {}: {:?}",
+                opcode,
+                kind,
+                number,
+                error
+            ));
+        }
     }
 
     /// The object's memory is about to be reused, so a device that keeps the object must stop.

@@ -1,9 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Noticing that the device has died, and standing in for its interrupts afterwards.
+//! Noticing that the device has died, and standing in for its interrupts afterwards. Page faults
+//! that had to be dropped are asked for again here too.
 
 use crate::{hca::Hca, listeners::Listener};
-use ferro_abi::command::QueryDevice;
+use ferro_abi::command::{QueryDevice, ReplayPageFaults};
 use kernel::{
     sync::{
         atomic::{Atomic, Full, Relaxed},
@@ -65,6 +66,10 @@ impl Task for Monitor<'_> {
         // waits for a flush cannot wait for ever.
         let _ = control.run(QueryDevice::default());
         if !control.is_dead() {
+            let wanted = &self.hca.replay_wanted;
+            if wanted.xchg(false, Full) && control.run(ReplayPageFaults::default()).is_err() {
+                wanted.store(true, Relaxed);
+            }
             return CHECK_INTERVAL;
         }
         let just_died = !self.death_reported.xchg(true, Relaxed);

@@ -12,7 +12,10 @@ use kernel::{
         Arc, SpinLockIrq,
     },
 };
-use rdma::event::{CqEvents, QpEvents, SrqEvents};
+use rdma::{
+    event::{CqEvents, QpEvents, SrqEvents},
+    odp::PageFaults,
+};
 
 /// Where an object's events go.
 #[derive(Clone)]
@@ -26,6 +29,7 @@ pub(crate) enum Listener {
         on_kernel_srq: bool,
     },
     Srq(SrqEvents),
+    Region(PageFaults),
 }
 
 #[pin_data]

@@ -2,10 +2,19 @@
 
 //! Memory regions and memory windows.
 
-use crate::{device::Ferro, dma::Buffer, domain::Pd, hca::Handle, user_ring::extents};
+mod odp;
+
+use crate::{
+    device::Ferro,
+    dma::Buffer,
+    domain::Pd,
+    hca::Handle,
+    listeners::Subscription,
+    user_ring::{extent, extents},
+};
 use core::iter::empty;
 use ferro_abi::{
-    command::{CreateRegion, ModifyRegion, ObjectKind, RegionChanges},
+    command::{CreateRegion, ModifyRegion, ObjectKind, RegionChanges, RevokeRegion},
     limits::MAX_FAST_REGISTER_PAGES,
     memory::{self, RegionKind},
 };
@@ -14,7 +23,7 @@ use rdma::{
     mr::{Access, Changes, Keys, UserRange},
     mw::WindowType,
     udata::Udata,
-    umem::Umem,
+    umem::{Segment, Umem},
 };
 
 /// The rights that the device takes for a region.
@@ -57,6 +66,8 @@ pub(crate) struct Region<'a> {
     #[pin]
     pinned: Mutex<Option<Pinned<'a>>>,
     page_list: Option<PageList>,
+    /// For the page faults of a region that is paged on demand.
+    _subscription: Option<Subscription<'a>>,
 }
 
 impl<'a> Region<'a> {
@@ -64,8 +75,26 @@ impl<'a> Region<'a> {
         handle: Handle<'a>,
         pinned: Option<Pinned<'a>>,
         page_list: Option<PageList>,
+        _subscription: Option<Subscription<'a>>,
     ) -> impl PinInit<Self, Error> {
-        try_pin_init!(Self { handle, pinned <- new_mutex!(pinned), page_list })
+        try_pin_init!(Self { handle, pinned <- new_mutex!(pinned), page_list, _subscription })
+    }
+
+    /// Registers memory that someone else keeps for the device.
+    pub(crate) fn register_segments<I: Iterator<Item = Segment>>(
+        pd: &Pd<'a>,
+        iova: u64,
+        bytes: u64,
+        access: Access,
+        segments: I,
+    ) -> Result<impl PinInit<Self, Error> + use<'a, I>> {
+        let command = CreateRegion {
+            iova,
+            bytes,
+            ..describe(pd, RegionKind::Mapped, access)
+        };
+        let handle = Handle::create(&pd.0.hca, ObjectKind::Region, command, segments.map(extent))?;
+        Ok(Self::new(handle, None, None, None))
     }
 
     pub(crate) fn register_dma(
@@ -74,7 +103,7 @@ impl<'a> Region<'a> {
     ) -> Result<impl PinInit<Self, Error> + use<'a>> {
         let command = describe(pd, RegionKind::Physical, access);
         let handle = Handle::create(&pd.0.hca, ObjectKind::Region, command, empty())?;
-        Ok(Self::new(handle, None, None))
+        Ok(Self::new(handle, None, None, None))
     }
 
     pub(crate) fn allocate(
@@ -98,6 +127,7 @@ impl<'a> Region<'a> {
                 addresses,
                 max_pages,
             }),
+            None,
         ))
     }
 
@@ -148,6 +178,7 @@ impl<'a> rdma::mr::Operations<Ferro<'a>> for Region<'a> {
                 access,
                 memory,
             }),
+            None,
             None,
         ))
     }
@@ -207,6 +238,25 @@ impl<'a> rdma::mr::Operations<Ferro<'a>> for Region<'a> {
 
     fn deregister(&self) -> Result {
         self.handle.destroy_unless_busy()
+    }
+}
+
+impl<'a> rdma::dmabuf::Operations<Ferro<'a>> for Region<'a> {
+    fn register(
+        pd: &Pd<'a>,
+        iova: u64,
+        bytes: u64,
+        access: Access,
+        segments: impl Iterator<Item = Segment>,
+    ) -> Result<impl PinInit<Self, Error>> {
+        Self::register_segments(pd, iova, bytes, access, segments)
+    }
+
+    fn revoke(&self) {
+        self.handle.insist(RevokeRegion {
+            key: self.handle.number,
+            ..Default::default()
+        });
     }
 }
 

@@ -42,7 +42,7 @@ enum Queues<'a> {
 
 #[pin_data]
 pub(crate) struct Qp<'a> {
-    handle: Handle<'a>,
+    pub(crate) handle: Handle<'a>,
     _subscription: Subscription<'a>,
     queues: Queues<'a>,
     qp_type: QpType,

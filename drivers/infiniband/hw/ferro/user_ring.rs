@@ -10,7 +10,11 @@ use ferro_abi::{
     user::RingRequest,
 };
 use kernel::prelude::*;
-use rdma::{mr::Access, udata::Udata, umem::Umem};
+use rdma::{
+    mr::Access,
+    udata::Udata,
+    umem::{Segment, Umem},
+};
 
 /// Pins memory for rings, which the device both reads and writes.
 pub(crate) fn pin_rings<'a>(
@@ -32,11 +36,15 @@ pub(crate) fn pin_rings<'a>(
 
 /// Describes pinned memory to the device.
 pub(crate) fn extents<'m>(memory: &'m Umem<'m>) -> impl Iterator<Item = Extent> + 'm {
-    memory.segments().map(|segment| Extent {
+    memory.segments().map(extent)
+}
+
+pub(crate) fn extent(segment: Segment) -> Extent {
+    Extent {
         address: segment.address,
         bytes: segment.bytes,
         reserved: [],
-    })
+    }
 }
 
 /// The ring of a user's CQ or SRQ.

@@ -140,7 +140,7 @@ unsafe extern "C" fn register_dma<T: KernelVerbs>(
 ) -> *mut bindings::ib_mr {
     // SAFETY: The core passes a live domain of our device.
     let pd = unsafe { PdObject::<T>::data(pd) };
-    boxed::<T, _>(|| T::register_dma(pd, Access(access as u32)))
+    boxed::<T, _>((0, 0), || T::register_dma(pd, Access(access as u32)))
 }
 
 /// # Safety
@@ -156,7 +156,7 @@ unsafe extern "C" fn allocate<T: KernelVerbs>(
     }
     // SAFETY: The core passes a live domain of our device.
     let pd = unsafe { PdObject::<T>::data(pd) };
-    boxed::<T, _>(|| T::allocate_region(pd, max_pages))
+    boxed::<T, _>((0, 0), || T::allocate_region(pd, max_pages))
 }
 
 /// # Safety
@@ -170,7 +170,7 @@ unsafe extern "C" fn map_pages<T: KernelVerbs>(
 ) -> c_int {
     // SAFETY: The core passes a live region, and a mapped list that we hand on as it is.
     unsafe {
-        MrObject::<T>::state(mr).store(0, Relaxed);
+        MrObject::<T>::state(mr).pages.store(0, Relaxed);
         bindings::ib_sg_to_pages(mr, list, entries, offset, Some(note_page::<T>))
     }
 }
@@ -180,7 +180,7 @@ unsafe extern "C" fn map_pages<T: KernelVerbs>(
 /// Only `ib_sg_to_pages` calls this, for [`map_pages`].
 unsafe extern "C" fn note_page<T: KernelVerbs>(mr: *mut bindings::ib_mr, address: u64) -> c_int {
     // SAFETY: This is the live region that `map_pages` got.
-    let (data, pages) = unsafe { (MrObject::<T>::data(mr), MrObject::<T>::state(mr)) };
+    let (data, pages) = unsafe { (MrObject::<T>::data(mr), &MrObject::<T>::state(mr).pages) };
     let index = pages.load(Relaxed);
     errno(|| T::set_page(data, index, address).map(|()| pages.store(index + 1, Relaxed)))
 }

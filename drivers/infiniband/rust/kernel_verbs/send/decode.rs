@@ -160,6 +160,6 @@ unsafe fn registration<'a, T: KernelVerbs>(
         bytes,
         page_bytes,
         // SAFETY: The region is live.
-        pages: unsafe { MrObject::<T>::state(mr) }.load(Relaxed),
+        pages: unsafe { MrObject::<T>::state(mr) }.pages.load(Relaxed),
     })
 }
