@@ -4,13 +4,14 @@
 
 #![forbid(unsafe_code)]
 
+mod memory;
 mod path;
 
+pub use memory::*;
 pub use path::PortTables;
 
 use crate::error::{print_diagnostic, Errno};
 use ferro_abi::{
-    memory::Access,
     qp::{Path, QpMask, QpState},
     user::Refusal,
 };
@@ -53,28 +54,6 @@ pub fn report(verb: &str, error: Errno) {
 
 pub fn state(raw: u32) -> QpState {
     QpState::from_raw(raw as u8).unwrap_or(QpState::Error)
-}
-
-/// Records why the kernel has refused to register an MR.
-pub fn reg_mr_failed(error: Errno, start: usize, bytes: usize, access: Access) -> Errno {
-    let peers_write = access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC);
-    let cause = match error.0 {
-        EINVAL if peers_write && !access.contains(Access::LOCAL_WRITE) => {
-            "REMOTE_WRITE and REMOTE_ATOMIC need IBV_ACCESS_LOCAL_WRITE too"
-        }
-        EINVAL if bytes == 0 => "the length is zero",
-        EINVAL => {
-            "a flag is unknown, the length exceeds max_mr_size, or the address and the iova \
-             differ in their offset within a page"
-        }
-        EFAULT => "part of the range is not mapped, or is read-only but has a right to write",
-        ENOMEM => "it would exceed `ulimit -l`, or the device has no region left",
-        EOPNOTSUPP => "the device has neither on-demand paging nor persistent memory",
-        _ => return error,
-    };
-    error.because(format_args!(
-        "{bytes} bytes at {start:#x} with access {access}: {cause}"
-    ))
 }
 
 /// Records why the kernel has refused to create an AH.

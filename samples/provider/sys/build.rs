@@ -14,7 +14,7 @@ use std::{
 /// The releases of rdma-core whose interface `lib.rs` knows.
 const RELEASES: RangeInclusive<u32> = 50..=65;
 /// Those in which a function that providers call gained an argument. Each is a `cfg`.
-const CHANGES: [u32; 3] = [57, 59, 64];
+const CHANGES: [u32; 4] = [54, 57, 59, 64];
 
 fn main() -> ExitCode {
     println!("cargo::rerun-if-env-changed=RDMA_CORE_SOURCE");
@@ -49,11 +49,14 @@ fn generate() -> Result<(), String> {
         .arg(out.join("driver.rs"))
         .args([
             "--allowlist-item=(ibv|IBV|_?verbs|VERBS|rdma_driver)_.*",
+            "--allowlist-item=ib_uverbs_(attr|ioctl_hdr)|UVERBS_(OBJECT_DM|ATTR_UHW_IN|ATTR_F_MANDATORY)|uverbs_default_objects",
             "--no-prepend-enum-name",
             "--no-doc-comments",
             "--with-derive-default",
             "--wrap-unsafe-ops",
             "--",
+            "-include",
+            "rdma/ib_user_ioctl_cmds.h",
             "-I",
         ])
         .arg(&include)

@@ -2,7 +2,7 @@
 
 //! Contexts, and queries about the device.
 
-use super::{ah, cq, domain, is_within, memory, plain, post, qp, qp_create, srq, Message};
+use super::{ah, cq, dm, domain, is_within, memory, plain, post, qp, qp_create, srq, Message};
 use crate::{
     error::{check, ensure, errno_verb, pointer_verb, print_diagnostic, Errno, Result, EINVAL},
     explain::PortTables,
@@ -262,6 +262,8 @@ fn operations() -> sys::verbs_context_ops {
         close_xrcd: Some(domain::close_xrcd),
 
         reg_mr: Some(memory::reg_mr),
+        reg_dmabuf_mr: Some(memory::reg_dmabuf_mr),
+        advise_mr: Some(memory::advise_mr),
         rereg_mr: Some(memory::rereg_mr),
         dereg_mr: Some(memory::dereg_mr),
         import_mr: Some(memory::import_mr),
@@ -269,12 +271,19 @@ fn operations() -> sys::verbs_context_ops {
         alloc_mw: Some(memory::alloc_mw),
         dealloc_mw: Some(memory::dealloc_mw),
 
+        alloc_dm: Some(dm::alloc),
+        free_dm: Some(dm::free),
+        import_dm: Some(dm::import),
+        unimport_dm: Some(dm::unimport),
+        reg_dm_mr: Some(dm::register),
+
         create_ah: Some(ah::create_ah),
         destroy_ah: Some(ah::destroy_ah),
 
         create_cq: Some(cq::create),
         create_cq_ex: Some(cq::create_extended),
         resize_cq: Some(cq::resize),
+        modify_cq: Some(cq::modify),
         destroy_cq: Some(cq::destroy),
         poll_cq: Some(cq::poll),
         req_notify_cq: Some(cq::arm),

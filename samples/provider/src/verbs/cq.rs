@@ -171,6 +171,16 @@ pub unsafe extern "C" fn resize(handle: *mut sys::ibv_cq, entries: c_int) -> c_i
 
 /// # Safety
 ///
+/// `cq` is live, and `attr` is readable.
+pub unsafe extern "C" fn modify(cq: *mut sys::ibv_cq, attr: *mut sys::ibv_modify_cq_attr) -> c_int {
+    // SAFETY: The CQ is live, and the command only reads `attr`.
+    errno_verb("ibv_modify_cq", || unsafe {
+        command!(ibv_cmd_modify_cq(cq, attr), plain())
+    })
+}
+
+/// # Safety
+///
 /// `cq` is live, and is not used again if this succeeds.
 pub unsafe extern "C" fn destroy(cq: *mut sys::ibv_cq) -> c_int {
     errno_verb("ibv_destroy_cq", || {

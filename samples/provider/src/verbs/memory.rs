@@ -15,7 +15,7 @@ use ferro_abi::{
 };
 use std::ffi::{c_int, c_void};
 
-type Mr = Object<sys::verbs_mr, ()>;
+pub type Mr = Object<sys::verbs_mr, ()>;
 type Mw = Object<sys::ibv_mw, ()>;
 
 /// # Safety
@@ -43,6 +43,52 @@ pub unsafe extern "C" fn reg_mr(
             explain::reg_mr_failed(error, start.addr(), bytes, Access(access as u32))
         })?;
         Ok(mr.into_handle())
+    })
+}
+
+/// # Safety
+///
+/// `pd` is live.
+pub unsafe extern "C" fn reg_dmabuf_mr(
+    pd: *mut sys::ibv_pd,
+    offset: u64,
+    bytes: usize,
+    iova: u64,
+    fd: c_int,
+    access: c_int,
+) -> *mut sys::ibv_mr {
+    pointer_verb("ibv_reg_dmabuf_mr", || {
+        let mr = Mr::create(())?;
+        // SAFETY: The PD is live, the header is a new `verbs_mr`, and the kernel checks the rest.
+        check(unsafe {
+            sys::ibv_cmd_reg_dmabuf_mr(pd, offset, bytes, iova, fd, access, mr.header())
+        })
+        .map_err(|error| {
+            explain::reg_dmabuf_mr_failed(
+                error,
+                fd,
+                [offset, bytes as u64, iova],
+                Access(access as u32),
+            )
+        })?;
+        Ok(mr.into_handle())
+    })
+}
+
+/// # Safety
+///
+/// `pd` is live, and `sges` has `count` entries.
+pub unsafe extern "C" fn advise_mr(
+    pd: *mut sys::ibv_pd,
+    advice: sys::ib_uverbs_advise_mr_advice,
+    flags: u32,
+    sges: *mut sys::ibv_sge,
+    count: u32,
+) -> c_int {
+    errno_verb("ibv_advise_mr", || {
+        // SAFETY: The PD is live, and the command only reads the `count` SGEs.
+        check(unsafe { sys::ibv_cmd_advise_mr(pd, advice, flags, sges, count) })
+            .map_err(explain::advise_mr_failed)
     })
 }
 
@@ -87,7 +133,7 @@ pub unsafe extern "C" fn rereg_mr(
 /// `mr` is live, and is not used again if this succeeds.
 pub unsafe extern "C" fn dereg_mr(mr: *mut sys::verbs_mr) -> c_int {
     errno_verb("ibv_dereg_mr", || {
-        // SAFETY: `reg_mr` or `import_mr` made this handle as an `Mr`, and the program gives it up.
+        // SAFETY: Every verb that makes a region makes an `Mr`, and the program gives it up.
         unsafe { Mr::destroy(mr, sys::ibv_cmd_dereg_mr) }.map(drop)
     })
 }

@@ -28,6 +28,7 @@ mod context;
 mod cq;
 mod cq_ex;
 mod device;
+mod dm;
 mod domain;
 mod memory;
 mod post;

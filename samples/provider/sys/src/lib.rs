@@ -102,3 +102,31 @@ pub unsafe fn ibv_cmd_create_qp_ex2(
         )
     }
 }
+
+/// # Safety
+///
+/// As for libibverbs' function of this name.
+pub unsafe fn ibv_cmd_reg_dmabuf_mr(
+    pd: *mut ibv_pd,
+    offset: u64,
+    bytes: usize,
+    iova: u64,
+    fd: c_int,
+    access: c_int,
+    mr: *mut verbs_mr,
+) -> c_int {
+    // SAFETY: The caller vouches for its arguments, and null stands for no driver's attributes.
+    unsafe {
+        generated::ibv_cmd_reg_dmabuf_mr(
+            pd,
+            offset,
+            bytes,
+            iova,
+            fd,
+            access,
+            mr,
+            #[cfg(since_54)]
+            std::ptr::null_mut(),
+        )
+    }
+}
