@@ -20,7 +20,7 @@ fn main() {
         &[
             HEADER,
             "--output=verbs.rs",
-            "--allowlist-item=(ibv|IBV|rdma|RDMA)_.*|___ibv_query_port",
+            "--allowlist-item=(ibv|IBV|rdma|RDMA)_.*|ib_uverbs_advise_mr_advice|___ibv_query_port",
             "--no-prepend-enum-name",
             "--no-doc-comments",
             "--with-derive-default",

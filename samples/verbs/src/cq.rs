@@ -189,6 +189,19 @@ impl Cq {
         unsafe { call!(ibv_resize_cq(self.handle.raw(), entries as i32)) }
     }
 
+    /// Holds each event back for `count` completions or `period` microseconds.
+    pub fn moderate(&self, count: u16, period: u16) -> Result {
+        let mut attr = sys::ibv_modify_cq_attr {
+            attr_mask: sys::IBV_CQ_ATTR_MODERATE,
+            moderate: sys::ibv_moderate_cq {
+                cq_count: count,
+                cq_period: period,
+            },
+        };
+        // SAFETY: The handle keeps the CQ live, and `attr` is a local.
+        unsafe { call!(ibv_modify_cq(self.handle.raw(), &mut attr)) }
+    }
+
     /// Arms the CQ for one event: on the next completion, or on the next solicited one.
     pub fn arm(&self, solicited_only: bool) -> Result {
         // SAFETY: The handle keeps the CQ live, and a single-threaded CQ is never leased.

@@ -7,7 +7,8 @@ use std::{borrow::Cow, fmt, io};
 /// The error numbers that verbs return.
 pub mod errno {
     pub use libc::{
-        EACCES, EAGAIN, EBUSY, EEXIST, EFAULT, EINVAL, EIO, EISCONN, ENODEV, ENOMEM, EOPNOTSUPP,
+        EACCES, EAGAIN, EBADF, EBUSY, EEXIST, EFAULT, EINVAL, EIO, EISCONN, ENODEV, ENOENT, ENOMEM,
+        EOPNOTSUPP, EPERM,
     };
 }
 

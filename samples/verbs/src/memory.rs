@@ -4,6 +4,7 @@
 
 use crate::{error::check_errno, process::memory_file, Error, Result};
 use std::{
+    ffi::c_void,
     fs::File,
     os::fd::AsRawFd,
     ptr,
@@ -15,6 +16,13 @@ pub const PAGE: usize = 4096;
 pub const HUGE_PAGE: usize = 2 << 20;
 
 const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
+
+pub(crate) fn check_mapped(call: &'static str, result: *mut c_void) -> Result {
+    match result {
+        libc::MAP_FAILED => Err(Error::last(call)),
+        _ => Ok(()),
+    }
+}
 
 struct Mapping {
     base: *mut u8,
@@ -43,9 +51,7 @@ impl Memory {
         let flags = flags | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
         // SAFETY: No caller passes `MAP_FIXED`, so the kernel picks an unused address.
         let base = unsafe { libc::mmap(ptr::null_mut(), len, READ_WRITE, flags, -1, 0) };
-        if base == libc::MAP_FAILED {
-            return Err(Error::last("mmap"));
-        }
+        check_mapped("mmap", base)?;
         let mapping = Rc::new(Mapping {
             base: base.cast(),
             len,
@@ -59,6 +65,38 @@ impl Memory {
 
     pub fn new(len: usize) -> Result<Self> {
         Self::anonymous(len, 0)
+    }
+
+    /// Small pages that take no memory until they are touched, however many they are.
+    pub fn sparse(len: usize) -> Result<Self> {
+        let memory = Self::anonymous(len, libc::MAP_NORESERVE)?;
+        memory.advise(libc::MADV_NOHUGEPAGE).map(|()| memory)
+    }
+
+    /// Maps the start of a file, shared.
+    pub(crate) fn of_file(file: &File, len: usize) -> Result<Self> {
+        let memory = Self::anonymous(len, libc::MAP_NORESERVE)?;
+        memory.map_file(file, 0).map(|()| memory)
+    }
+
+    /// Puts a part of a file in place of these pages.
+    fn map_file(&self, file: &File, offset: usize) -> Result {
+        let (at, flags) = (
+            self.pointer(0, 0).cast(),
+            libc::MAP_SHARED | libc::MAP_FIXED,
+        );
+        // SAFETY: This replaces only pages of our own mapping, to which no reference exists.
+        let mapped = unsafe {
+            libc::mmap(
+                at,
+                self.len,
+                READ_WRITE,
+                flags,
+                file.as_raw_fd(),
+                offset as i64,
+            )
+        };
+        check_mapped("mmap", mapped)
     }
 
     /// Takes `pages` from the system's pool of huge pages.
@@ -86,15 +124,7 @@ impl Memory {
             libc::fallocate(file.as_raw_fd(), 0, 0, file_len as i64)
         })?;
         for (position, piece) in order.iter().enumerate() {
-            let at = memory.pointer(position * piece_len, piece_len).cast();
-            let flags = libc::MAP_SHARED | libc::MAP_FIXED;
-            let offset = (piece * piece_len) as i64;
-            // SAFETY: This replaces part of the mapping made above, which nothing uses yet.
-            let mapped =
-                unsafe { libc::mmap(at, piece_len, READ_WRITE, flags, file.as_raw_fd(), offset) };
-            if mapped == libc::MAP_FAILED {
-                return Err(Error::last("mmap"));
-            }
+            (memory.slice(position * piece_len, piece_len)).map_file(file, piece * piece_len)?;
         }
         Ok(memory)
     }

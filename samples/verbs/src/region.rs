@@ -51,11 +51,7 @@ impl Pd {
             let mr = sys::ibv_reg_mr_iova2(self.0.raw(), start, memory.size(), iova, access.bits());
             Handle::adopt("ibv_reg_mr", mr, sys::ibv_dereg_mr)
         }?;
-        Ok(Mr {
-            handle: handle.with_parent(self).with_parent(memory),
-            memory: memory.clone(),
-            iova,
-        })
+        Ok(Mr::new(handle.with_parent(self), memory, iova))
     }
 
     /// Imports an MR of the PD that this one was imported from.
@@ -78,6 +74,14 @@ impl Pd {
 }
 
 impl Mr {
+    pub(crate) fn new(handle: Handle<sys::ibv_mr>, memory: &Memory, iova: u64) -> Self {
+        Self {
+            handle: handle.with_parent(memory),
+            memory: memory.clone(),
+            iova,
+        }
+    }
+
     pub fn lkey(&self) -> u32 {
         field!(self.handle, lkey)
     }

@@ -7,7 +7,9 @@ mod batch;
 mod capacity;
 mod cq;
 mod datagram;
+mod device_memory;
 mod diagnostics;
+mod dmabuf;
 mod domains;
 mod drain;
 mod events;
@@ -19,13 +21,16 @@ mod multicast;
 mod notify;
 mod ordering;
 mod pages;
+mod paging;
 mod ports;
+mod prefetch;
 mod protection;
 mod queues;
 mod regions;
 mod retry;
 mod srq;
 mod states;
+mod statistics;
 mod transfer;
 mod unreliable;
 mod windows;
@@ -62,6 +67,11 @@ pub fn all() -> Vec<Test> {
         atomics::tests,
         windows::tests,
         regions::tests,
+        paging::tests,
+        prefetch::tests,
+        dmabuf::tests,
+        device_memory::tests,
+        statistics::tests,
         cq::tests,
         batch::tests,
         domains::tests,

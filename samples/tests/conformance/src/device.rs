@@ -111,6 +111,20 @@ impl Device {
         Ok(self.pd.register(&memory, access)?)
     }
 
+    pub fn require_odp(&self) -> Result {
+        let has_odp = self.context.query()?.odp_caps.general_caps != 0;
+        require(
+            has_odp || self.is_ferro(),
+            "the device lacks on-demand paging",
+        )
+    }
+
+    /// Registers `memory` with on-demand paging and every right.
+    pub fn on_demand(&self, memory: &Memory) -> Result<Mr> {
+        self.require_odp()?;
+        Ok(self.pd.register(memory, FULL_ACCESS | Access::ON_DEMAND)?)
+    }
+
     /// Expects exactly these events, in any order.
     #[track_caller]
     pub fn expect_events(&self, expected: &[(EventType, Element)]) {

@@ -6,6 +6,7 @@ mod areas;
 mod control;
 mod device;
 mod pair;
+mod rdma_tool;
 mod runner;
 
 use clap::Parser;

@@ -3,8 +3,11 @@
 //! What Ferro shows of `ibv_modify_qp`: the masks in `rdma`, and the reasons for a refusal.
 
 use super::{mask::prepare, prelude::*};
-use crate::runner::{finish, spawn};
-use std::{env, process::Command};
+use crate::{
+    rdma_tool::rdma,
+    runner::{finish, spawn},
+};
+use std::env;
 
 tests! {
     rdma_shows_masks: XRC,
@@ -19,11 +22,7 @@ tests! {
 
 /// The words that `rdma res show qp -dd` prints about `qp`.
 fn resource(dev: &Device, qp: &Qp) -> Result<Vec<String>> {
-    let output = Command::new("rdma")
-        .args(["res", "show", "qp", "-dd"])
-        .output()?;
-    assert!(output.status.success(), "{output:?}");
-    let text = String::from_utf8(output.stdout)?;
+    let text = rdma("res show qp -dd")?;
     let (device, number) = (
         format!("{}/", dev.context.name()),
         format!(" lqpn {} ", qp.number()),
@@ -99,7 +98,11 @@ fn rdma_shows_refusal(dev: &Device) -> Result {
 }
 
 /// What a new process prints when it makes `calls` on an unconnected QP pair.
-fn printed(dev: &Device, explain: bool, calls: impl FnOnce(&QpPair) -> Result) -> Result<String> {
+pub fn printed(
+    dev: &Device,
+    explain: bool,
+    calls: impl FnOnce(&QpPair) -> Result,
+) -> Result<String> {
     dev.require_ferro()?;
     let child = spawn(|| {
         match explain {

@@ -3,6 +3,8 @@
 //! Completion channels.
 
 use super::prelude::*;
+use crate::rdma_tool::rdma;
+use std::time::{Duration, Instant};
 
 tests! {
     once_per_arming: ALL_TYPES,
@@ -12,6 +14,8 @@ tests! {
     solicited_only_wakes_on_error,
     any_overrides_solicited,
     every_vector,
+    moderated,
+    kernel_moderates_adaptively,
 }
 
 /// A QP pair whose receive CQ has a completion channel.
@@ -165,5 +169,41 @@ fn every_vector(dev: &Device) -> Result {
         }),
         EINVAL,
     );
+    Ok(())
+}
+
+/// Only lower bounds on time are checked, which a slow machine cannot break.
+fn moderated(dev: &Device) -> Result {
+    let (pair, channel) = pair_with_channel(dev, 0)?;
+    let limits = dev.context.query()?.cq_mod_caps;
+    dev.skip_if_unsupported(
+        pair.recv_cq
+            .moderate(limits.max_cq_count, limits.max_cq_period),
+    )?;
+    let start = Instant::now();
+    pair.recv_cq.arm(false)?;
+    pair.receive(1)?;
+    pair.send(8);
+    expect_wakeup(&channel, &pair.recv_cq, 1);
+    let period = Duration::from_micros(limits.max_cq_period.into());
+    // The guest's clock and the device's run at slightly different rates.
+    assert!(
+        !period.is_zero() && start.elapsed() >= period.mul_f32(0.9),
+        "{:?}",
+        start.elapsed()
+    );
+
+    pair.recv_cq.moderate(3, limits.max_cq_period)?;
+    pair.recv_cq.arm(false)?;
+    (0..3).for_each(|_| pair.sync_responder());
+    assert_eq!(channel.wait(deadline())?, Some(pair.recv_cq.element()));
+    assert_eq!(channel.wait(2 * period)?, None, "notified twice");
+    Ok(())
+}
+
+fn kernel_moderates_adaptively(dev: &Device) -> Result {
+    dev.require_ferro()?;
+    let text = rdma(&format!("resource show cq dev {}", dev.context.name()))?;
+    assert!(text.contains("adaptive-moderation on"), "{text}");
     Ok(())
 }

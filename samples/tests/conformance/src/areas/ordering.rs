@@ -8,6 +8,7 @@ tests! {
     promised: CONNECTED,
     last_byte_of_a_million_writes,
     last_byte_of_sends_and_reads: RELIABLE,
+    last_byte_across_page_faults,
 }
 
 fn promised(dev: &Device) -> Result {
@@ -31,8 +32,9 @@ struct Message {
 
 impl Message {
     /// Mostly short, as in an eager protocol, but now and then several packets.
-    fn random(random: &mut pattern::Random, slot: usize) -> Self {
+    fn random(random: &mut pattern::Random, slot: usize, is_long: bool) -> Self {
         let longest = match random.below(256) {
+            _ if is_long => SLOT - 64,
             0 => SLOT - 64,
             1..32 => 1500,
             _ => 130,
@@ -46,8 +48,8 @@ impl Message {
 }
 
 /// Watches the last byte of each message, and compares the others as soon as it arrives.
-fn check_last_bytes(dev: &Device, transfer: Transfer, count: usize) -> Result {
-    let pair = dev.pair_with(Setup {
+fn check_last_bytes(dev: &Device, transfer: Transfer, count: usize, faults: bool) -> Result {
+    let mut pair = dev.pair_with(Setup {
         bytes: WINDOW * SLOT,
         depth: WINDOW as u32,
         ..Setup::default()
@@ -56,6 +58,10 @@ fn check_last_bytes(dev: &Device, transfer: Transfer, count: usize) -> Result {
         pair.requester.data_in_order() == [true; 3],
         "the device does not promise order",
     )?;
+    if faults {
+        pair.local = dev.on_demand(&Memory::sparse(WINDOW * SLOT)?)?;
+        pair.remote = dev.on_demand(&Memory::sparse(WINDOW * SLOT)?)?;
+    }
     let (source, sink) = if transfer == Transfer::Read {
         (&pair.remote, &pair.local)
     } else {
@@ -71,8 +77,13 @@ fn check_last_bytes(dev: &Device, transfer: Transfer, count: usize) -> Result {
     let (mut random, mut found) = (pattern::Random(2), vec![0; SLOT]);
     for round in 0..count / WINDOW {
         let messages: Vec<_> = (0..WINDOW)
-            .map(|slot| Message::random(&mut random, slot))
+            .map(|slot| Message::random(&mut random, slot, faults))
             .collect();
+        if faults {
+            sink.discard()?;
+            source.protect(Protection::None)?;
+            source.protect(Protection::ReadWrite)?;
+        }
         let mut requests = Vec::with_capacity(WINDOW);
         for &Message { from, to, len } in &messages {
             sink.write(to + len - 1, &[0]);
@@ -112,10 +123,16 @@ fn check_last_bytes(dev: &Device, transfer: Transfer, count: usize) -> Result {
 }
 
 fn last_byte_of_a_million_writes(dev: &Device) -> Result {
-    check_last_bytes(dev, Transfer::Write, 1_000_000)
+    check_last_bytes(dev, Transfer::Write, 1_000_000, false)
 }
 
 fn last_byte_of_sends_and_reads(dev: &Device) -> Result {
-    check_last_bytes(dev, Transfer::Send, 20_000)?;
-    check_last_bytes(dev, Transfer::Read, 20_000)
+    check_last_bytes(dev, Transfer::Send, 20_000, false)?;
+    check_last_bytes(dev, Transfer::Read, 20_000, false)
+}
+
+fn last_byte_across_page_faults(dev: &Device) -> Result {
+    [Transfer::Write, Transfer::Send, Transfer::Read]
+        .into_iter()
+        .try_for_each(|transfer| check_last_bytes(dev, transfer, 2 * WINDOW, true))
 }
