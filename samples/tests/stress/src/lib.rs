@@ -4,3 +4,4 @@
 
 pub mod loopback;
 pub mod resources;
+pub mod user_faults;

@@ -155,4 +155,12 @@ impl Loopback {
         next_success(&self.cq)?;
         Ok(self.buffer.read(PAGE, PAGE))
     }
+
+    /// Writes a page with RDMA WRITE, likewise.
+    pub fn write_page(&self, qp: &Qp, to: Remote, bytes: &[u8]) -> Result<()> {
+        self.buffer.write(0, bytes);
+        let from = self.buffer.sge(0, PAGE);
+        qp.post_send(&[SendWr::new(Op::Write(to), from, &Destination::Connected)])?;
+        next_success(&self.cq).map(drop)
+    }
 }

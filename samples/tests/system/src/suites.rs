@@ -22,9 +22,11 @@ mod kbuild;
 mod kunit;
 mod lint;
 mod mask;
+mod memory;
 mod misuse;
 mod model;
 mod packages;
+mod paging;
 mod pyverbs;
 mod reboot;
 mod reload;
@@ -56,12 +58,12 @@ macro_rules! groups {
 pub const GROUPS: &[&[Suite]] = groups! {
     cases:
     lint misuse host kbuild series;
-    reload sample model unprivileged injection storage reboot teardown;
+    reload sample model unprivileged injection paging storage reboot teardown;
     subnet hpc cm endurance;
     roce uplink;
     pyverbs;
     conformance kunit;
-    transports bypass clients clock mask abi commands;
+    transports bypass memory clients clock mask abi commands;
     explain faults capture;
     software;
     start bundle;
@@ -76,7 +78,7 @@ pub const SOAK_GROUPS: &[&[Suite]] = groups! {
     fuzz;
     endurance;
     teardown reboot;
-    reload unprivileged injection model;
+    reload unprivileged injection paging model;
     conformance;
     hpc faults;
     roce;

@@ -12,10 +12,11 @@ pub mod traffic;
 pub mod user;
 
 use anyhow::{bail, ensure, Context, Result};
-use ferro_cluster::{Config, LinkArgs, Node, SubnetManager};
+use ferro_cluster::{Cluster, Config, LinkArgs, Node, SubnetManager};
+use ferro_control::Request;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
-use std::{fmt::Debug, thread};
+use std::{fmt::Debug, fs, thread};
 
 /// How long a change may take to show.
 pub const TIMEOUT: Duration = Duration::from_secs(120);
@@ -49,6 +50,37 @@ pub fn roce(nodes: usize) -> Config {
 pub fn load_driver(node: &Node) -> Result<()> {
     node.shell("modprobe ferro || { dmesg | tail -n 30; exit 1; }")?;
     node.run(["ferro-await", "--timeout=0", "port"]).map(drop)
+}
+
+/// How many objects of these kinds the node's HCA has.
+pub fn objects_in_hca<const N: usize>(
+    cluster: &Cluster,
+    node: &Node,
+    kinds: [&str; N],
+) -> Result<[u64; N]> {
+    let report = cluster.emulator()?.ask(&Request::Objects)?;
+    let line = report
+        .lines()
+        .nth(node.index)
+        .context("a node is missing")?;
+    let mut counts = [0; N];
+    for (count, kind) in counts.iter_mut().zip(kinds) {
+        let value = line
+            .split(' ')
+            .find_map(|word| word.strip_prefix(kind)?.strip_prefix('='));
+        *count = value
+            .with_context(|| format!("no {kind} in {line}"))?
+            .parse()?;
+    }
+    Ok(counts)
+}
+
+/// The emulator's own memory, which leaves out the guests'.
+pub fn emulator_resident_kib(cluster: &Cluster) -> Result<u64> {
+    let status = fs::read_to_string(format!("/proc/{}/status", cluster.emulator()?.pid()))?;
+    let mut words = status.split_whitespace();
+    let kib = words.find(|&word| word == "RssAnon:").and(words.next());
+    Ok(kib.context("no RssAnon")?.parse()?)
 }
 
 /// Runs a command in the root that must succeed, and returns its stdout.

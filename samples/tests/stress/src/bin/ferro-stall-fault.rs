@@ -5,88 +5,24 @@
 //! userfaultfd.
 
 use anyhow::{ensure, Context as _, Result};
-use ferro_stress::loopback::{wait_for, Loopback};
+use ferro_stress::{
+    loopback::{wait_for, Loopback},
+    user_faults::UserFaults,
+};
 use ferro_verbs::{Mask, Memory, QpType, State, PAGE};
 use std::{
     env,
     fs::File,
-    io::{self, Read, Write},
-    os::fd::{AsRawFd, BorrowedFd, FromRawFd},
+    io::Write,
+    os::fd::{AsRawFd, BorrowedFd},
     process::Command,
     thread,
 };
 use zerocopy::IntoBytes;
 
-const UFFDIO_API: u64 = 0xc018_aa3f;
-const UFFDIO_REGISTER: u64 = 0xc020_aa00;
-const UFFDIO_ZEROPAGE: u64 = 0xc020_aa04;
 const EXTENDED_MODIFY_QP: u32 = (1 << 31) | 26;
 /// The sizes of ib_core's part of the reply and of the driver's.
 const REPLY: [u32; 2] = [8, 512];
-
-/// Two pages under userfaultfd. Dropping this lets a pending fault complete.
-struct UserFaults {
-    file: File,
-    start: u64,
-}
-
-impl UserFaults {
-    fn of(memory: &Memory) -> io::Result<Self> {
-        // SAFETY: The call takes no pointer.
-        let fd =
-            unsafe { libc::syscall(libc::SYS_userfaultfd, libc::O_CLOEXEC | libc::O_NONBLOCK) };
-        if fd < 0 {
-            return Err(io::Error::last_os_error());
-        }
-        // SAFETY: `userfaultfd` has just returned this descriptor, so nothing else owns it.
-        let file = unsafe { File::from_raw_fd(fd as i32) };
-        let start = memory.address();
-        let this = Self { file, start };
-        this.ioctl(UFFDIO_API, [0xaa, 0, 0, 0])?;
-        this.ioctl(UFFDIO_REGISTER, [start, 2 * PAGE as u64, 1, 0])?;
-        this.discard(0).and(this.discard(1)).map(|()| this)
-    }
-
-    fn ioctl(&self, request: u64, mut argument: [u64; 4]) -> io::Result<()> {
-        // SAFETY: Each of the three requests takes at most four words, and changes only pages of a
-        // `Memory`, which lends no references.
-        match unsafe { libc::ioctl(self.file.as_raw_fd(), request, argument.as_mut_ptr()) } {
-            0 => Ok(()),
-            _ => Err(io::Error::last_os_error()),
-        }
-    }
-
-    fn address(&self, page: u64) -> u64 {
-        self.start + page * PAGE as u64
-    }
-
-    fn discard(&self, page: u64) -> io::Result<()> {
-        // SAFETY: The page is inside a `Memory`, which lends no references, and stays mapped.
-        match unsafe { libc::madvise(self.address(page) as _, PAGE, libc::MADV_DONTNEED) } {
-            0 => Ok(()),
-            _ => Err(io::Error::last_os_error()),
-        }
-    }
-
-    fn resolve(&self, page: u64) -> io::Result<()> {
-        self.ioctl(UFFDIO_ZEROPAGE, [self.address(page), PAGE as u64, 0, 0])
-    }
-
-    fn expect(&self, page: u64) -> Result<()> {
-        let mut message = [0u64; 4];
-        wait_for("a page fault", || {
-            match (&self.file).read(message.as_mut_bytes()) {
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(None),
-                read => Ok(Some(read?)),
-            }
-        })?;
-        ensure!(
-            message[2] == self.address(page),
-            "the fault was not on page {page}"
-        );
-        Ok(())
-    }
-}
 
 /// A uverbs command for the invalid transition from RESET to RTS, with its reply at `reply`.
 fn invalid_modify_qp(qp: u32, reply: u64) -> Vec<u32> {
@@ -124,7 +60,7 @@ fn main() -> Result<()> {
         faults.expect(0)?;
         faults.resolve(0)?;
         faults.expect(1)?;
-        faults.discard(0)?;
+        memory.slice(0, PAGE).discard()?;
         faults.resolve(1)?;
         faults.expect(0)?;
         let mut child = command.args(argv).spawn()?;

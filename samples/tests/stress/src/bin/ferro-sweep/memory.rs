@@ -7,8 +7,8 @@ use anyhow::{ensure, Result};
 use ferro_abi::command::MAX_EXTENTS_PER_COMMAND;
 use ferro_stress::loopback::{ensure_same_bytes, next_success, Loopback, ALL_ACCESS, QKEY};
 use ferro_verbs::{
-    pattern, Access, Binding, Context, Destination, Memory, Mr, MwType, Op, QpType, Remote, SendWr,
-    PAGE,
+    pattern, Access, Advice, Binding, Context, Destination, DmaBuf, Memory, Mr, MwType, Op, QpType,
+    Remote, SendWr, PAGE,
 };
 use std::fs::File;
 
@@ -30,6 +30,15 @@ pub fn verbs() -> Vec<Verb> {
         verb("mr/scattered", |loopback, trial| {
             region(loopback, trial, MAX_EXTENTS_PER_COMMAND as usize * 3 / 2)
         }),
+        verb("mr/on-demand", |loopback, trial| {
+            let (memory, access) = (filled_page(6)?, ALL_ACCESS | Access::ON_DEMAND);
+            let mr = trial.create(|| loopback.pd.register(&memory, access))?;
+            check_readable(loopback, mr.at(0), &mr.to_vec())
+        }),
+        verb("mr/prefetch", prefetch),
+        verb("mr/dmabuf", dmabuf),
+        verb("dm", device_memory),
+        verb("mr/dm", device_memory_region),
         verb("rereg/memory", new_memory),
         verb("rereg/access", new_access),
         verb("rereg/pd", new_pd),
@@ -82,6 +91,43 @@ fn region(loopback: &Loopback, trial: &Trial, pages: usize) -> Result<()> {
     let mr = trial.create(|| loopback.pd.register(&memory, ALL_ACCESS))?;
     let last = (pages - 1) * PAGE;
     check_readable(loopback, mr.at(last), &mr.read(last, PAGE))
+}
+
+fn prefetch(loopback: &Loopback, trial: &Trial) -> Result<()> {
+    let mr = (loopback.pd).register(&filled_page(7)?, ALL_ACCESS | Access::ON_DEMAND)?;
+    trial.create(|| loopback.pd.advise(Advice::Write, true, &[mr.sge(0, PAGE)]))?;
+    check_readable(loopback, mr.at(0), &mr.to_vec())
+}
+
+fn dmabuf(loopback: &Loopback, trial: &Trial) -> Result<()> {
+    let (buffer, access) = (DmaBuf::udmabuf(&[1, 0])?, Access::REMOTE_READ);
+    buffer.write(PAGE, &pattern::bytes(PAGE, 8));
+    let mr = trial.create(|| {
+        loopback
+            .pd
+            .register_dmabuf(&buffer, (PAGE, PAGE), 0, access)
+    })?;
+    check_readable(loopback, mr.at(0), &mr.to_vec())
+}
+
+fn device_memory(loopback: &Loopback, trial: &Trial) -> Result<()> {
+    let (dm, bytes) = (
+        trial.create(|| loopback.context.alloc_dm(PAGE, 0))?,
+        pattern::bytes(PAGE, 9),
+    );
+    dm.write(0, &bytes)?;
+    ensure_same_bytes(&dm.read(0, PAGE)?, &bytes)
+}
+
+fn device_memory_region(loopback: &Loopback, trial: &Trial) -> Result<()> {
+    let (dm, bytes) = (
+        loopback.context.alloc_dm(PAGE, 0)?,
+        pattern::bytes(PAGE, 10),
+    );
+    dm.write(0, &bytes)?;
+    let access = Access::REMOTE_READ | Access::ZERO_BASED;
+    let mr = trial.create(|| loopback.pd.register_dm(&dm, 0, PAGE, access))?;
+    check_readable(loopback, mr.at(0), &bytes)
 }
 
 /// Tries a re-registration, after which the region must be wholly old or wholly new.

@@ -7,10 +7,10 @@
 //! only be read roughly, and a small leak there needs the long run.
 
 use super::PROGRAM;
+use crate::support::emulator_resident_kib;
 use anyhow::{ensure, Context, Result};
 use ferro_cluster::{Cluster, Node, Running};
 use ferro_control::Request;
-use std::fs;
 
 const PAGE_KIB: i64 = 4;
 
@@ -47,8 +47,7 @@ impl Footprint {
             footprint.add_memory(node, &state)?;
             footprint.add_objects(node, objects, &state)?;
         }
-        let status = fs::read_to_string(format!("/proc/{}/status", emulator.pid()))?;
-        let resident = sum(&status, "RssAnon:")?;
+        let resident = emulator_resident_kib(cluster)?.try_into()?;
         footprint.add(
             "the emulator's resident KiB".into(),
             resident,
