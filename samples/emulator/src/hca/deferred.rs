@@ -99,7 +99,7 @@ impl DeferredWrites {
                 .extend((used > 0).then(|| (to.address, piece.to_vec())));
             tail.drain_into(
                 memory,
-                extent(to.address + used, to.bytes - used),
+                &extent(to.address + used, to.bytes - used),
                 Order::Any,
             )?;
             deferred = rest;

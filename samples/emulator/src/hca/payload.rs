@@ -2,7 +2,7 @@
 
 //! A packet's payload, either copied or still in the sender's memory.
 
-use super::dma::{extent, BusError, Memory, Order};
+use super::dma::{extent, BusError, Copier, Memory, Order, View};
 use ferro_abi::memory::Extent;
 use ferro_ib::wire::{
     mad::{Mad, MAD_BYTES},
@@ -24,32 +24,59 @@ pub enum Payload<'a> {
     Corrupt,
 }
 
+/// Where a payload goes.
+pub(super) trait Scatter {
+    type Error;
+
+    /// Calls `fill` with each extent in turn.
+    fn scatter(&self, fill: impl FnMut(Extent) -> Result<(), BusError>) -> Result<(), Self::Error>;
+}
+
+impl Scatter for Extent {
+    type Error = BusError;
+
+    fn scatter(
+        &self,
+        mut fill: impl FnMut(Extent) -> Result<(), BusError>,
+    ) -> Result<(), BusError> {
+        fill(*self)
+    }
+}
+
 impl Payload<'_> {
-    /// Moves the next bytes into `to`, filling it.
-    pub(super) fn drain_into(
+    /// Moves the next bytes into each extent of `to`, filling it.
+    #[inline]
+    pub(super) fn drain_into<S: Scatter>(
         &mut self,
         target: &Memory,
-        mut to: Extent,
+        to: &S,
         order: Order,
-    ) -> Result<(), BusError> {
+    ) -> Result<(), S::Error> {
         match self {
-            Self::Corrupt => Err(BusError),
-            Self::Bytes(bytes) => {
+            Self::Corrupt => to.scatter(|_| Err(BusError)),
+            Self::Bytes(bytes) => to.scatter(|to| {
                 let (now, later) = bytes.split_at_checked(to.bytes as usize).ok_or(BusError)?;
                 *bytes = later;
                 target.write(to.address, now, order)
-            }
+            }),
             Self::Borrowed {
                 memory,
                 extents,
                 skip,
             } => {
-                while to.bytes > 0 {
-                    let from = take_piece(extents, skip, to.bytes)?;
-                    target.copy(to.address, memory, from, order)?;
-                    to = extent(to.address + from.bytes, to.bytes - from.bytes);
-                }
-                Ok(())
+                let (source, target) = (View::of(memory), View::of(target));
+                let mut copier = Copier::new(&source, &target, order);
+                to.scatter(
+                    #[inline(always)]
+                    |mut to| {
+                        while to.bytes > 0 {
+                            let from = take_piece(extents, skip, to.bytes)?;
+                            copier.copy(from, to.address)?;
+                            to = extent(to.address + from.bytes, to.bytes - from.bytes);
+                        }
+                        Ok(())
+                    },
+                )
             }
         }
     }

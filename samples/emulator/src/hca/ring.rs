@@ -2,7 +2,7 @@
 
 //! The device's side of rings in guest memory.
 
-use super::dma::{Buffer, BusError, Direction, Memory, Order};
+use super::dma::{Buffer, BusError, Copier, Direction, Memory, Order, View};
 use ferro_abi::{
     cause::Cause,
     command::Status,
@@ -213,7 +213,8 @@ impl DeviceRing {
         }
         for index in (0..count).map(|n| first.wrapping_add(n)) {
             let from = super::dma::extent(self.entry_address(index)?, bytes as u64);
-            (new.memory()).copy(new.entry_address(index)?, self.memory(), from, Order::Any)?;
+            let (source, target) = (View::of(self.memory()), View::of(new.memory()));
+            Copier::new(&source, &target, Order::Any).copy(from, new.entry_address(index)?)?;
         }
         for word in [SoftwareIndex, ArmAny, ArmSolicited, DeviceIndex] {
             new.store(word, self.load(word)?)?;

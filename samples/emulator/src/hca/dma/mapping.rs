@@ -98,6 +98,15 @@ impl<'a> Span<'a> {
         self.bytes
     }
 
+    /// No more than the first `bytes`.
+    #[inline]
+    pub fn first(self, bytes: usize) -> Self {
+        Self {
+            bytes: bytes.min(self.bytes),
+            ..self
+        }
+    }
+
     /// What is left after the first `bytes`.
     #[inline]
     pub fn after(self, bytes: usize) -> Self {
@@ -134,16 +143,27 @@ impl<'a> Span<'a> {
 
     #[inline]
     pub fn write(self, from: &[u8], order: Order) {
+        let (bytes, from) = (self.bytes.min(from.len()), from.as_ptr());
         // SAFETY: The count exceeds neither the slice nor the span, which is mapped writable by the
         // type's invariant.
-        unsafe { copy(from.as_ptr(), self.start, self.bytes.min(from.len()), order) }
+        unsafe { copy(from, self.start, bytes, order, [from, self.start]) }
     }
 
-    #[inline]
-    pub fn copy_from(self, from: Span<'_>, order: Order) {
+    /// Meanwhile it prefetches the start of both spans in `next`.
+    #[inline(always)]
+    pub fn copy_from(self, from: Span<'_>, order: Order, next: [Span<'_>; 2]) {
+        let next = next.map(|span| span.start.cast_const());
         // SAFETY: The count exceeds neither span, and both are mapped readable and writable by the
         // type's invariant. `copy` allows them to overlap.
-        unsafe { copy(from.start, self.start, self.bytes.min(from.bytes), order) }
+        unsafe {
+            copy(
+                from.start,
+                self.start,
+                self.bytes.min(from.bytes),
+                order,
+                next,
+            )
+        }
     }
 
     /// The first word, if it is whole and aligned.

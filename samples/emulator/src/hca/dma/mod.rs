@@ -5,10 +5,12 @@
 mod buffer;
 mod copy;
 mod mapping;
+mod view;
 
 pub use buffer::{Buffer, Quota, Reservation};
 pub use copy::Order;
 pub use mapping::Mapping;
+pub use view::{Copier, View};
 
 use super::limits::DEVICE_MEMORY_BYTES;
 use ferro_abi::{cause::Cause, memory::Extent};
@@ -192,13 +194,21 @@ impl Memory {
                 &held
             }
         };
+        let span = self.span_of(range, direction).ok_or(BusError)?;
+        access(
+            span.after((address - range.address) as usize)
+                .first(bytes as usize),
+        )
+    }
+
+    /// All of a range, if the bus allows such an access.
+    #[inline(always)]
+    fn span_of<'a>(&self, range: &'a DmaRange, direction: Direction) -> Option<Span<'a>> {
         let allowed = match direction {
             Direction::Read => range.readable,
             Direction::Write => range.writable,
         };
-        let skip = address - range.address;
-        let span = (range.file).span(range.offset + skip, bytes.min(range.bytes - skip));
-        access((span.filter(|_| allowed && self.is_bus_master())).ok_or(BusError)?)
+        (range.file.span(range.offset, range.bytes)).filter(|_| allowed && self.is_bus_master())
     }
 
     #[inline(never)]
@@ -237,7 +247,7 @@ impl Memory {
     /// Checks that the whole extent can be reached.
     #[inline]
     pub fn probe(&self, extent: Extent, direction: Direction) -> Result<(), BusError> {
-        self.for_spans(extent.address, extent.bytes, direction, |_, _| Ok(()))
+        View::of(self).cursor(direction).probe(extent)
     }
 
     #[inline]
@@ -272,24 +282,6 @@ impl Memory {
                 Ok(())
             },
         )
-    }
-
-    /// Copies straight from an extent of `source`, which may be this same memory.
-    #[inline]
-    pub fn copy(
-        &self,
-        address: u64,
-        source: &Memory,
-        from: Extent,
-        order: Order,
-    ) -> Result<(), BusError> {
-        source.for_spans(from.address, from.bytes, Direction::Read, |piece, skip| {
-            let address = address.checked_add(skip as u64).ok_or(BusError)?;
-            self.for_spans(address, piece.len() as u64, Direction::Write, |to, done| {
-                to.copy_from(piece.after(done), order);
-                Ok(())
-            })
-        })
     }
 
     /// Reads a word with acquire ordering.

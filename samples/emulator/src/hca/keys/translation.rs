@@ -4,7 +4,8 @@
 
 use super::OnDemand;
 use crate::hca::{
-    dma::{extent, Buffer, BusError, Direction, Memory, Order},
+    dma::{extent, Buffer, BusError, Direction, Memory, Order, View},
+    payload::Scatter,
     Payload,
 };
 use ferro_abi::{cause::Cause, memory::Extent};
@@ -70,20 +71,36 @@ impl From<BusError> for Obstacle {
     }
 }
 
+impl Scatter for Translation<'_> {
+    type Error = Obstacle;
+
+    #[inline]
+    fn scatter(
+        &self,
+        mut fill: impl FnMut(Extent) -> Result<(), BusError>,
+    ) -> Result<(), Obstacle> {
+        self.for_extents(
+            Direction::Write,
+            #[inline(always)]
+            |extent| Ok(fill(extent)?),
+        )
+    }
+}
+
 impl Translation<'_> {
     /// Fills this memory with the next bytes of `payload`.
     #[inline]
     pub fn write(&self, payload: &mut Payload<'_>, memory: &Memory) -> Result<(), Obstacle> {
-        self.for_extents(Direction::Write, |extent| {
-            Ok(payload.drain_into(memory, extent, self.order)?)
-        })
+        payload.drain_into(memory, self, self.order)
     }
 
     /// Adds this memory to an outgoing payload. It is probed now, so that the sender gets any error.
     #[inline]
     pub fn lend(&self, payload: &mut Vec<Extent>, memory: &Memory) -> Result<(), Obstacle> {
+        let view = View::of(memory);
+        let mut cursor = view.cursor(Direction::Read);
         self.for_extents(Direction::Read, |extent| {
-            memory.probe(extent, Direction::Read)?;
+            cursor.probe(extent)?;
             payload.push(extent);
             Ok(())
         })
