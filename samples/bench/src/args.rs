@@ -13,7 +13,7 @@ pub struct Args {
     /// What to measure [default: everything but setup]
     #[arg(value_name = "PART")]
     parts: Vec<Part>,
-    /// Samples of each figure, 1 to 100 [default: 3, and 1 for sizes and setup]
+    /// Samples of each figure, 1 to 100 [default: 3; 9 for memory, 1 for sizes and setup]
     #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..=100))]
     rounds: Option<u8>,
     /// Also write the results as JSON
@@ -47,6 +47,8 @@ pub enum Part {
     Sizes,
     /// many QPs, and small messages beside large ones
     Scale,
+    /// 1 MiB writes with each kind of region, and page faults beside rxe's
+    Memory,
     /// the time for each object
     Control,
     /// the emulator's process
@@ -84,10 +86,10 @@ impl Args {
     }
 
     pub fn rounds(&self, part: Part) -> usize {
-        let default = if matches!(part, Part::Sizes | Part::Setup) {
-            1
-        } else {
-            3
+        let default = match part {
+            Part::Sizes | Part::Setup => 1,
+            Part::Memory => 9,
+            _ => 3,
         };
         self.rounds.unwrap_or(default).into()
     }

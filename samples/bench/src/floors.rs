@@ -27,6 +27,7 @@ const DOORBELL_GAP: Duration = Duration::from_micros(20);
 #[derive(Clone, Copy)]
 pub enum Floor {
     Memcpy,
+    PageCopies,
     Doorbell,
 }
 
@@ -34,6 +35,7 @@ impl Floor {
     fn name(self) -> &'static str {
         match self {
             Self::Memcpy => "memcpy 1 MiB",
+            Self::PageCopies => "copying its pages, scattered",
             Self::Doorbell => "doorbell round trip",
         }
     }
@@ -42,6 +44,7 @@ impl Floor {
     pub fn measure(self, floors: &mut Section) -> Result<()> {
         let (unit, value) = match self {
             Self::Memcpy => ("MiB/s", memcpy()),
+            Self::PageCopies => ("MiB/s", page_copies()),
             Self::Doorbell => ("us", doorbell()?),
         };
         floors.record(self.name(), unit, HOST, value);
@@ -51,6 +54,10 @@ impl Floor {
     pub fn reference(self, floors: &Section) -> Reference {
         (self.name(), floors.median(self.name(), HOST))
     }
+
+    pub fn highest(self, floors: &Section) -> Reference {
+        (self.name(), floors.samples(self.name(), HOST).max())
+    }
 }
 
 pub fn measure(rounds: usize) -> Result<Section> {
@@ -58,18 +65,35 @@ pub fn measure(rounds: usize) -> Result<Section> {
     for _ in each_round(Part::Floors, rounds) {
         Floor::Doorbell.measure(&mut floors)?;
         Floor::Memcpy.measure(&mut floors)?;
+        Floor::PageCopies.measure(&mut floors)?;
     }
     Ok(floors)
 }
 
 /// Above half a page, perftest sends every message from one page-aligned buffer to one other.
 fn memcpy() -> f64 {
+    copy_rate(|memory| memory.copy_within(..MIB, MIB))
+}
+
+/// A bare loop that copies page by page, shuffled as `ferro-measure` shuffles a region's.
+fn page_copies() -> f64 {
+    let mut offsets = Vec::from_iter((0..2 * MIB).step_by(PAGE));
+    fastrand::Rng::with_seed(1).shuffle(&mut offsets);
+    let (sources, targets) = offsets.split_at(MIB / PAGE);
+    copy_rate(|memory| {
+        for (&from, &to) in sources.iter().zip(targets) {
+            memory.copy_within(from..from + PAGE, to);
+        }
+    })
+}
+
+/// How often in a second `copy` moves one half of 2 MiB to the other.
+fn copy_rate(copy: impl Fn(&mut [u8])) -> f64 {
     let mut memory = vec![1u8; 2 * MIB + PAGE];
     let start = memory.as_ptr().align_offset(PAGE);
-    let (source, destination) = memory[start..][..2 * MIB].split_at_mut(MIB);
     let (started, mut copies) = (Instant::now(), 0.0);
     while started.elapsed() < DURATION {
-        black_box(&mut *destination).copy_from_slice(black_box(source));
+        copy(black_box(&mut memory[start..][..2 * MIB]));
         copies += 1.0;
     }
     copies / started.elapsed().as_secs_f64()

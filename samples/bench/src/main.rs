@@ -11,6 +11,7 @@ mod device;
 mod floors;
 mod json;
 mod measure;
+mod memory;
 mod perftest;
 mod plot;
 mod results;
@@ -68,6 +69,7 @@ fn bench(args: &Args) -> Result<()> {
             Part::Uplink => uplink::measure(rounds),
             Part::Sizes => sizes::measure(rounds),
             Part::Scale => scale::measure(rounds),
+            Part::Memory => memory::measure(rounds),
             Part::Control => control::measure(rounds),
             Part::Cost => cost::measure(rounds),
             Part::Start => start::start(rounds),

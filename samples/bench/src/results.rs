@@ -108,9 +108,13 @@ impl Section {
         found.expect("the part has recorded this case")
     }
 
-    pub fn median(&self, case: &str, subject: &str) -> f64 {
+    pub fn samples(&self, case: &str, subject: &str) -> &Samples {
         let samples = self.row(case).samples(subject);
-        samples.expect("the part has run this subject").median()
+        samples.expect("the part has run this subject")
+    }
+
+    pub fn median(&self, case: &str, subject: &str) -> f64 {
+        self.samples(case, subject).median()
     }
 
     /// Adds a comparison of Ferro's median in a recorded case.

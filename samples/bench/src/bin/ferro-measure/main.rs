@@ -1,12 +1,13 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Measures what perftest cannot: many queue pairs at once, and the control path. It runs on any
+//! Measures what perftest cannot: many queue pairs, kinds of region, the control path. It runs on any
 //! device, with both ends of each connection in this one thread.
 
 #![forbid(unsafe_code)]
 
 mod control;
 mod device;
+mod memory;
 mod scale;
 
 use clap::{Parser, Subcommand};
@@ -35,6 +36,10 @@ enum Case {
     },
     /// Time for a small write while another QP moves 1 GiB messages
     BehindBulk,
+    /// Bandwidth of 1 MiB writes with each kind of region
+    Regions { ordering: memory::Ordering },
+    /// Time for a small write with ODP, with and without a page fault
+    PageFaults,
     /// Time to allocate and free each of COUNT PDs
     Pd { count: NonZeroUsize },
     /// Time to create, connect and destroy each of COUNT QPs
@@ -60,6 +65,8 @@ fn main() -> anyhow::Result<()> {
         Case::IdleQps { count } => scale::idle_qps(&device, count.get()),
         Case::ActiveQps { count } => scale::active_qps(&device, count.get()),
         Case::BehindBulk => scale::behind_bulk(&device),
+        Case::Regions { ordering } => memory::regions(&device, ordering),
+        Case::PageFaults => memory::page_faults(&device),
         Case::Pd { count } => control::domains(&device, count.get()),
         Case::Qp { count } => control::queue_pairs(&device, count.get()),
         Case::Register { bytes, count } => control::regions(&device, bytes.get(), count.get()),
