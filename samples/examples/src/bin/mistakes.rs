@@ -4,8 +4,8 @@
 
 use anyhow::{bail, ensure, Result};
 use ferro_verbs::{
-    Access, Context, Cq, Destination, Grh, Mask, Memory, Mr, Op, Pd, Qp, QpAttr, QpInit, QpType,
-    RecvWr, Remote, SendWr, Sge, State, Status,
+    Access, Context, Cq, Destination, Grh, Mask, Memory, Mr, Op, Pd, Protection, Qp, QpAttr,
+    QpInit, QpType, RecvWr, Remote, SendWr, Sge, State, Status,
 };
 
 const BYTES: usize = 4096;
@@ -83,6 +83,14 @@ impl QpPair {
         self.post_and_wait(Op::Write(target), self.mr.sge(0, BYTES), None)
     }
 
+    /// A region that may be written, with on-demand paging, whose page has this protection.
+    fn paged_region(&self, protection: Protection) -> Result<Mr> {
+        let access = Access::LOCAL_WRITE | Access::REMOTE_WRITE | Access::ON_DEMAND;
+        let region = self.pd.register(&Memory::new(BYTES)?, access)?;
+        region.protect(protection)?;
+        Ok(region)
+    }
+
     fn write_after(&mut self, change: fn(&mut Self)) -> Result<()> {
         change(self);
         self.write_to(self.mr.at(0))
@@ -144,6 +152,15 @@ const MISTAKES: &[(&str, Mistake)] = &[
         let read = SendWr::new(op, sge, &Destination::Connected);
         p.qps[0].post_send(&[read.clone(), read])?;
         p.wait_for_send().and_then(|()| p.wait_for_send())
+    }),
+    ("unmapped-page", |p| {
+        let paged = p.paged_region(Protection::None)?;
+        p.post_and_wait(Op::Write(p.mr.at(0)), paged.sge(0, 8), None)
+    }),
+    ("read-only-page", |p| {
+        let paged = p.paged_region(Protection::Read)?;
+        p.attrs[0].rnr_retry = 7;
+        p.write_to(paged.at(0))
     }),
     ("early-send", |p| p.post(Op::Send, p.mr.sge(0, 8))),
     ("local-write", |p| {

@@ -9,7 +9,7 @@ use anyhow::{ensure, Result};
 use ferro_cluster::Cluster;
 
 /// The names are those of the `mistakes` example.
-const MISTAKES: [(&str, &[&str]); 19] = [
+const MISTAKES: [(&str, &[&str]); 21] = [
     (
         "rkey",
         &[
@@ -87,6 +87,21 @@ const MISTAKES: [(&str, &[&str]); 19] = [
             "REM_INV_REQ_ERR",
             "max_dest_rd_atomic is 1",
             "max_rd_atomic 4",
+        ],
+    ),
+    (
+        "unmapped-page",
+        &[
+            "LOC_PROT_ERR",
+            "a page fault to read 0x",
+            "no readable memory there",
+        ],
+    ),
+    (
+        "read-only-page",
+        &[
+            "a page fault to write 0x",
+            "the process may only read that page",
         ],
     ),
     (

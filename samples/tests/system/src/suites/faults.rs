@@ -2,7 +2,7 @@
 
 //! Real programs under faults. The emulator's own tests have every kind and selector.
 
-use super::storage;
+use super::{memory, storage};
 use crate::harness::Harness;
 use crate::support::caller::Caller;
 use crate::support::service::{numbers, with_faults, COUNTERS};
@@ -23,11 +23,13 @@ type Case = fn(&Cluster) -> Result<()>;
 
 /// `migration` leaves a port for the subnet manager to bring up, and `fatal` kills a device, so
 /// they come last.
-const CASES: [(&str, Case); 9] = [
+const CASES: [(&str, Case); 11] = [
     ("storm/transfers", transfers),
     ("relaxed", relaxed),
     ("completion", completion),
     ("command", command),
+    ("page-fault/delay", slow_page_fault),
+    ("page-fault/fail", failed_page_fault),
     ("corrupt-broadcast", corrupt_broadcast),
     ("link-down", link_down),
     ("cm-reconnect", cm_reconnect),
@@ -128,6 +130,34 @@ fn command(cluster: &Cluster) -> Result<()> {
     contains_in_order(
         &refused.stderr,
         &["ferro: ibv_create_qp: Cannot allocate memory"],
+    )
+}
+
+fn slow_page_fault(cluster: &Cluster) -> Result<()> {
+    cluster.sync_log().1?;
+    let inject = "ferro-fault delay-page-fault node=0 time=2500ms count=1";
+    with_firing(cluster, inject, |_| {
+        memory::perftest(cluster, "ib_write_bw")
+    })?;
+    let log = cluster.sync_log().0.join("\n");
+    contains_in_order(
+        &log,
+        &["for a page fault to write 0x", "which a fault delays"],
+    )
+}
+
+fn failed_page_fault(cluster: &Cluster) -> Result<()> {
+    cluster.sync_log().1?;
+    let inject = "ferro-fault fail-page-fault node=1";
+    let result = with_firing(cluster, inject, |_| {
+        Ok(memory::perftest(cluster, "ib_write_bw"))
+    })?;
+    let error = result.err().context("perftest saw no failure")?;
+    contains_in_order(&format!("{error:#}"), &["Failed status 4"])?;
+    let log = cluster.sync_log().0.join("\n");
+    contains_in_order(
+        &log,
+        &["LOC_PROT_ERR", "failed: a fault chose this outcome"],
     )
 }
 

@@ -2,6 +2,7 @@
 
 //! UCX, libfabric and Open MPI. Options restrict them to RDMA, so that TCP cannot pass.
 
+use super::memory::faulting;
 use crate::harness::Harness;
 use crate::support::service::{by_rdma, Service, SERVER};
 use crate::support::traffic::Flow;
@@ -148,6 +149,12 @@ pub fn on_two_nodes(harness: &mut Harness, config: &Config, is_chosen: impl Fn(&
         );
         declare(&name, &|cluster| ucx(cluster, port, test));
     }
+    // A registration that does not block is how UCX asks for on-demand paging.
+    declare("ucx/odp", &|cluster| {
+        faulting(cluster, || {
+            ucx(cluster, 7219, ("rc_verbs", "put_bw -D zcopy -B", 65536))
+        })
+    });
     for (port, (name, provider, endpoint, size)) in (7220..).zip(FABRIC_TESTS) {
         declare(&format!("libfabric/{name}"), &|cluster| {
             libfabric(cluster, port, provider, endpoint, size)

@@ -15,9 +15,10 @@ use anyhow::{ensure, Result};
 use ferro_cluster::{Cluster, Config};
 
 const SIZES: [u64; 3] = [2, 4097, 1 << 20];
-/// The conformance tests in which the link layer matters most.
+/// The conformance tests in which the link layer matters most, and one of each kind of memory.
 const CONFORMANCE: &str = "datagram::names datagram::grh datagram::reply datagram::bad_address \
-    multicast::every multicast::groups multicast::bad ports::identity ports::down";
+    multicast::every multicast::groups multicast::bad ports::identity ports::down \
+    paging::explicit paging::datagrams dmabuf::traffic device_memory::traffic statistics::manual";
 const QUICK_CM: [&str; 3] = ["udaddy", "mckey", "rdma_xserver/xrc"];
 const QUICK_HPC: [&str; 2] = ["ucx/ud_verbs/am_lat", "libfabric/verbs-msg"];
 

@@ -112,7 +112,7 @@ impl Traffic<'_> {
             self.contents[index].writes.clone().into_inner(),
         );
         let number = newest + 1;
-        let word = |position| (u64::from(number) << 32 | u64::from(position)).to_ne_bytes();
+        let word = |position| ((u64::from(number) << 32) | u64::from(position)).to_ne_bytes();
         self.pinned
             .write(0, &Vec::from_iter(positions(index).flat_map(word)));
         self.contents[index].writes = oldest..=number;

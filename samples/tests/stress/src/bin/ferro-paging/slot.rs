@@ -89,18 +89,14 @@ impl Pages {
 
     pub fn advise(&self, advice: c_int) -> Result<()> {
         // SAFETY: The pages are ours, and any bytes are valid in them.
-        check(
-            "madvise",
-            unsafe { libc::madvise(self.start(), BYTES, advice) } == 0,
-        )
+        let code = unsafe { libc::madvise(self.start(), BYTES, advice) };
+        check("madvise", code == 0)
     }
 
     pub fn protect(&self, protection: c_int) -> Result<()> {
         // SAFETY: The pages are ours, and an access that they forbid only ends the process.
-        check(
-            "mprotect",
-            unsafe { libc::mprotect(self.start(), BYTES, protection) } == 0,
-        )
+        let code = unsafe { libc::mprotect(self.start(), BYTES, protection) };
+        check("mprotect", code == 0)
     }
 
     /// Maps new pages in place of these.
