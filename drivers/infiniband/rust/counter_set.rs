@@ -12,7 +12,7 @@ use crate::{
 use core::num::NonZero;
 use kernel::{
     prelude::*,
-    sync::atomic::{atomic_store, Relaxed},
+    sync::atomic::{atomic_store, Full, Relaxed, Release},
 };
 
 /// A device whose QPs can count apart from their port.
@@ -80,14 +80,18 @@ unsafe extern "C" fn bind<T: HasCounterSets>(
     port: u32,
 ) -> c_int {
     // SAFETY: The core passes a set and a live QP of our device, and holds the set's lock.
-    let (driver, is_new, (data, _)) = unsafe {
+    let (driver, is_new, (data, state)) = unsafe {
         (
             driver_of::<T>((*set).device),
             (*set).id == 0,
             qp::parts::<T>(qp),
         )
     };
-    errno(|| {
+    // The core looks without a lock, so two threads that modify one QP can both get here.
+    if state.is_counted.xchg(true, Full) {
+        return EINVAL.to_errno();
+    }
+    let code = errno(|| {
         if is_new {
             let new = T::CounterSet::create(driver, port)?;
             // SAFETY: The core allocated `size_rdma_counter` bytes, and has not published the set.
@@ -104,7 +108,11 @@ unsafe extern "C" fn bind<T: HasCounterSets>(
             Err(_) => {}
         }
         bound
-    })
+    });
+    if code != 0 {
+        state.is_counted.store(false, Release);
+    }
+    code
 }
 
 /// # Safety
@@ -118,9 +126,11 @@ unsafe extern "C" fn unbind<T: HasCounterSets>(qp: *mut bindings::ib_qp, _port: 
             return Err(EINVAL);
         }
         // SAFETY: The QP is live, and of our device.
-        T::CounterSet::unbind(unsafe { qp::parts::<T>(qp) }.0)?;
+        let (data, state) = unsafe { qp::parts::<T>(qp) };
+        T::CounterSet::unbind(data)?;
         // SAFETY: The field is the driver's to set.
         unsafe { (*qp).counter = core::ptr::null_mut() };
+        state.is_counted.store(false, Release);
         Ok(())
     })
 }

@@ -5,8 +5,10 @@
 #include <linux/dma-mapping.h>
 #include <linux/hmm.h>
 #include <linux/if_arp.h>
+#include <linux/memcontrol.h>
 #include <linux/mmu_notifier.h>
 #include <linux/netdevice.h>
+#include <linux/sched/mm.h>
 #include <linux/sched/signal.h>
 #include <linux/semaphore.h>
 #include <linux/workqueue.h>
@@ -98,10 +100,23 @@ bool rdma_helper_queue_delayed_work(struct delayed_work *work, unsigned long del
 	return queue_delayed_work(system_dfl_wq, work, delay);
 }
 
-struct workqueue_struct *rdma_helper_alloc_fault_workqueue(void)
+struct workqueue_struct *rdma_helper_alloc_paging_workqueue(bool urgent)
 {
 	/* A fault may wait for ever, so as many as possible run at once. */
-	return alloc_workqueue("ib_rust_odp", WQ_UNBOUND | WQ_HIGHPRI, WQ_MAX_ACTIVE);
+	if (urgent)
+		return alloc_workqueue("ib_rust_fault", WQ_UNBOUND | WQ_HIGHPRI, WQ_MAX_ACTIVE);
+	return alloc_workqueue("ib_rust_prefetch", WQ_UNBOUND, 0);
+}
+
+/* Returns what was charged before, for rdma_helper_end_charging(). */
+void *rdma_helper_charge_to(struct mm_struct *mm)
+{
+	return set_active_memcg(get_mem_cgroup_from_mm(mm));
+}
+
+void rdma_helper_end_charging(void *before)
+{
+	mem_cgroup_put(set_active_memcg(before));
 }
 
 bool rdma_helper_is_being_killed(void)

@@ -21,6 +21,7 @@ mod mirror;
 mod notifier;
 mod pager;
 mod pages;
+mod workers;
 
 pub(crate) use callbacks::{install, Region};
 pub use pager::PageFaults;
@@ -128,4 +129,10 @@ pub trait Operations<T: Driver>: PageTable + Sized {
         faults: PageFaults,
         udata: &Udata<'_, T>,
     ) -> Result<impl PinInit<Self, Error>>;
+
+    /// Fails if a window is bound to this region, which may be of any kind. It is asked before the
+    /// region is replaced, since the core then ignores a refusal to deregister it.
+    fn check_unbound(&self) -> Result {
+        Ok(())
+    }
 }

@@ -19,6 +19,7 @@ use crate::{
 };
 use core::ops::Range;
 use kernel::{
+    mm::MmWithUser,
     page::{PAGE_MASK, PAGE_SIZE},
     prelude::*,
     rbtree::RBTreeNodeReservation,
@@ -133,7 +134,9 @@ unsafe extern "C" fn register<T: HasMr<Mr: Operations<T>>>(
         ) else {
             return Err(EOPNOTSUPP);
         };
-        let region = prepare(pager, range, access)?;
+        let task = current!();
+        let mm = task.mm().ok_or(EINVAL)?;
+        let region = prepare(pager, mm, range, access)?;
         let room = RBTreeNodeReservation::new(GFP_KERNEL)?;
         let faults = pager.faults_of(&region.mirror);
         let create = || <T::Mr as Operations<T>>::register(data, range, access, faults, &udata);
@@ -141,7 +144,7 @@ unsafe extern "C" fn register<T: HasMr<Mr: Operations<T>>>(
         // SAFETY: The region has just been made. It has the notifier, and is deregistered through
         // `close`, before the device is unregistered and so while its parent is bound.
         let lkey = unsafe {
-            region.mirror.open(MrObject::<T>::data(mr), dma_device);
+            region.mirror.open(mm, MrObject::<T>::data(mr), dma_device);
             (*mr).lkey
         };
         region.lkey.store(lkey, Relaxed);
@@ -163,12 +166,16 @@ unsafe extern "C" fn register<T: HasMr<Mr: Operations<T>>>(
     make().unwrap_or_else(Error::to_ptr)
 }
 
-/// Starts to watch a range of the caller's memory.
-fn prepare(pager: &Pager, range: UserRange, access: Access) -> Result<Arc<Region>> {
-    let task = current!();
-    let (mm, pages) = (task.mm().ok_or(EINVAL)?, pages_of(range)?);
+/// Starts to watch a range of a process's memory.
+fn prepare(
+    pager: &Pager,
+    mm: &MmWithUser,
+    range: UserRange,
+    access: Access,
+) -> Result<Arc<Region>> {
+    let pages = pages_of(range)?;
     // The core has checked that every other right to write comes with this one.
-    let mirror = Mirror::new(mm, pages.clone(), access.contains(Access::LOCAL_WRITE))?;
+    let mirror = Mirror::new(pages.clone(), access.contains(Access::LOCAL_WRITE))?;
     let region = Region {
         _notifier: Notifier::new(&mirror, mm, pages)?,
         mirror,
@@ -223,6 +230,10 @@ unsafe extern "C" fn reregister<T: HasMr<Mr: Operations<T>>>(
     else {
         return EINVAL.to_ptr();
     };
+    // SAFETY: The core passes a live region of our device.
+    if let Err(error) = unsafe { MrObject::<T>::data(mr) }.check_unbound() {
+        return error.to_ptr();
+    }
     let (access, no_handle) = (new_access.0 as c_int, core::ptr::null_mut());
     // SAFETY: The core passes the domain that the region is to have, and the call's udata. It puts
     // a region that we return in the old one's place.
@@ -295,7 +306,7 @@ unsafe extern "C" fn advise<T: HasMr>(
         }
         // Without that flag the advice is only a hint, so its outcome is not reported.
         let copy = prefetch.clone();
-        if pager.try_in_background(move || _ = copy()).is_err() {
+        if pager.workers.prefetch(move || _ = copy()).is_err() {
             let _ = prefetch();
         }
         Ok(())

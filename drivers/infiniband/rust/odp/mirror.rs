@@ -10,12 +10,18 @@ use super::{
 use crate::bindings;
 use core::ops::Range;
 use kernel::{
+    alloc::flags::GFP_KERNEL_ACCOUNT,
     mm::{Mm, MmWithUser},
     new_mutex,
     page::{PAGE_MASK, PAGE_SIZE},
     prelude::*,
     rbtree::{RBTree, RBTreeNode},
-    sync::{aref::ARef, Arc, Mutex},
+    sync::{
+        aref::ARef,
+        atomic::{Acquire, Atomic, Release},
+        Arc, Mutex,
+    },
+    types::ScopeGuard,
 };
 
 /// Each counts the pages that were mapped or unmapped, except that `_handled` ones count events.
@@ -41,6 +47,8 @@ enum Purpose {
 /// region is inserted. Without one there are no chunks.
 struct State {
     target: Option<Target<'static>>,
+    /// There as long as `target`, since an interrupt handler must not drop the last reference.
+    mm: Option<ARef<Mm>>,
     /// By their first addresses.
     chunks: RBTree<usize, Chunk>,
     statistics: Statistics,
@@ -52,7 +60,9 @@ unsafe impl Send for State {}
 /// A region's pages. It may outlive the region, and then does nothing.
 #[pin_data]
 pub(super) struct Mirror {
-    mm: ARef<Mm>,
+    /// Who registered it.
+    pub(super) user: u32,
+    was_opened: Atomic<bool>,
     /// The whole pages that the region touches.
     pub(super) range: Range<usize>,
     pub(super) may_write: bool,
@@ -61,18 +71,29 @@ pub(super) struct Mirror {
 }
 
 impl Mirror {
-    pub(super) fn new(mm: &Mm, range: Range<usize>, may_write: bool) -> Result<Arc<Self>> {
+    pub(super) fn new(range: Range<usize>, may_write: bool) -> Result<Arc<Self>> {
         let state = State {
             target: None,
+            mm: None,
             chunks: RBTree::new(),
             statistics: Statistics::default(),
         };
-        let init = pin_init!(Self { mm: mm.into(), range, may_write, state <- new_mutex!(state) });
+        let init = pin_init!(Self {
+            user: current!().uid().into_raw().val,
+            was_opened: Atomic::new(false),
+            range,
+            may_write,
+            state <- new_mutex!(state),
+        });
         Arc::pin_init(init, GFP_KERNEL)
     }
 
     pub(super) fn is_of(&self, mm: &Mm) -> bool {
-        self.mm.as_raw() == mm.as_raw()
+        (self.state.lock().mm.as_ref()).is_some_and(|own| own.as_raw() == mm.as_raw())
+    }
+
+    pub(super) fn was_opened(&self) -> bool {
+        self.was_opened.load(Acquire)
     }
 
     pub(super) fn statistics(&self) -> Statistics {
@@ -84,16 +105,24 @@ impl Mirror {
     /// # Safety
     ///
     /// This is called once. Until [`Self::close`] has succeeded, `table` stays live, `dma_device`
-    /// stays bound, and a [`Notifier`] of `self` for its whole range exists.
-    pub(super) unsafe fn open(&self, table: &dyn PageTable, dma_device: *mut bindings::device) {
+    /// stays bound, and a [`Notifier`] of `self` for its whole range of `mm` exists.
+    pub(super) unsafe fn open(
+        &self,
+        mm: &Mm,
+        table: &dyn PageTable,
+        dma_device: *mut bindings::device,
+    ) {
         // SAFETY: Only the lifetime changes, and `close` ends every use before the table goes.
         let table =
             unsafe { core::mem::transmute::<&dyn PageTable, &'static dyn PageTable>(table) };
+        let mut state = self.state.lock();
+        state.mm = Some(mm.into());
         // INVARIANT: The caller vouches for all three.
-        self.state.lock().target = Some(Target {
+        state.target = Some(Target {
             table: Some(table),
             dma_device,
         });
+        self.was_opened.store(true, Release);
     }
 
     /// Runs `destroy`, which may drop the table, and if it succeeds lets go of every page.
@@ -111,7 +140,7 @@ impl Mirror {
             // SAFETY: This is the region's device, which is bound until we return.
             unsafe { chunk.unmap(gone, &self.range) };
         }
-        state.chunks = RBTree::new();
+        (state.chunks, state.mm) = (RBTree::new(), None);
         Ok(())
     }
 
@@ -184,16 +213,24 @@ impl Mirror {
         if demand == Demand::Write && !self.may_write {
             return Err(EPERM);
         }
-        let mm = self.mm.mmget_not_zero().ok_or(EFAULT)?;
+        let mm = self.state.lock().mm.clone().ok_or(ENOENT)?;
+        let mm = mm.mmget_not_zero().ok_or(EFAULT)?;
+        // A worker's page tables and chunks count against the process's cgroup.
+        // SAFETY: The address space has a user.
+        let before = unsafe { bindings::rdma_helper_charge_to(mm.as_raw()) };
+        // SAFETY: This ends what the call above began, in the same task.
+        let _charging = ScopeGuard::new(|| unsafe { bindings::rdma_helper_end_charging(before) });
         let chunk = chunk_around(wanted.start, &self.range);
         let start = wanted.start & PAGE_MASK;
         let mut pages = (wanted.end.min(chunk.end) - start).div_ceil(PAGE_SIZE);
         let mut huge_page = Some(chunk);
         loop {
+            // SAFETY: The function only looks at the current task.
+            if unsafe { bindings::rdma_helper_is_being_killed() } {
+                return Err(EINTR);
+            }
             let range = start..start + pages * PAGE_SIZE;
             match self.fetch(&mm, range, huge_page.take(), demand, purpose) {
-                // SAFETY: The function only looks at the current task.
-                Err(_) if unsafe { bindings::rdma_helper_is_being_killed() } => return Err(EINTR),
                 Err(ENOENT) => return Err(ENOENT),
                 // A later page may be bad, or the one that keeps changing.
                 Err(_) if pages > 1 => pages /= 2,
@@ -234,13 +271,18 @@ impl Mirror {
         if guard.chunks.get(&start).is_none() {
             // Reclaim takes the mutex.
             drop(guard);
-            spare = Some(RBTreeNode::new(start, Chunk::new(start)?, GFP_KERNEL)?);
+            spare = Some(RBTreeNode::new(
+                start,
+                Chunk::new(start)?,
+                GFP_KERNEL_ACCOUNT,
+            )?);
             guard = self.state.lock();
         }
         let State {
             target,
             chunks,
             statistics,
+            ..
         } = &mut *guard;
         let target = target.ok_or(ENOENT)?;
         let pfns = snapshot.pages_if_current().ok_or(EBUSY)?;

@@ -5,7 +5,7 @@
 use super::{PageTable, CHUNK_BYTES};
 use crate::{bindings, umem::Segment};
 use core::ops::Range;
-use kernel::{error::to_result, page::PAGE_SIZE, prelude::*};
+use kernel::{alloc::flags::GFP_KERNEL_ACCOUNT, error::to_result, page::PAGE_SIZE, prelude::*};
 
 const VALID: c_ulong = bindings::HMM_PFN_VALID as c_ulong;
 const WRITE: c_ulong = bindings::HMM_PFN_WRITE as c_ulong;
@@ -39,7 +39,7 @@ impl Chunk {
     pub(super) fn new(start: usize) -> Result<Self> {
         Ok(Self {
             start,
-            entries: KVBox::init(pin_init::init_zeroed(), GFP_KERNEL)?,
+            entries: KVBox::init(pin_init::init_zeroed(), GFP_KERNEL_ACCOUNT)?,
             mapped: 0,
         })
     }

@@ -20,7 +20,7 @@ use crate::{
     xrcd::XrcdRef,
     Driver,
 };
-use kernel::prelude::*;
+use kernel::{prelude::*, sync::atomic::Atomic};
 
 /// What a QP was created as.
 pub(crate) struct State {
@@ -28,6 +28,8 @@ pub(crate) struct State {
     pub(crate) qp_type: QpType,
     signalling: bindings::ib_sig_type,
     flags: QpFlags,
+    /// Whether it is in a counter set, or on its way into one.
+    pub(crate) is_counted: Atomic<bool>,
 }
 
 type QpObject<T> = Object<bindings::ib_qp, <T as Driver>::Qp, State>;
@@ -107,6 +109,7 @@ unsafe extern "C" fn create<T: Driver>(
             qp_type,
             signalling: raw.sq_sig_type,
             flags,
+            is_counted: Atomic::new(false),
         };
         // SAFETY: The core allocated `size_ib_qp` bytes, and frees them after `destroy`.
         let data = unsafe { QpObject::<T>::init(qp, state, data) }?;

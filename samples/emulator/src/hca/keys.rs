@@ -290,7 +290,11 @@ impl Keys {
             false => pages.bytes() == 0,
         };
         let known = RegionChanges::KNOWN.contains(request.changes);
-        if region.kind != RegionKind::Mapped || !known || !fits || !is_valid_access(access) {
+        let may_change = match region.kind {
+            RegionKind::OnDemand => request.changes == RegionChanges::default(),
+            kind => kind == RegionKind::Mapped,
+        };
+        if !may_change || !known || !fits || !is_valid_access(access) {
             return Err(Status::Invalid);
         }
         if changes(RegionChanges::TRANSLATION) {

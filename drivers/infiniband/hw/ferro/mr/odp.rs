@@ -11,7 +11,7 @@ use crate::{
     user_ring::extent,
 };
 use ferro_abi::{
-    command::{CreateOdpRegion, FailPageFault, MapPages, ObjectKind, UnmapPages},
+    command::{CreateOdpRegion, FailPageFault, MapPages, ModifyRegion, ObjectKind, UnmapPages},
     limits::{MAX_FAULT_PAGES, PAGE_BYTES},
     memory::FaultError,
 };
@@ -65,6 +65,14 @@ impl<'a> Operations<Ferro<'a>> for Region<'a> {
         };
         let handle = Handle::create(hca, ObjectKind::Region, command, core::iter::empty())?;
         Ok(Self::new(handle, None, None, Some(subscription)))
+    }
+
+    fn check_unbound(&self) -> Result {
+        let no_change = ModifyRegion {
+            key: self.handle.number,
+            ..Default::default()
+        };
+        self.handle.hca.control.run(no_change).map(drop)
     }
 }
 

@@ -333,7 +333,9 @@ fn iovas_and_windows(dev: &Device) -> Result {
     };
     write();
     // A region that could not be deregistered goes on following its pages.
-    let region = region.deregister().expect_err("a window is bound");
+    let mut region = region.deregister().expect_err("a window is bound");
+    let read_only = Access::ON_DEMAND | Access::REMOTE_READ;
+    expect_errno(region.reregister(None, None, Some(read_only)), EBUSY);
     let _old = memory.slice(3 * PAGE - 8, PAGE).move_away()?;
     write();
     drop((window, region));

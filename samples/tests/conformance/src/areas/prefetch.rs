@@ -4,11 +4,13 @@
 
 use super::{diagnostics::printed, pages::HugePagePool, prelude::*};
 use crate::rdma_tool::{numbers, rdma};
+use ferro_verbs::process::Child;
 
 tests! {
     counts_follow_the_pages,
     advice_saves_the_faults,
     in_the_background,
+    can_be_killed,
     bad_advice,
     a_huge_page_is_one_fault,
 }
@@ -88,6 +90,30 @@ fn in_the_background(dev: &Device) -> Result {
     wait_for("the prefetch", || {
         (counts().unwrap()[2] == PAGES).then_some(())
     });
+    Ok(())
+}
+
+/// The advice is for a terabyte in all.
+fn can_be_killed(dev: &Device) -> Result {
+    dev.require_ferro()?;
+    let child = Child::fork(|| {
+        let pd = Context::open(Some(&dev.context.name()))
+            .unwrap()
+            .alloc_pd()
+            .unwrap();
+        let mr = pd
+            .register(&Memory::sparse(1 << 28).unwrap(), Access::ON_DEMAND)
+            .unwrap();
+        pd.advise(Advice::Read, true, &[mr.sge(0, 1 << 28); 4000])
+            .is_err()
+            .into()
+    })?;
+    let has_region = || rdma("statistic mr").unwrap().contains("page_prefetch");
+    wait_for("the prefetch", || {
+        (has_region() && counts().unwrap()[2] > 0).then_some(())
+    });
+    drop(child);
+    assert!(!has_region());
     Ok(())
 }
 

@@ -4,11 +4,17 @@
 
 use super::prelude::*;
 use crate::rdma_tool::{numbers, rdma};
-use std::fs;
+use ferro_verbs::process::Child;
+use std::{
+    fs,
+    io::{Read, Write},
+    os::unix::net::UnixStream,
+};
 
 tests! {
     manual,
     automatic,
+    two_callers_bind_a_qp_once,
 }
 
 const BYTES: [&str; 2] = ["tx_bytes", "rx_bytes"];
@@ -100,5 +106,33 @@ fn automatic(dev: &Device) -> Result {
         numbers(&shown(dev, &pairs[2].responder)?, BYTES),
         [300, 300]
     );
+    Ok(())
+}
+
+/// The move to INIT binds it, and ib_core lets two callers make that at once.
+fn two_callers_bind_a_qp_once(dev: &Device) -> Result {
+    let (mode, cq) = (AutomaticMode(link(dev)?), dev.context.create_cq(1)?);
+    rdma(&format!("statistic qp set {} auto type on", mode.0))?;
+    let attr = QpAttr::towards(dev.context.address(1)?.loopback(), 0).to(State::INIT);
+    let qps = (0..100).map(|_| dev.pd.create_qp(QpInit::new(QpType::RC, &cq, 1)));
+    let qps = qps.collect::<ferro_verbs::Result<Vec<_>>>()?;
+    let race = |mut other: &UnixStream| {
+        for qp in &qps {
+            other.write_all(&[0]).unwrap();
+            other.read_exact(&mut [0]).unwrap();
+            // The loser's mask no longer suits the QP's state.
+            let _ = qp.modify(attr, Mask::required(QpType::RC, State::INIT));
+        }
+        0
+    };
+    let (ours, theirs) = UnixStream::pair()?;
+    let mut child = Child::fork(|| race(&theirs))?;
+    race(&ours);
+    assert!(child
+        .wait(deadline())?
+        .is_some_and(|status| status.success()));
+    shown(dev, &qps[0])?;
+    drop(qps);
+    assert_eq!(rdma(&format!("statistic qp show {}", mode.0))?, "");
     Ok(())
 }

@@ -6,7 +6,7 @@ use crate::harness::Harness;
 use crate::support::service::{numbers, COUNTERS};
 use crate::support::traffic::Pair;
 use crate::support::{
-    contains_in_order, emulator_resident_kib, ensure_eq, objects_in_hca, static_subnet,
+    contains_in_order, emulator_resident_kib, ensure_eq, eventually, objects_in_hca, static_subnet,
 };
 use anyhow::{ensure, Result};
 use ferro_cluster::Cluster;
@@ -35,6 +35,19 @@ fn sparse(cluster: &Cluster) -> Result<()> {
     program.request("")?;
     ensure_eq(leaves()?, [0])?;
     program.finish()
+}
+
+/// Root has more faults stuck than it gets workers for, and another user's are still served.
+fn stuck_faults(cluster: &Cluster) -> Result<()> {
+    const QPS: u64 = 300;
+    let node = &cluster.nodes[0];
+    let mut flood = node.start_interactive(["ferro-paging", "flood", &QPS.to_string()])?;
+    flood.read_line()?;
+    eventually(|| ensure_eq(objects_in_hca(cluster, node, ["page_faults"])?, [QPS]))?;
+    let workers = || node.shell("grep -l userfault /proc/*/wchan | wc -l");
+    eventually(|| ensure_eq(workers()?.trim(), "256"))?;
+    node.shell("setpriv --reuid=nobody ferro-paging sparse 8")?;
+    flood.finish()
 }
 
 /// Runs `work`, during which every node must have page faults.
@@ -74,6 +87,7 @@ fn dmabuf_example(cluster: &Cluster) -> Result<()> {
 pub fn cases(harness: &mut Harness) -> Result<()> {
     let config = static_subnet(2);
     harness.guest_case("sparse", &config, sparse);
+    harness.guest_case("stuck-faults", &config, stuck_faults);
     for program in ["ib_write_bw", "ib_read_bw", "ib_send_bw"] {
         harness.guest_case(&format!("{program}-odp"), &config, |cluster| {
             perftest(cluster, program)

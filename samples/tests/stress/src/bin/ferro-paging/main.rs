@@ -31,6 +31,9 @@ enum Mode {
     /// Print a line once a QP is stuck in a page fault, and another once the device is lost. Then
     /// let the fault end
     Stall,
+    /// Print a line once this many QPs have a fault that is stuck, and wait for one. Then every
+    /// request must complete
+    Flood { qps: usize },
 }
 
 const ON_DEMAND: Access = ALL_ACCESS.union(Access::ON_DEMAND);
@@ -48,5 +51,6 @@ fn main() -> Result<()> {
         Mode::Races { seed, rounds } => races::run(seed, rounds),
         Mode::Sparse { pages } => sparse::run(pages),
         Mode::Stall => stall::run(),
+        Mode::Flood { qps } => stall::flood(qps),
     }
 }

@@ -1,14 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! A page fault that does not end by itself.
+//! Page faults that do not end by themselves.
 
 use crate::{pause, ON_DEMAND};
 use anyhow::{ensure, Result};
 use ferro_stress::{
-    loopback::{ensure_same_bytes, wait_for, Loopback},
+    loopback::{ensure_same_bytes, next_success, wait_for, Loopback},
     user_faults::UserFaults,
 };
-use ferro_verbs::{pattern, Destination, EventType, Memory, Op, QpType, SendWr, PAGE};
+use ferro_verbs::{pattern, Destination, EventType, Memory, Op, QpInit, QpType, SendWr, PAGE};
 use std::time::Duration;
 
 pub fn run() -> Result<()> {
@@ -45,4 +45,26 @@ pub fn run() -> Result<()> {
     })?;
     println!("lost the device");
     Ok(())
+}
+
+pub fn flood(count: usize) -> Result<()> {
+    let loopback = Loopback::open()?;
+    let cq = loopback.context.create_cq(count as u32)?;
+    let region = loopback.pd.register(&Memory::sparse(PAGE)?, ON_DEMAND)?;
+    let faults = UserFaults::of(&region)?;
+    let write = [SendWr::new(
+        Op::Write(region.at(8)),
+        region.sge(0, 8),
+        &Destination::Connected,
+    )];
+    let stall = |_| {
+        let qp =
+            loopback.connect_to_self(loopback.pd.create_qp(QpInit::new(QpType::RC, &cq, 1))?)?;
+        qp.post_send(&write)?;
+        Ok(qp)
+    };
+    let _qps = (0..count).map(stall).collect::<Result<Vec<_>>>()?;
+    pause("stalled")?;
+    drop(faults);
+    (0..count).try_for_each(|_| next_success(&cq).map(drop))
 }
