@@ -70,8 +70,9 @@ pub fn regions(device: &Device, ordering: Ordering) -> Result<()> {
 /// The process has each page already, so only the device lacks it.
 pub fn page_faults(device: &Device) -> Result<()> {
     let memory = Memory::sparse(2 * FAULTS * PAGE)?;
-    (0..2 * FAULTS).for_each(|page| memory.write(page * PAGE, &[1]));
     let region = device.pd.register(&memory, WRITABLE | Access::ON_DEMAND)?;
+    // rxe would take the pages that were there at the registration.
+    (0..2 * FAULTS).for_each(|page| memory.write(page * PAGE, &[1]));
     let cq = device.context.create_cq(1)?;
     let ends = device.pair(&cq, 1)?;
     let write = |from: usize, to: usize| {

@@ -39,7 +39,7 @@ fn setup() -> Setup {
 fn implicit_over(dev: &Device, memory: &Memory) -> Result<Mr> {
     dev.require_odp()?;
     // SAFETY: These tests name only parts of a `Memory`, and addresses that no process can map.
-    Ok(unsafe { dev.pd.register_implicit(memory, FULL_ACCESS) }?)
+    dev.skip_if_unsupported(unsafe { dev.pd.register_implicit(memory, FULL_ACCESS) })
 }
 
 fn advertised(dev: &Device) -> Result {

@@ -78,6 +78,7 @@ fn advice_saves_the_faults(dev: &Device) -> Result {
 
 /// Regions may go while many prefetches of theirs are still waiting.
 fn in_the_background(dev: &Device) -> Result {
+    dev.require_ferro()?;
     let doomed = dev.on_demand(&Memory::sparse(64 * PAGE)?)?;
     for _ in 0..100 {
         dev.pd
