@@ -24,8 +24,8 @@ pub trait HasCounterSets: Driver {
 
 /// A driver's set of the counters that [`Driver::COUNTERS`] names.
 ///
-/// The core adds a port's sets, past and present, to what [`Driver::read_counters`] returns. So that
-/// must leave out what the sets have counted.
+/// The core adds a port's sets, past and present, to what [`Driver::read_counters`] returns. So
+/// that must leave out what the sets have counted.
 #[vtable]
 pub trait Operations<T: Driver>: Send + Sync + Sized {
     /// Creates a set for QPs of a port, with every counter at zero.

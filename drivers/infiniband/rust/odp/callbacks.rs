@@ -67,7 +67,7 @@ pub(crate) const fn install<T: HasMr<Mr: Operations<T>>>(
     T::Mr::CAPABILITIES
 }
 
-/// The whole pages of a range. Those of an implicit region lack only the last, which no process has.
+/// The whole pages of a range. An implicit region lacks only the last, which no process has.
 fn pages_of(range: UserRange) -> Result<Range<usize>> {
     if (range.address, range.bytes, range.iova) == (0, u64::MAX, 0) {
         return Ok(0..PAGE_MASK);

@@ -123,7 +123,7 @@ impl Chunk {
         }
         for entry in entries.iter_mut().filter(|entry| entry.pfn != 0) {
             let pfn = core::mem::take(&mut entry.pfn);
-            // SAFETY: By the invariant the page is there and mapped, and the caller names the device.
+            // SAFETY: By the invariant the page is there and mapped. The caller names the device.
             unsafe {
                 bindings::rdma_helper_unmap_hmm_pfn(target.dma_device, pfn, entry.bus_address)
             };

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The workers that fault pages in. A fault may last for ever, so each user has only a share of them.
+//! The workers that fault pages in. A fault may last for ever, so each user has only a share.
 
 use super::{mirror::Mirror, Fault};
 use crate::bindings;
