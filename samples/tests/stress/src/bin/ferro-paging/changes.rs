@@ -82,6 +82,8 @@ fn reclaim(slot: &Slot, pages: &mut Pages) -> Result<()> {
     slot.is_idle.store(true, SeqCst);
     let pressure = Memory::sparse(PRESSURE_BYTES)?;
     for start in (0..PRESSURE_BYTES).step_by(PRESSURE_STEP) {
+        // Pages that have come back from swap count as active, and would outlast any pressure.
+        pages.advise(libc::MADV_COLD)?;
         // Zeros take no room on the swap device, which is in the same memory.
         (start..start + PRESSURE_STEP)
             .step_by(PAGE)
