@@ -160,9 +160,10 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         let mut from = [0; 9100];
         random.fill(&mut from);
-        for _ in 0..2000 {
-            let (skip, start, bytes) =
-                (random.usize(..64), random.usize(..64), random.usize(..9000));
+        for _ in 0..5000 {
+            let (skip, start) = (random.usize(..64), random.usize(..64));
+            // Short copies and whole pages each have a path of their own.
+            let bytes = [random.usize(..2100), random.usize(..9000), PAGE][random.usize(..3)];
             let order = [Order::Ascending, Order::Any][random.usize(..2)];
             let (mut to, mut expected) = ([0; 9100], [0; 9100]);
             expected[start..][..bytes].copy_from_slice(&from[skip..][..bytes]);
