@@ -7,7 +7,7 @@ use std::{borrow::Cow, fmt, io};
 /// The error numbers that verbs return.
 pub mod errno {
     pub use libc::{
-        EACCES, EAGAIN, EBADF, EBUSY, EEXIST, EFAULT, EINVAL, EIO, EISCONN, ENODEV, ENOENT, ENOMEM,
+        EACCES, EAGAIN, EBUSY, EEXIST, EFAULT, EINVAL, EIO, EISCONN, ENODEV, ENOENT, ENOMEM,
         EOPNOTSUPP, EPERM,
     };
 }

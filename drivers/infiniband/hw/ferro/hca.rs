@@ -31,7 +31,7 @@ pub(crate) struct Hca<'a> {
     pub(crate) device_events: SetOnce<DeviceEvents>,
     /// Set when a kernel queue of a dead device has new work to flush.
     pub(crate) flush_wanted: Atomic<bool>,
-    /// Set when there was no memory to handle a page fault.
+    /// Set when a page fault could not be handed to a worker.
     pub(crate) replay_wanted: Atomic<bool>,
     pub(crate) address_handles: Atomic<u32>,
 }

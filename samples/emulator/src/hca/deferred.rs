@@ -6,10 +6,7 @@
 //! promises that earlier data is visible flushes them first: a completion, a write to an ordinary
 //! MR, any other incoming packet, and a command. The ACK waits for them.
 
-use super::{
-    dma::{extent, BusError, Memory, Order},
-    Payload,
-};
+use super::dma::{BusError, Memory, Order};
 use ferro_abi::memory::Extent;
 use ferro_ib::Nanos;
 
@@ -90,19 +87,17 @@ impl DeferredWrites {
         memory: &Memory,
     ) -> Result<(), BusError> {
         let tail_bytes = if ends_message { TAIL_BYTES } else { 0 };
-        let (mut deferred, tail) = data.split_at(data.len().saturating_sub(tail_bytes));
-        let mut tail = Payload::Bytes(tail);
+        let (mut deferred, mut tail) = data.split_at(data.len().saturating_sub(tail_bytes));
         for to in extents {
             let (piece, rest) = deferred.split_at(deferred.len().min(to.bytes as usize));
             let used = piece.len() as u64;
             self.pieces
                 .extend((used > 0).then(|| (to.address, piece.to_vec())));
-            tail.drain_into(
-                memory,
-                &extent(to.address + used, to.bytes - used),
-                Order::Any,
-            )?;
-            deferred = rest;
+            let (now, later) = tail
+                .split_at_checked((to.bytes - used) as usize)
+                .ok_or(BusError)?;
+            memory.write(to.address + used, now, Order::Any)?;
+            (deferred, tail) = (rest, later);
         }
         Ok(())
     }

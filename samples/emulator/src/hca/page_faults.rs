@@ -102,7 +102,7 @@ impl PageFaults {
     pub(super) fn start(
         &mut self,
         waiter: Waiter,
-        (page, cookie): (&MissingPage, u64),
+        page: &MissingPage,
         state: FaultState,
         now: Nanos,
         events: &mut Events,
@@ -117,7 +117,7 @@ impl PageFaults {
             state,
             event: PageFaultEvent {
                 event: Event {
-                    cookie,
+                    cookie: page.cookie,
                     kind: EventKind::PageFault as u8,
                     ..Event::default()
                 },

@@ -2,7 +2,10 @@
 
 //! A packet's payload, either copied or still in the sender's memory.
 
-use super::dma::{extent, BusError, Copier, Memory, Order, View};
+use super::{
+    dma::{extent, BusError, Copier, Direction, Memory, View},
+    keys::{Obstacle, Translation},
+};
 use ferro_abi::memory::Extent;
 use ferro_ib::wire::{
     mad::{Mad, MAD_BYTES},
@@ -24,40 +27,21 @@ pub enum Payload<'a> {
     Corrupt,
 }
 
-/// Where a payload goes.
-pub(super) trait Scatter {
-    type Error;
-
-    /// Calls `fill` with each extent in turn.
-    fn scatter(&self, fill: impl FnMut(Extent) -> Result<(), BusError>) -> Result<(), Self::Error>;
-}
-
-impl Scatter for Extent {
-    type Error = BusError;
-
-    fn scatter(
-        &self,
-        mut fill: impl FnMut(Extent) -> Result<(), BusError>,
-    ) -> Result<(), BusError> {
-        fill(*self)
-    }
-}
-
 impl Payload<'_> {
-    /// Moves the next bytes into each extent of `to`, filling it.
+    /// Moves the next bytes into `to`, which is in `target`, filling it.
     #[inline]
-    pub(super) fn drain_into<S: Scatter>(
+    pub(super) fn drain_into(
         &mut self,
         target: &Memory,
-        to: &S,
-        order: Order,
-    ) -> Result<(), S::Error> {
+        to: &Translation<'_>,
+    ) -> Result<(), Obstacle> {
+        let order = to.order;
         match self {
-            Self::Corrupt => to.scatter(|_| Err(BusError)),
-            Self::Bytes(bytes) => to.scatter(|to| {
+            Self::Corrupt => to.for_extents(Direction::Write, |_| Err(BusError.into())),
+            Self::Bytes(bytes) => to.for_extents(Direction::Write, |to| {
                 let (now, later) = bytes.split_at_checked(to.bytes as usize).ok_or(BusError)?;
                 *bytes = later;
-                target.write(to.address, now, order)
+                Ok(target.write(to.address, now, order)?)
             }),
             Self::Borrowed {
                 memory,
@@ -66,7 +50,8 @@ impl Payload<'_> {
             } => {
                 let (source, target) = (View::of(memory), View::of(target));
                 let mut copier = Copier::new(&source, &target, order);
-                to.scatter(
+                to.for_extents(
+                    Direction::Write,
                     #[inline(always)]
                     |mut to| {
                         while to.bytes > 0 {

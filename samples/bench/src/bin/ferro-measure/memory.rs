@@ -4,12 +4,11 @@
 
 use crate::device::{next_completion, quantile, timed, Device};
 use crate::report;
+use crate::scale::{write_across, MIB, SMALL};
 use anyhow::Result;
 use clap::ValueEnum;
 use ferro_verbs::{Access, Destination, DmaBuf, Memory, Mr, Op, SendWr, PAGE};
 
-const MIB: usize = 1 << 20;
-const SMALL: usize = 64;
 const WRITABLE: Access = Access::LOCAL_WRITE.union(Access::REMOTE_WRITE);
 /// The writes in one sample, which are all posted at once.
 const WRITES: usize = 256;
@@ -43,11 +42,7 @@ pub fn regions(device: &Device, ordering: Ordering) -> Result<()> {
     let cq = device.context.create_cq(WRITES as u32)?;
     let ends = device.pair(&cq, WRITES as u32)?;
     let sample = |region: &Mr| -> Result<f64> {
-        let write = SendWr::new(
-            Op::Write(region.at(MIB)),
-            region.sge(0, MIB),
-            &Destination::Connected,
-        );
+        let [write] = write_across(region, MIB, 0);
         let writes = vec![write; WRITES];
         let ((), microseconds) = timed(|| {
             ends[0].post_send(&writes)?;

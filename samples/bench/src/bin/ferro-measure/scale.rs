@@ -9,15 +9,15 @@ use ferro_verbs::{Cq, Destination, Memory, Mr, Op, Qp, RecvWr, SendWr};
 use std::io;
 use std::time::{Duration, Instant};
 
-const MIB: usize = 1 << 20;
-const SMALL: usize = 64;
+pub const MIB: usize = 1 << 20;
+pub const SMALL: usize = 64;
 /// Large enough that the device, and not this thread, sets the pace.
 const BLOCK: usize = 256 << 10;
 const SHORT_WAIT: Duration = Duration::from_micros(80);
 const STREAM_TIME: Duration = Duration::from_secs(1);
 
 /// A write from the first half of a region to its second.
-fn write_across(region: &Mr, bytes: usize, id: usize) -> [SendWr<'static>; 1] {
+pub fn write_across(region: &Mr, bytes: usize, id: usize) -> [SendWr<'static>; 1] {
     let (op, data) = (Op::Write(region.at(bytes)), region.sge(0, bytes));
     [SendWr::new(op, data, &Destination::Connected).id(id as u64)]
 }

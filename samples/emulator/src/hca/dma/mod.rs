@@ -213,14 +213,9 @@ impl Memory {
 
     #[inline(never)]
     fn look_up(&self, address: u64) -> Result<DmaRange, BusError> {
-        if let Some(own) = self.device_memory.get().filter(|own| own.contains(address)) {
-            return Ok(own.clone());
-        }
         let mut slot = self.cache[(address >> PAGE_SHIFT) as usize % CACHE_SLOTS].borrow_mut();
         if !slot.as_ref().is_some_and(|range| range.contains(address)) {
-            let ranges = self.ranges.borrow();
-            let below = ranges.range(..=address).next_back().map(|entry| entry.1);
-            *slot = below.filter(|range| range.contains(address)).cloned();
+            *slot = View::of(self).range_at(address).cloned();
         }
         slot.clone().ok_or(BusError)
     }

@@ -23,6 +23,13 @@ impl<'a> View<'a> {
         }
     }
 
+    /// The HCA's own memory or the guest's range that has this address.
+    pub(super) fn range_at(&self, address: u64) -> Option<&DmaRange> {
+        let below = self.ranges.range(..=address).next_back();
+        let own = self.memory.device_memory.get().into_iter();
+        (own.chain(below.map(|entry| entry.1))).find(|range| range.contains(address))
+    }
+
     #[inline]
     pub fn cursor(&self, direction: Direction) -> Cursor<'_> {
         let open = |range| Cursor::open(self, range, direction);
@@ -61,11 +68,7 @@ impl<'a> Cursor<'a> {
 
     #[inline(never)]
     fn seek(&mut self, address: u64) -> Result<Span<'a>, BusError> {
-        let below = self.view.ranges.range(..=address).next_back();
-        let candidates = self.view.memory.device_memory.get().into_iter();
-        let range = (candidates.chain(below.map(|entry| entry.1)))
-            .find(|range| range.contains(address))
-            .ok_or(BusError)?;
+        let range = self.view.range_at(address).ok_or(BusError)?;
         self.current = Self::open(self.view, range, self.direction);
         let (start, span) = self.current.ok_or(BusError)?;
         Ok(span.after((address - start) as usize))

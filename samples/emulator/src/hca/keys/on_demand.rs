@@ -50,14 +50,6 @@ impl Keys {
         })
     }
 
-    /// What the events of a region with on-demand paging carry.
-    pub(in crate::hca) fn cookie(&self, key: u32) -> Option<u64> {
-        match &self.table.get(key >> TAG_BITS)?.backing {
-            Backing::OnDemand(region) => Some(region.cookie),
-            _ => None,
-        }
-    }
-
     pub(in crate::hca) fn map_pages(
         &mut self,
         request: &MapPages,

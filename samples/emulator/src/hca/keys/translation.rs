@@ -3,11 +3,7 @@
 //! The memory behind an access that a key allows.
 
 use super::OnDemand;
-use crate::hca::{
-    dma::{extent, Buffer, BusError, Direction, Memory, Order, View},
-    payload::Scatter,
-    Payload,
-};
+use crate::hca::dma::{extent, Buffer, BusError, Direction, Memory, Order, View};
 use ferro_abi::{cause::Cause, memory::Extent};
 
 /// What gives an offset its bus address.
@@ -38,6 +34,8 @@ pub(in crate::hca) enum Obstacle {
 pub(in crate::hca) struct MissingPage {
     /// The region's key, even if the access came through a window.
     pub key: u32,
+    /// What the region's events carry.
+    pub cookie: u64,
     /// Of the first missing byte, in the page table.
     pub address: u64,
     pub direction: Direction,
@@ -71,29 +69,7 @@ impl From<BusError> for Obstacle {
     }
 }
 
-impl Scatter for Translation<'_> {
-    type Error = Obstacle;
-
-    #[inline]
-    fn scatter(
-        &self,
-        mut fill: impl FnMut(Extent) -> Result<(), BusError>,
-    ) -> Result<(), Obstacle> {
-        self.for_extents(
-            Direction::Write,
-            #[inline(always)]
-            |extent| Ok(fill(extent)?),
-        )
-    }
-}
-
 impl Translation<'_> {
-    /// Fills this memory with the next bytes of `payload`.
-    #[inline]
-    pub fn write(&self, payload: &mut Payload<'_>, memory: &Memory) -> Result<(), Obstacle> {
-        payload.drain_into(memory, self, self.order)
-    }
-
     /// Adds this memory to an outgoing payload. It is probed now, so that the sender gets any error.
     #[inline]
     pub fn lend(&self, payload: &mut Vec<Extent>, memory: &Memory) -> Result<(), Obstacle> {
@@ -136,6 +112,7 @@ impl Translation<'_> {
                     done if done == self.bytes => Ok(()),
                     done => Err(Obstacle::Missing(MissingPage {
                         key: region.key,
+                        cookie: region.cookie,
                         address: address + done,
                         direction,
                         accessible: done as u32,

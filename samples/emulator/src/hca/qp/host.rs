@@ -142,7 +142,7 @@ impl<'a> QpHost<'a> {
         let goes_on = !packet.header.last || matches!(data, Data::Grh);
         sges.for_pieces(offset, bytes, goes_on, |piece| {
             let to = keys.translate(accessor, piece, Access::LOCAL_WRITE)?;
-            to.write(&mut payload, &self.resources.memory)
+            payload.drain_into(&self.resources.memory, &to)
         })
     }
 

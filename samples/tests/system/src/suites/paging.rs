@@ -2,6 +2,7 @@
 
 //! On-demand paging on the debug kernel, behind node1's IOMMU.
 
+use super::teardown::no_context_is_left;
 use crate::harness::Harness;
 use crate::support::{checked, ensure_eq, eventually, objects_in_hca};
 use anyhow::{Context, Result};
@@ -36,7 +37,7 @@ fn races(cluster: &Cluster, seed: u32, rounds: u64) -> Result<()> {
 /// The checkers' last word comes when the guests shut down.
 fn nothing_is_left(cluster: &Cluster) -> Result<()> {
     let node = &cluster.nodes[1];
-    node.shell("until rdma resource show | grep -q 'ctx 0 '; do sleep 0.1; done")?;
+    no_context_is_left(cluster)?;
     ensure_eq(
         objects_in_hca(cluster, node, ["page_table_leaves", "page_faults"])?,
         [0, 0],

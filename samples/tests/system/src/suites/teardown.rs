@@ -54,7 +54,7 @@ fn in_sysfs(node: &Node, script: &str) -> Result<()> {
 }
 
 /// No context may outlive its process. Some are released a moment later.
-fn no_context_is_left(cluster: &Cluster) -> Result<()> {
+pub fn no_context_is_left(cluster: &Cluster) -> Result<()> {
     let wait = "until rdma resource show | grep -q 'ctx 0 '; do sleep 0.1; done";
     cluster.on_each(|node| node.shell(wait)).map(drop)
 }

@@ -47,12 +47,10 @@ impl QpHost<'_> {
         };
         let Resources {
             page_faults,
-            keys,
             events,
             now,
             ..
         } = &mut *self.resources;
-        let cookie = keys.cookie(page.key).unwrap_or_default();
-        page_faults.start((self.qpn, stage), (page, cookie), state, *now, events);
+        page_faults.start((self.qpn, stage), page, state, *now, events);
     }
 }

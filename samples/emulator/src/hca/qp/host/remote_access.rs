@@ -80,7 +80,7 @@ impl RemoteAccess for QpHost<'_> {
             }
             translation = self.translate(target, Right::Write)?;
         }
-        (translation.write(&mut payload, &self.resources.memory))
+        (payload.drain_into(&self.resources.memory, &translation))
             .map_err(|obstacle| self.access_error(Stage::Execute, obstacle.within(0, rest.bytes)))
     }
 
