@@ -67,6 +67,8 @@ layout! {
         25 => subnet_timeout: u8,
         /// On RoCE: the permanent address of the network interface that shares the port.
         26 => mac: Mac,
+        /// Unless it is zero, the speed, whose code is then too large for `active_speed`.
+        32 => extended_speed: u16,
     }
 }
 

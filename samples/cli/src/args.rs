@@ -8,6 +8,8 @@ use clap::builder::{OsStringValueParser, PathBufValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueHint};
 use ferro_cluster::{directory::Name, Config, Kernel, Package, Share};
 use ferro_control::args::{FaultArgs, FaultCommandArgs, Generate};
+use ferro_control::PictureFormat;
+use ferro_topology::FatTree;
 use std::{ffi::OsString, path::PathBuf, time::Duration};
 use values::{node, nodes, seconds, variable};
 
@@ -91,14 +93,15 @@ pub enum Command {
     },
     /// Change the faults of a running cluster (Documentation/faults.rst)
     Fault {
-        /// The socket that a run was given with --control
-        #[arg(long, value_name = "SOCKET", conflicts_with = "name")]
-        control: Option<PathBuf>,
         #[command(flatten)]
-        name: NameArg,
+        cluster: RunningArgs,
         #[command(flatten)]
         args: FaultCommandArgs,
     },
+    /// Draw a running cluster's fabric, with each link's traffic, errors and state
+    Draw(DrawArgs),
+    /// Print a fat tree, for --topology (Documentation/topology.rst)
+    FatTree(FatTree),
     /// Run a command in the guests' Debian on the host's CPU, to build what the guests run
     #[command(after_help = ABOUT_NATIVE)]
     Native(NativeArgs),
@@ -172,6 +175,31 @@ pub struct NameArg {
     /// The cluster's name
     #[arg(long, default_value = "default")]
     pub name: Name,
+}
+
+// A cluster that is up, or a run.
+#[derive(Args, Debug)]
+pub struct RunningArgs {
+    /// The socket that a run was given with --control
+    #[arg(long, value_name = "SOCKET", conflicts_with = "name")]
+    pub control: Option<PathBuf>,
+    #[command(flatten)]
+    pub name: NameArg,
+}
+
+#[derive(Args, Debug)]
+pub struct DrawArgs {
+    #[command(flatten)]
+    pub cluster: RunningArgs,
+    /// Draw this topology instead, which needs no cluster
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["name", "control"])]
+    pub topology: Option<PathBuf>,
+    /// The file to write [default: standard output]
+    #[arg(long, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+    /// The format [default: by the file's extension, and else svg]
+    #[arg(long, ignore_case = true)]
+    pub format: Option<PictureFormat>,
 }
 
 #[derive(Args, Debug)]

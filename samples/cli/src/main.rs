@@ -7,6 +7,7 @@
 mod args;
 mod bundle;
 mod demo;
+mod draw;
 mod exit;
 mod named;
 mod native;
@@ -44,11 +45,9 @@ fn carry_out(command: Command) -> Result<u8> {
         Command::Exec(args) => return named::exec(args),
         Command::Status { name } => return named::status(name),
         Command::Down(args) => return named::down(&args.name),
-        Command::Fault {
-            control,
-            name,
-            args,
-        } => named::fault(control.as_deref(), &name.name, &args)?,
+        Command::Fault { cluster, args } => named::fault(&cluster, &args)?,
+        Command::Draw(args) => draw::draw(&args)?,
+        Command::FatTree(tree) => draw::print(&tree.build()?.to_string())?,
         Command::Native(args) => match native::native(args)? {},
         Command::Demo => demo::demo()?,
         Command::Build { kernel, packages } => build::for_config(&Config {

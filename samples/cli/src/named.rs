@@ -2,17 +2,17 @@
 
 //! Clusters that stay up under a name: `up`, `exec`, `status`, `down` and `fault`.
 
-use crate::args::{ExecArgs, Nodes, UpArgs};
+use crate::args::{ExecArgs, Nodes, RunningArgs, UpArgs};
 use crate::session::{self, log, Session};
 use anyhow::{ensure, Context, Result};
 use ferro_cluster::directory::{end_owner, Name, State};
 use ferro_cluster::remote::Remote;
 use ferro_cluster::{runtime, socket, withhold_descriptors};
-use ferro_control::{args::FaultCommandArgs, program::FAILED};
+use ferro_control::{args::FaultCommandArgs, program::FAILED, Request};
 use rustix::process::{set_parent_process_death_signal, setsid, Signal};
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 use std::io::{self, Read, Write};
-use std::{env, ffi::OsString, fs::File, path::Path, process::Stdio, time::Instant};
+use std::{env, ffi::OsString, fs::File, process::Stdio, time::Instant};
 
 /// The status of `ferro status` when there is no cluster.
 const ABSENT: u8 = 1;
@@ -158,15 +158,22 @@ pub fn down(name: &Name) -> Result<u8> {
     Ok(session::report(results))
 }
 
-pub fn fault(socket: Option<&Path>, name: &Name, args: &FaultCommandArgs) -> Result<()> {
-    let mut requests = args.requests()?.into_iter();
-    let print = |reply: String| Ok(io::stdout().write_all(reply.as_bytes())?);
-    if let Some(socket) = socket {
+pub fn fault(cluster: &RunningArgs, args: &FaultCommandArgs) -> Result<()> {
+    for request in args.requests()? {
+        io::stdout().write_all(ask(cluster, request)?.as_bytes())?;
+    }
+    Ok(())
+}
+
+/// Sends a request to a running cluster's emulator.
+pub fn ask(cluster: &RunningArgs, request: Request) -> Result<String> {
+    if let Some(socket) = &cluster.control {
         let stream = socket::connect(socket)
             .with_context(|| format!("no run listens on {socket:?}; start one with --control"))?;
-        return requests.try_for_each(|request| print(ferro_control::ask(&stream, &request)?));
+        return ferro_control::ask(&stream, &request);
     }
+    let name = &cluster.name.name;
     let remote = Remote::join(name)?;
     ensure!(remote.description.has_hca, "{name} has no HCA");
-    requests.try_for_each(|request| print(remote.ask(request)?))
+    remote.ask(request)
 }

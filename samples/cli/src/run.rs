@@ -64,7 +64,7 @@ pub fn start(args: &StartArgs, name: Option<&Name>, env: Vec<OsString>) -> Resul
         !config.no_hca || (faults.is_empty() && !config.explain && !has_files),
         "faults, --control, --explain and --capture need the HCA that --no-hca leaves out"
     );
-    faults.parse(config.shape()?)?;
+    faults.parse(&config.shape()?)?;
     config.shares.push(Share::new(".")?);
     let directory = Directory::new(name)?;
     if !args.no_build {

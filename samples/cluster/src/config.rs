@@ -8,12 +8,15 @@ use clap::builder::{
     BoolValueParser, PathBufValueParser, TypedValueParser, ValueParser, ValueParserFactory,
 };
 use clap::{ArgAction, Parser, ValueEnum};
-use ferro_control::{args::LinkArgs, network::LinkLayer, Shape, MAX_NODES, MAX_PORTS};
-use std::{fmt, ops::Range, os::unix::ffi::OsStrExt, path::PathBuf};
+use ferro_control::args::{FabricArgs, LinkArgs};
+use ferro_control::{network::LinkLayer, Shape, MAX_NODES, MAX_PORTS};
+use std::{fmt, ops::Range, os::unix::ffi::OsStrExt, path::PathBuf, time::Duration};
 
 /// The debug kernel's `NR_CPUS`.
 const MAX_CPUS: usize = 8;
 const MIN_MEMORY_MIB: u64 = 512;
+/// Linux gives OpenSM a second to answer a query.
+const MAX_QUERY_ROUND_TRIP: Duration = Duration::from_millis(800);
 
 /// The configuration of a cluster. Its defaults are those of `ferro run`.
 #[derive(Clone, Debug, Parser, PartialEq)]
@@ -41,6 +44,9 @@ pub struct Config {
     /// The link layer, and on RoCE the way out.
     #[command(flatten)]
     pub link: LinkArgs,
+    /// The topology, and its links' rate and delay.
+    #[command(flatten)]
+    pub fabric: FabricArgs,
     /// InfiniBand: what assigns LIDs and activates the ports
     #[arg(long = "sm", value_name = "MODE", default_value = "opensm")]
     pub subnet_manager: SubnetManager,
@@ -94,13 +100,29 @@ impl Default for Config {
 }
 
 impl Config {
-    /// Checks that the options go together.
+    /// Reads the topology, and checks that the options go together.
     pub fn shape(&self) -> Result<Shape> {
         ensure!(
             !(self.no_hca && self.is_roce()),
             "--link roce needs the HCA that --no-hca leaves out; for rxe, use --no-driver"
         );
-        self.link.shape(self.nodes, self.ports)
+        ensure!(
+            !self.no_hca || self.fabric == FabricArgs::default(),
+            "--topology, --rate and --delay need the HCA that --no-hca leaves out"
+        );
+        let shape = self.fabric.shape(&self.link, self.nodes, self.ports)?;
+        let has_opensm = self.subnet_manager == SubnetManager::OpenSm && !self.is_roce();
+        if let Some(delay) = self.fabric.delay.filter(|_| has_opensm) {
+            let distances = shape.topology.distances([0]).into_iter();
+            let links = 2 * distances.take(self.nodes).flatten().max().unwrap_or(0);
+            let round_trip = Duration::from_nanos(delay * links as u64);
+            ensure!(
+                round_trip <= MAX_QUERY_ROUND_TRIP,
+                "with this --delay a query of OpenSM takes {round_trip:?} over {links} links, and \
+                 IPoIB needs it within {MAX_QUERY_ROUND_TRIP:?}; use less, or --sm static"
+            );
+        }
+        Ok(shape)
     }
 
     /// Whether the ports are Ethernet.

@@ -21,6 +21,8 @@ const REPLY_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// The control socket, in the cluster's directory.
 pub(crate) const SOCKET: &str = "control";
+/// The emulator's copy of `--topology`, there too.
+const TOPOLOGY: &str = "topology";
 
 /// The socket on which a node's QEMU finds its HCA.
 pub(crate) fn hca_socket(node: usize) -> String {
@@ -33,7 +35,7 @@ pub(crate) fn ask(socket: &Path, request: &Request) -> Result<String> {
     ferro_control::ask(stream, request)
 }
 
-/// The process that emulates a cluster's HCAs and its switch.
+/// The process that emulates a cluster's HCAs and its fabric.
 pub struct Emulator {
     process: Process,
     socket: PathBuf,
@@ -53,6 +55,18 @@ impl Emulator {
         if let Some(tap) = &config.link.uplink {
             command.args([&format!("--uplink={tap}"), "--hide-management-network"]);
         }
+        let fabric = &config.fabric;
+        if let Some(file) = &fabric.topology {
+            std::fs::write(resources.file(TOPOLOGY), file.text()?)?;
+            command.args(["--topology", TOPOLOGY]);
+        }
+        command.args(fabric.adapters.iter().map(|it| format!("--adapter={it}")));
+        command.args(
+            fabric
+                .rate
+                .map(|rate| format!("--rate={}k", rate.get() as f64 / 1e3)),
+        );
+        command.args(fabric.delay.map(|delay| format!("--delay={delay}ns")));
         command.args(config.explain.then_some("--explain"));
         command.args(["--control", SOCKET]).stdin(Stdio::null());
         if let Some(file) = &config.control {

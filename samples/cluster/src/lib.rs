@@ -60,7 +60,9 @@ mod traffic;
 
 pub use build::Package;
 pub use config::{Accelerator, Config, Kernel, SubnetManager};
-pub use ferro_control::{args::LinkArgs, network::LinkLayer};
+pub use ferro_control::args::{FabricArgs, LinkArgs, TopologyFile};
+pub use ferro_control::network::LinkLayer;
+pub use ferro_topology::FatTree;
 pub use inherited::withhold_descriptors;
 pub use node::{Node, COMMAND_TIMEOUT};
 pub use running::{Output, Running};

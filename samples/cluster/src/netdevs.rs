@@ -17,7 +17,7 @@ pub struct Netdevs {
 
 impl Netdevs {
     pub fn new(shape: Shape) -> Self {
-        let monitors = (0..shape.nodes).map(|_| Mutex::default()).collect();
+        let monitors = shape.node_numbers().map(|_| Mutex::default()).collect();
         Self { shape, monitors }
     }
 
@@ -25,7 +25,7 @@ impl Netdevs {
     pub fn plug(&self, index: usize, monitor: &Arc<Monitor>) -> Result<()> {
         // The emulator may announce a pulled cable as soon as QEMU connects.
         let mut known = self.monitors[index].lock().unwrap();
-        for port in 1..=self.shape.ports {
+        for port in 1..=self.shape.ports() {
             let path = hca_socket(index) + &netdev_socket_suffix(port);
             let backend = json!({
                 "type": "stream",

@@ -3,6 +3,7 @@
 //! One node: giving a guest its identity and devices, and running commands in it.
 
 use crate::config::name_of;
+use crate::subnet;
 use crate::{
     emulator, ethernet, guest::Guest, process::Process, resources::Resources, share, Job, Running,
     Share,
@@ -158,7 +159,9 @@ impl Node {
             "leave"
         };
         let mac = ethernet::mac_address(self.index);
+        let place = subnet::place_of(self.index, resources);
         let mut join = vec!["ferro-join", &mac, driver];
+        join.extend(place.iter().map(String::as_str));
         let mtu = config
             .is_roce()
             .then(|| emulator::ask(&resources.file(emulator::SOCKET), &Request::Mtu))

@@ -8,6 +8,7 @@ use crate::{
     netdevs::Netdevs, runtime, saved, share::add_share, Config, Kernel, Share, SubnetManager,
 };
 use anyhow::{anyhow, Result};
+use ferro_topology::Topology;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock};
@@ -15,6 +16,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 pub struct Resources {
     /// With the accelerator that really runs the guests, and on RoCE without a subnet manager.
     pub config: Config,
+    pub topology: Arc<Topology>,
     pub ethernet: ethernet::Switch,
     pub netdevs: Arc<Netdevs>,
     /// `ferro.ko`. A saved guest lacks it, and so outlives a change to the driver.
@@ -30,7 +32,7 @@ pub struct Resources {
 
 impl Resources {
     pub fn new(config: &Config, directory: Directory, console_sink: console::Sink) -> Result<Self> {
-        let (mut config, netdevs) = (config.clone(), Netdevs::new(config.shape()?).into());
+        let (mut config, shape) = (config.clone(), config.shape()?);
         if config.is_roce() {
             config.subnet_manager = SubnetManager::None;
         }
@@ -55,7 +57,8 @@ impl Resources {
                 "module-{}/ferro.ko",
                 config.kernel.name()
             ))?)?,
-            netdevs,
+            topology: shape.topology.clone(),
+            netdevs: Netdevs::new(shape).into(),
             shares: shares.into(),
             gdb_socket: gdb_socket.transpose()?,
             machines: [false, true]

@@ -2,8 +2,38 @@
 
 //! Brings up the subnet, as far as the configured subnet manager does.
 
-use crate::{node::BOOT_TIMEOUT, Cluster, Node, SubnetManager};
+use crate::{node::BOOT_TIMEOUT, resources::Resources, Cluster, Node, SubnetManager};
 use anyhow::{anyhow, Result};
+use ferro_topology::{PortId, Topology};
+
+/// What `ferro-join` needs to know of a node's place in the topology.
+pub(crate) fn place_of(node: usize, resources: &Resources) -> [String; 4] {
+    let (topology, has_file) = (
+        &resources.topology,
+        resources.config.fabric.topology.is_some(),
+    );
+    let all_ports = topology.guest_ports();
+    let mut lids = String::new();
+    for (node, ports) in all_ports.iter().enumerate() {
+        for &port in ports {
+            let guid = topology.nodes[node].ports[usize::from(port)].guid;
+            let lid = Topology::guest_lid(PortId { node, port });
+            lids += &format!("{guid:#018x} {lid:#06x} {lid:#06x}\n\n");
+        }
+    }
+    let description = has_file.then(|| format!("={}", topology.nodes[node].description));
+    [
+        description.unwrap_or_default(),
+        Vec::from_iter(all_ports[node].iter().map(u8::to_string)).join(" "),
+        all_ports
+            .iter()
+            .map(Vec::len)
+            .min()
+            .unwrap_or(0)
+            .to_string(),
+        lids,
+    ]
+}
 
 impl Cluster {
     /// Runs once every node has its driver, so that OpenSM's first sweep finds them all by name.

@@ -2,9 +2,12 @@
 
 //! Command-line options that `ferro`, `ferro-fault` and `ferro-emulator` share.
 
+mod fabric;
+
+pub use fabric::{FabricArgs, LinkArgs, TopologyFile};
+
 use crate::fault::{values, Faults, Source};
-use crate::network::{LinkLayer, NODE_NUMBERS};
-use crate::{Request, Shape};
+use crate::Request;
 use anyhow::{ensure, Result};
 use clap::{
     value_parser, Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, Parser, ValueEnum,
@@ -17,55 +20,6 @@ const SPEC: &str = "fault";
 const PLAN: &str = "faults";
 const SEED: &str = "seed";
 const SPEC_WORDS: &str = "words";
-
-/// `--link`, `--uplink` and `--first-node`.
-#[derive(Args, Clone, Debug, Default, PartialEq)]
-#[command(about = None, long_about = None)]
-pub struct LinkArgs {
-    /// The ports' link layer
-    #[arg(
-        long = "link",
-        value_name = "LAYER",
-        default_value = "ib",
-        ignore_case = true
-    )]
-    pub layer: LinkLayer,
-    /// RoCE: join the switch to this tap device, which you have made
-    #[arg(long, value_name = "TAP")]
-    pub uplink: Option<String>,
-    /// RoCE: start node numbers and addresses at N, to keep two clusters apart
-    #[arg(long, value_name = "N", default_value_t = 0)]
-    pub first_node: usize,
-}
-
-impl LinkArgs {
-    /// RoCE, without an uplink.
-    pub const ROCE: Self = Self {
-        layer: LinkLayer::Roce,
-        uplink: None,
-        first_node: 0,
-    };
-
-    /// Checks that the options go together, and with a cluster of this size.
-    pub fn shape(&self, nodes: usize, ports: u8) -> Result<Shape> {
-        let (link, first_node) = (self.layer, self.first_node);
-        ensure!(
-            link == LinkLayer::Roce || *self == Self::default(),
-            "--uplink and --first-node need --link roce"
-        );
-        ensure!(
-            first_node.saturating_add(nodes) <= NODE_NUMBERS,
-            "--first-node {first_node} is too high for {nodes} nodes: their numbers end at {}",
-            NODE_NUMBERS - 1
-        );
-        Ok(Shape {
-            nodes,
-            ports,
-            link,
-            first_node,
-        })
-    }
-}
 
 /// `--fault`, `--faults` and `--seed`.
 ///
@@ -135,7 +89,7 @@ impl FromArgMatches for FaultArgs {
             match (id, sources.last_mut()) {
                 (PLAN, _) => sources.push(SourceArg::Plan(value.into())),
                 (SPEC_WORDS, Some(SourceArg::Spec(spec))) if is_setting(&text) => {
-                    spec.extend([" ", &text]);
+                    spec.extend([" ", &values::quote_name(&text)]);
                 }
                 _ => sources.push(SourceArg::Spec(text.into())),
             }
@@ -165,7 +119,7 @@ pub struct FaultCommandArgs {
     // `FaultArgs` reads these too, to keep them in order with its own.
     #[arg(id = SPEC_WORDS, value_name = "SPEC")]
     _words: Vec<String>,
-    /// First end every fault, and bring the links back up
+    /// First end every fault, and bring the links and switches back up
     #[arg(long)]
     clear: bool,
     /// Print how often each fault has fired

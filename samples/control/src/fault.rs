@@ -2,9 +2,10 @@
 
 //! Faults: what each one does, what it applies to, and how often it fires.
 //!
-//! To add a kind of fault, give it an [`Action`] here and a row in the table of `spec.rs`, and
+//! To add a kind of fault, give it an [`Action`] here and a row in the table of `kinds.rs`, and
 //! carry it out in the emulator's `inspect` module.
 
+mod kinds;
 mod plan;
 mod source;
 mod spec;
@@ -12,6 +13,8 @@ pub mod values;
 
 pub use plan::Plan;
 pub use source::{Faults, Source};
+
+use ferro_ib::management::{LinkMode, PortCounter};
 
 /// A length of time in nanoseconds.
 pub type Nanos = u64;
@@ -71,7 +74,7 @@ impl PacketAction {
     }
 }
 
-/// A change to a link, an HCA or a queue, triggered by a timer or by a packet.
+/// A change to a link, a switch, an HCA or a queue, triggered by a timer or by a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum StateChange {
     LinkDown,
@@ -81,13 +84,32 @@ pub enum StateChange {
         time: Nanos,
         cycles: u64,
     },
+    /// The link trains again, at no more than this width and speed.
+    Degrade(LinkMode),
+    /// The switch loses its power, for this long or until [`Self::SwitchUp`].
+    SwitchDown(Option<Nanos>),
+    SwitchUp,
+    Counter(CounterChange),
     Fatal,
     FailQp,
     FailCq(Queue),
     FailSrq,
 }
 
+/// What happens to a counter of a port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CounterChange {
+    pub counter: PortCounter,
+    pub value: Option<u64>,
+    /// How much it rises from then on.
+    pub per_second: u64,
+}
+
 impl StateChange {
+    pub fn targets_switch(self) -> bool {
+        matches!(self, Self::SwitchDown(_) | Self::SwitchUp)
+    }
+
     pub fn targets_qp(self) -> bool {
         matches!(self, Self::FailQp | Self::FailCq(_) | Self::FailSrq)
     }
@@ -160,6 +182,8 @@ pub enum Class {
 pub struct Selector {
     /// Counted from the cluster's first node.
     pub node: Option<usize>,
+    /// A switch or an adapter, as an index of the topology's nodes. It selects the cables there.
+    pub device: Option<usize>,
     pub port: Option<u8>,
     pub qpn: Option<u32>,
     pub owner: Option<Owner>,

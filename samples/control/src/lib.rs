@@ -20,40 +20,60 @@ pub mod program;
 mod request;
 
 pub use guest_port::GuestPort;
-pub use request::{ask, serve, Request, READY_LINE, SYNC_LINE};
+pub use request::{ask, serve, PictureFormat, Request, READY_LINE, SYNC_LINE};
+
+use ferro_topology::{Node, Topology};
+use std::sync::Arc;
 
 /// The most nodes in a cluster.
 pub const MAX_NODES: usize = 16;
 /// The most ports of an HCA.
-pub const MAX_PORTS: u8 = 2;
+pub const MAX_PORTS: u8 = ferro_topology::MAX_GUEST_PORTS;
 
 /// What a cluster's fabric consists of.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Shape {
-    pub nodes: usize,
-    /// Ports of each node's HCA.
-    pub ports: u8,
+    pub topology: Arc<Topology>,
     pub link: network::LinkLayer,
     /// The number by which users know the first node.
     pub first_node: usize,
 }
 
 impl Shape {
-    /// An InfiniBand cluster.
-    pub const fn new(nodes: usize, ports: u8) -> Self {
+    /// An InfiniBand cluster on one switch.
+    pub fn new(nodes: usize, ports: u8) -> Self {
+        Self::of(Topology::single_switch(nodes, ports, 0))
+    }
+
+    /// An InfiniBand cluster. The topology's guests have been placed.
+    pub fn of(topology: Topology) -> Self {
         Self {
-            nodes,
-            ports,
+            topology: topology.into(),
             link: network::LinkLayer::Ib,
             first_node: 0,
         }
     }
 
-    pub fn is_roce(self) -> bool {
+    /// A RoCE cluster.
+    pub fn roce(nodes: usize, ports: u8, first_node: usize) -> Self {
+        Self {
+            topology: Topology::single_switch(nodes, ports, first_node).into(),
+            link: network::LinkLayer::Roce,
+            first_node,
+        }
+    }
+
+    /// The most ports that a node's HCA has.
+    pub fn ports(&self) -> u8 {
+        let guests = &self.topology.nodes[..self.topology.guests];
+        guests.iter().map(Node::port_count).max().unwrap_or(1)
+    }
+
+    pub fn is_roce(&self) -> bool {
         self.link == network::LinkLayer::Roce
     }
 
-    pub fn node_numbers(self) -> std::ops::Range<usize> {
-        self.first_node..self.first_node + self.nodes
+    pub fn node_numbers(&self) -> std::ops::Range<usize> {
+        self.first_node..self.first_node + self.topology.guests
     }
 }

@@ -9,11 +9,14 @@
 
 use crate::fault::Faults;
 use anyhow::{anyhow, ensure, Context, Result};
+use clap::ValueEnum;
+use ferro_topology::picture::Picture;
 use serde::{de::DeserializeOwned, Deserialize, Serialize};
 use std::io::{BufRead, BufReader, Read, Write};
 use std::time::SystemTime;
 
-const MAX_MESSAGE_BYTES: usize = 8 << 20;
+/// Room for the picture of the largest topology.
+const MAX_MESSAGE_BYTES: usize = 64 << 20;
 
 /// The emulator prints this line once all of its sockets listen.
 pub const READY_LINE: &str = "ready";
@@ -33,10 +36,30 @@ pub enum Request {
     Objects,
     /// The QPs that have long been waiting for their peers.
     StalledQps,
+    /// A picture of the fabric as it is now.
+    Draw(PictureFormat),
     /// On RoCE: the MTU that the network interfaces should have.
     Mtu,
     /// Prints the pending log lines and then [`SYNC_LINE`]. Fails if the capture has.
     Sync,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize, ValueEnum)]
+pub enum PictureFormat {
+    /// For a browser, which shows the details of what is under the pointer
+    Svg,
+    /// For Graphviz
+    #[value(alias = "gv")]
+    Dot,
+}
+
+impl PictureFormat {
+    pub fn render(self, picture: &Picture<'_>) -> String {
+        match self {
+            Self::Svg => picture.to_svg(),
+            Self::Dot => picture.to_dot(),
+        }
+    }
 }
 
 impl Request {

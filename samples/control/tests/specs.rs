@@ -6,14 +6,18 @@ use ferro_control::{
     fault::{Fault, Plan},
     Shape,
 };
+use ferro_topology::Topology;
 
-const SHAPE: Shape = Shape::new(2, 1);
 const PLAN: &str = "version = 1\nseed = 0x10\n\n[[fault]]\nkind = \"drop\"\nprobability = 0.05\n\
                     qp = 0x100\n\n[[fault]]\ntime = \"2s\"\nkind = \"link-down\"\nnode = 1\n";
 
+fn shape() -> Shape {
+    Shape::new(2, 1)
+}
+
 #[test]
 fn a_spec_reads_as_people_type_it() {
-    let clean = Fault::parse("complete status=rem_access_err node=1 at=1500us", SHAPE).unwrap();
+    let clean = Fault::parse("complete status=rem_access_err node=1 at=1500us", &shape()).unwrap();
     for spec in [
         " Complete  STATUS=IBV_WC_REM_ACCESS_ERR, node = node1,at=1.5MS ",
         "complete:status=rem-access-err,node=0x1,at=0.0015s",
@@ -22,7 +26,7 @@ fn a_spec_reads_as_people_type_it() {
         assert_eq!(
             Fault {
                 text,
-                ..Fault::parse(spec, SHAPE).unwrap()
+                ..Fault::parse(spec, &shape()).unwrap()
             },
             clean
         );
@@ -33,7 +37,7 @@ fn a_spec_reads_as_people_type_it() {
 fn a_plan_means_what_its_specs_do_however_it_is_saved() {
     let specs = ["drop probability=0.05 qp=0x100", "link-down time=2s node=1"];
     let faults = specs
-        .map(|spec| Fault::parse(spec, SHAPE).unwrap())
+        .map(|spec| Fault::parse(spec, &shape()).unwrap())
         .to_vec();
     let expected = Plan {
         seed: Some(16),
@@ -45,7 +49,7 @@ fn a_plan_means_what_its_specs_do_however_it_is_saved() {
         PLAN.to_uppercase().replace("0X", "0x"),
     ] {
         assert_eq!(
-            Plan::parse("plan", &text, SHAPE).unwrap(),
+            Plan::parse("plan", &text, &shape()).unwrap(),
             expected,
             "{text}"
         );
@@ -73,7 +77,7 @@ fn a_bad_spec_gets_the_choices() {
         ("complete status=success", "RETRY_EXC_ERR"),
         ("fail-command command=create", "create-qp, modify-qp"),
     ] {
-        let message = format!("{:#}", Fault::parse(spec, SHAPE).unwrap_err());
+        let message = format!("{:#}", Fault::parse(spec, &shape()).unwrap_err());
         assert!(message.contains(says), "{spec}: {message}");
     }
 }
@@ -110,7 +114,49 @@ fn a_bad_plan_gets_the_line() {
             "line 12: node is a number from 0 to 1",
         ),
     ] {
-        let error = Plan::parse("plan", &PLAN.replace(old, new), SHAPE).unwrap_err();
+        let error = Plan::parse("plan", &PLAN.replace(old, new), &shape()).unwrap_err();
         assert!(format!("{error:#}").contains(says), "{says}: {error:#}");
+    }
+}
+
+#[test]
+fn a_spec_names_switches_as_the_topology_does() {
+    let text = "Switch 8 \"a\" # \"MF0;rack 1:X/U1\"\n[1] \"h\"\n[2] \"b\"\n\
+                Switch 8 \"b\" # \"it's \"b\"\"\nCa 1 \"h\"";
+    let shape = Shape::of(
+        Topology::parse("net", text)
+            .unwrap()
+            .place_guests(1, &[])
+            .unwrap(),
+    );
+    for (spec, device) in [
+        ("drop switch=A port=2", 1),
+        ("drop port = 2, switch = \"mf0;rack 1:x/u1\"", 1),
+        ("link-down switch='MF0;rack 1:X/U1'", 1),
+        ("switch-down switch=0x200001", 2),
+        ("degrade adapter=h width=1X speed=sdr", 0),
+    ] {
+        let fault = Fault::parse(spec, &shape).unwrap();
+        assert_eq!(fault.selector.device, Some(device), "{spec}");
+        assert_eq!(Fault::parse(&fault.text, &shape).unwrap(), fault);
+    }
+    for (spec, says) in [
+        (
+            "drop switch=c",
+            "no switch is called \"c\"; there are \"MF0;rack 1:X/U1\" (0x200000)",
+        ),
+        ("drop switch=a port=9", "from 1 to 8"),
+        ("drop switch=a port=3", "port 3 has no cable"),
+        ("drop switch=a node=0", "node selects a sender"),
+        ("drop switch=a adapter=h", "not both"),
+        ("drop switch='a", "a closing ' is missing"),
+        ("switch-down", "needs switch=NAME"),
+        ("degrade switch=a", "needs a width or a speed"),
+        ("degrade width=3x", "1x, 2x, 4x"),
+        ("counter node=0", "needs a value or a rate"),
+        ("counter name=errors value=1", "one of SymbolErrorCounter, "),
+    ] {
+        let message = format!("{:#}", Fault::parse(spec, &shape).unwrap_err());
+        assert!(message.contains(says), "{spec}: {message}");
     }
 }

@@ -3,7 +3,7 @@
 //! The one interface between the emulated hardware and whatever watches or disturbs it.
 
 use crate::{
-    fabric::{Frame, Link, PortId, Subnet},
+    fabric::{Frame, HoldQueue, LostPacket, PortId, Subnet},
     hca::{CompletionError, Endpoint, Hca, Payload, QpContext, Resources, SendRequest},
 };
 use ferro_abi::{
@@ -48,13 +48,29 @@ pub trait Hooks {
         false
     }
 
-    /// Puts a frame on its link, or does not. `sender` is `None` unless an HCA sent it.
-    fn enqueue(&mut self, frame: Frame, sender: Option<&mut Hca>, link: &mut Link, now: Nanos) {
-        link.push(frame, now, 0);
+    /// Lets a frame enter the fabric, now or later, or does not. `sender` is `None` unless an HCA
+    /// sent it.
+    fn enqueue(
+        &mut self,
+        frame: Frame,
+        sender: Option<&mut Hca>,
+        held: &mut HoldQueue,
+        now: Nanos,
+    ) {
+        held.push(frame, now, 0);
     }
 
-    /// Sees a frame leave its link's queue for the switch.
+    /// Sees a frame enter the fabric.
     fn dequeued(&mut self, frame: &Frame, now: Nanos) {}
+
+    /// Whether a packet gets across an InfiniBand link, from the first of `ends` to the second.
+    /// Asked only while [`Self::wants_frames`].
+    fn survives_link(&mut self, ends: [PortId; 2], packet: &Packet, payload: Payload<'_>) -> bool {
+        true
+    }
+
+    /// Learns that the fabric has discarded a packet.
+    fn packet_lost(&mut self, subnet: &Subnet, lost: &LostPacket<'_>) {}
 
     /// Sees a frame from a netdev or the uplink enter the Ethernet switch. If it is a packet for an
     /// HCA, it then passes [`Self::enqueue`] too.

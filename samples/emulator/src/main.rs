@@ -5,12 +5,12 @@
 use anyhow::{bail, ensure, Context, Result};
 use clap::{value_parser, CommandFactory, Parser, ValueEnum};
 use ferro_control::{
-    args::{FaultArgs, Generate, LinkArgs},
+    args::{FabricArgs, FaultArgs, Generate, LinkArgs},
     network::{netdev_socket_suffix, port_mac, LinkLayer, MANAGEMENT_NETWORK},
     MAX_NODES, MAX_PORTS, READY_LINE,
 };
 use ferro_emulator::{
-    fabric::{Addresses, Fabric, Lids},
+    fabric::{Addresses, Fabric, Lids, Timing},
     inspect::{Capture, Inspector},
     server::{self, Control, EthernetPorts, Tap},
 };
@@ -28,9 +28,9 @@ use std::{
 
 /// Serve emulated InfiniBand or RoCE HCAs to QEMU
 ///
-/// Serves one HCA on each SOCKET to QEMU's vfio-user-pci device, all on one switch, and prints
-/// "ready" once every socket listens. Faults that fire and explanations go to standard output,
-/// other messages to standard error.
+/// Serves one HCA on each SOCKET to QEMU's vfio-user-pci device, all on one switch or in a --topology,
+/// and prints "ready" once every socket listens. Faults that fire and explanations go to standard
+/// output, other messages to standard error.
 ///
 /// With --link roce it also listens on SOCKET.eth1 (and SOCKET.eth2), for the stream netdev of the
 /// port's virtio-net device. That must have the MAC 02:fe:22:00:NODE:PORT, in hexadecimal.
@@ -56,6 +56,8 @@ struct Options {
     sm: Option<SubnetManager>,
     #[command(flatten)]
     link: LinkArgs,
+    #[command(flatten)]
+    fabric: FabricArgs,
     /// Keep the management network of `ferro run` off the uplink
     #[arg(long, hide = true)]
     hide_management_network: bool,
@@ -154,8 +156,8 @@ fn run(options: Options) -> Result<()> {
         "give 1 to {MAX_NODES} sockets, not {nodes}"
     );
     let faults = options.faults.read()?;
-    let shape = options.link.shape(nodes, ports)?;
-    let mut plan = faults.parse(shape)?;
+    let shape = options.fabric.shape(&options.link, nodes, ports)?;
+    let mut plan = faults.parse(&shape)?;
     if options.check {
         plan.seed.inspect(|seed| println!("seed {seed}"));
         plan.faults
@@ -172,10 +174,12 @@ fn run(options: Options) -> Result<()> {
         Some(SubnetManager::Static) => Addresses::Infiniband(Lids::Static),
         _ => Addresses::Infiniband(Lids::Unassigned),
     };
-    let (mut fabric, mut inspector) = (
-        Fabric::with_addresses(nodes, ports, addresses),
-        Inspector::default(),
-    );
+    let timing = Timing {
+        bits_per_second: options.fabric.rate,
+        delay: options.fabric.delay.unwrap_or(0),
+    };
+    let mut fabric = Fabric::of(shape.topology.clone(), addresses, timing);
+    let mut inspector = Inspector::default();
     let open_tap = |name| Tap::open(name).with_context(|| format!("cannot use --uplink {name:?}"));
     let uplink = options.link.uplink.as_deref().map(open_tap).transpose()?;
     fabric.subnet.ethernet.private_network = options
@@ -201,6 +205,11 @@ fn run(options: Options) -> Result<()> {
     let control = Control::new(listeners.split_off(nodes + netdevs.len()))?;
     let ethernet = EthernetPorts::new(listeners.split_off(nodes), uplink, &mut fabric.subnet);
     println!("{READY_LINE}");
+    if let count @ 1.. = shape.topology.loose_ends {
+        println!(
+            "warning: the topology lacks the far end of {count} of its cables, which stay down"
+        );
+    }
     let served = server::serve(fabric, inspector, listeners, ethernet, &control, &stop);
     remove(&paths);
     served.context("cannot wait for guests")

@@ -154,6 +154,10 @@ fn random_packet(rng: &mut Rng) -> (Packet, Vec<u8>) {
         destination_lid: rng.u16(..),
         source_lid: rng.u16(..),
         service_level: rng.u8(..16),
+        virtual_lane: match header.service == Service::Ud && header.destination_qpn == 0 {
+            true => 0,
+            false => rng.u8(..15),
+        },
         pkey: rng.u16(..),
         grh: rng.bool().then_some(grh),
         ethernet: None,
@@ -203,6 +207,7 @@ fn every_roce_packet_survives_a_round_trip_and_no_change_to_its_transport_part()
         packet.route = Route {
             destination_lid: 0,
             source_lid: 0,
+            virtual_lane: 0,
             service_level: vlan.map_or(0, |_| rng.u8(..8)),
             grh: Some(grh),
             ethernet: Some(ethernet::Ethernet {

@@ -187,7 +187,7 @@ impl<'a> rdma::Driver for Ferro<'a> {
                 max_vl_num: info.virtual_lanes,
                 subnet_timeout: info.subnet_timeout,
                 active_width: info.active_width,
-                active_speed: info.active_speed.into(),
+                active_speed: info.extended_speed.max(info.active_speed.into()),
                 phys_state: info.physical_state,
             },
         })

@@ -32,7 +32,7 @@ struct PlanFile<'a> {
 
 impl Plan {
     /// Errors name the file, as `name`, and the line.
-    pub fn parse(name: &str, text: &str, shape: Shape) -> Result<Self> {
+    pub fn parse(name: &str, text: &str, shape: &Shape) -> Result<Self> {
         let file = PlanFile { name, text };
         let document = DeTable::parse(text).map_err(|error| {
             let location = file.location(error.span().map_or(0, |span| span.start));
@@ -80,7 +80,7 @@ impl PlanFile<'_> {
         format!("{:?}, line {line}", self.name)
     }
 
-    fn fault(&self, fault: &Spanned<DeValue<'_>>, shape: Shape) -> Result<Fault> {
+    fn fault(&self, fault: &Spanned<DeValue<'_>>, shape: &Shape) -> Result<Fault> {
         let start = || self.location(fault.span().start);
         let DeValue::Table(table) = fault.get_ref() else {
             bail!("{}: each fault starts with [[fault]]", start());

@@ -58,7 +58,7 @@ impl Faults {
     }
 
     /// Parses all sources into one plan for a cluster of this shape.
-    pub fn parse(&self, shape: Shape) -> Result<Plan> {
+    pub fn parse(&self, shape: &Shape) -> Result<Plan> {
         let mut all = Plan::default();
         for source in &self.sources {
             match source {

@@ -3,162 +3,31 @@
 //! Parses a fault from its kind and its `key=value` settings.
 
 use super::{
-    values, Action, Errno, Fault, Nanos, Operation, Owner, PacketAction, Queue, Schedule, Selector,
-    StateChange,
+    kinds::{schedule_keys, with_setting, KINDS},
+    values, Action, Fault, Operation, Owner, PacketAction, Queue, Schedule, Selector, StateChange,
 };
 use crate::Shape;
 use anyhow::{anyhow, bail, ensure, Context, Result};
-
-const MILLISECOND: Nanos = 1_000_000;
-const MAX_CYCLES: u64 = 10_000;
+use ferro_topology::PortId;
 
 const MAX_QPN: u64 = 0xff_ffff;
 
-const SCHEDULE_KEYS: &str = "nth every after probability count at optional";
-const PACKET_SELECTORS: &str = "node port qp owner transport opcode class";
-const QP_SELECTORS: &str = "node port qp owner transport opcode";
-const MEMORY_SELECTORS: &str = "node port qp owner transport";
-const FLAP: StateChange = StateChange::Flap {
-    time: 1000 * MILLISECOND,
-    cycles: 3,
-};
-
-/// For each kind: its default action, the keys that adjust that action, and its selectors.
-const KINDS: &[(&str, (Action, &str, &str))] = &[
-    (
-        "drop",
-        (Action::Packet(PacketAction::Drop), "", PACKET_SELECTORS),
-    ),
-    (
-        "duplicate",
-        (
-            Action::Packet(PacketAction::Duplicate),
-            "",
-            PACKET_SELECTORS,
-        ),
-    ),
-    (
-        "delay",
-        (
-            Action::Packet(PacketAction::Delay(MILLISECOND)),
-            "time",
-            PACKET_SELECTORS,
-        ),
-    ),
-    (
-        "reorder",
-        (
-            Action::Packet(PacketAction::Reorder(MILLISECOND)),
-            "time",
-            PACKET_SELECTORS,
-        ),
-    ),
-    (
-        "corrupt",
-        (
-            Action::Packet(PacketAction::Corrupt),
-            "crc",
-            PACKET_SELECTORS,
-        ),
-    ),
-    (
-        "ecn",
-        (Action::Packet(PacketAction::MarkEcn), "", PACKET_SELECTORS),
-    ),
-    (
-        "link-down",
-        (
-            Action::State(StateChange::LinkDown),
-            "time",
-            PACKET_SELECTORS,
-        ),
-    ),
-    (
-        "link-up",
-        (Action::State(StateChange::LinkUp), "", "node port"),
-    ),
-    (
-        "link-flap",
-        (Action::State(FLAP), "time cycles", PACKET_SELECTORS),
-    ),
-    ("rnr", (Action::Rnr, "", QP_SELECTORS)),
-    (
-        "complete",
-        (
-            Action::Complete(values::GENERAL_ERROR),
-            "status queue",
-            QP_SELECTORS,
-        ),
-    ),
-    (
-        "fail-qp",
-        (Action::State(StateChange::FailQp), "", QP_SELECTORS),
-    ),
-    (
-        "fail-cq",
-        (
-            Action::State(StateChange::FailCq(Queue::Send)),
-            "queue",
-            QP_SELECTORS,
-        ),
-    ),
-    (
-        "fail-srq",
-        (Action::State(StateChange::FailSrq), "", QP_SELECTORS),
-    ),
-    (
-        "fail-command",
-        (
-            Action::FailCommand(Errno::NoMemory),
-            "error",
-            "node command",
-        ),
-    ),
-    (
-        "hang-command",
-        (Action::HangCommand(None), "time", "node command"),
-    ),
-    (
-        "fatal",
-        (Action::State(StateChange::Fatal), "", PACKET_SELECTORS),
-    ),
-    (
-        "relax",
-        (Action::Relax(MILLISECOND), "time", MEMORY_SELECTORS),
-    ),
-    (
-        "delay-page-fault",
-        (
-            Action::DelayPageFault(10 * MILLISECOND),
-            "time",
-            MEMORY_SELECTORS,
-        ),
-    ),
-    (
-        "fail-page-fault",
-        (Action::FailPageFault, "", MEMORY_SELECTORS),
-    ),
-];
-
 /// Builds a fault from its settings, for both specs and plans.
-pub(super) struct Builder {
+pub(super) struct Builder<'a> {
     fault: Fault,
     keys: Vec<(&'static str, &'static str)>,
     given: Vec<&'static str>,
     kind: &'static str,
-    shape: Shape,
+    shape: &'a Shape,
+    /// As it was typed. Its range depends on the other keys.
+    port: Option<String>,
 }
 
-impl Builder {
-    pub fn new(kind: &str, shape: Shape) -> Result<Self> {
+impl<'a> Builder<'a> {
+    pub fn new(kind: &str, shape: &'a Shape) -> Result<Self> {
         let kinds = Vec::from_iter(KINDS.iter().map(|&(name, rest)| (name, (name, rest))));
         let (kind, (action, own, selectors)) = values::choose("the kind", kind, &kinds)?;
-        let when = if action == Action::State(StateChange::LinkUp) {
-            "at optional"
-        } else {
-            SCHEDULE_KEYS
-        };
-        let keys = [own, selectors, when]
+        let keys = [own, selectors, schedule_keys(action)]
             .into_iter()
             .flat_map(str::split_whitespace);
         Ok(Self {
@@ -172,6 +41,7 @@ impl Builder {
             given: Vec::new(),
             kind,
             shape,
+            port: None,
         })
     }
 
@@ -190,14 +60,34 @@ impl Builder {
             "node" => {
                 let lower = value.trim().to_lowercase();
                 let digits = lower.strip_prefix("node").unwrap_or(value);
-                let (first, nodes) = (self.shape.first_node as u64, self.shape.nodes as u64);
+                let (first, nodes) = (
+                    self.shape.first_node as u64,
+                    self.shape.topology.guests as u64,
+                );
                 let node = values::number(key, digits, first..=first + nodes - 1)
                     .map_err(|error| anyhow!("{error} (the number of nodes is {nodes})"))?;
                 selector.node = Some((node - first) as usize);
             }
-            "port" => {
-                selector.port = Some(values::number(key, value, 1..=self.shape.ports.into())? as u8)
+            "switch" | "adapter" => {
+                ensure!(
+                    !self.shape.is_roce(),
+                    "{key} needs InfiniBand; on RoCE, select by node"
+                );
+                ensure!(
+                    selector.device.is_none(),
+                    "give a switch or an adapter, not both"
+                );
+                let topology = &self.shape.topology;
+                let device = topology.find(key == "switch", value)?;
+                selector.device = Some(device);
+                let name = match values::quote(value.trim()) {
+                    Some(name) => name,
+                    None => format!("{:#x}", topology.nodes[device].guid),
+                };
+                text.push_str(&format!(" {key}={name}"));
+                return Ok(());
             }
+            "port" => self.port = Some(value.into()),
             "qp" => selector.qpn = Some(values::number(key, value, 2..=MAX_QPN)? as u32),
             "owner" => selector.owner = values::choose(key, value, values::OWNERS)?,
             "transport" => {
@@ -233,7 +123,51 @@ impl Builder {
         Ok(())
     }
 
-    pub fn finish(self) -> Result<Fault> {
+    /// Checks that the selected ports exist, and that the action can apply to them.
+    fn select_ports(&mut self) -> Result<()> {
+        let (selector, topology) = (&mut self.fault.selector, &self.shape.topology);
+        let of_sender = ["node", "qp", "owner", "transport"];
+        if let Some(key) = of_sender.iter().find(|key| self.given.contains(key)) {
+            ensure!(
+                selector.device.is_none(),
+                "{key} selects a sender, so it goes with neither switch nor adapter"
+            );
+        }
+        let node = selector.device.or(selector.node);
+        if let Some(text) = &self.port {
+            let most = node.map_or(self.shape.ports(), |node| topology.nodes[node].port_count());
+            let port = values::number("port", text, 1..=most.into())? as u8;
+            selector.port = Some(port);
+            if let Some(id) = node.map(|node| PortId { node, port }) {
+                let name = topology.port_name(id);
+                ensure!(topology.cable_at(id).is_some(), "{name} has no cable");
+            }
+        }
+        let has_one_of = |keys: [&str; 2]| keys.iter().any(|key| self.given.contains(key));
+        match self.fault.action {
+            Action::State(change) if change.targets_switch() && selector.device.is_none() => {
+                bail!("{} needs switch=NAME", self.kind)
+            }
+            Action::State(StateChange::Degrade(_)) => {
+                ensure!(!self.shape.is_roce(), "degrade needs InfiniBand");
+                ensure!(
+                    has_one_of(["width", "speed"]),
+                    "degrade needs a width or a speed"
+                );
+            }
+            Action::State(StateChange::Counter(_)) => {
+                ensure!(
+                    has_one_of(["value", "rate"]),
+                    "counter needs a value or a rate"
+                )
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    pub fn finish(mut self) -> Result<Fault> {
+        self.select_ports()?;
         let Self {
             mut fault,
             given,
@@ -292,58 +226,12 @@ fn operations(action: Action) -> Vec<(&'static str, Operation)> {
     }
 }
 
-/// Applies a key that adjusts the action.
-fn with_setting(action: Action, key: &str, value: &str) -> Result<Action> {
-    let time = || values::time(key, value);
-    Ok(match action {
-        Action::Packet(PacketAction::Delay(_)) => Action::Packet(PacketAction::Delay(time()?)),
-        Action::Packet(PacketAction::Reorder(_)) => Action::Packet(PacketAction::Reorder(time()?)),
-        Action::Packet(_) => {
-            let actions = [
-                ("bad", PacketAction::Corrupt),
-                ("good", PacketAction::CorruptSilently),
-            ];
-            Action::Packet(values::choose(key, value, &actions)?)
-        }
-        Action::State(StateChange::LinkDown) => Action::State(StateChange::Flap {
-            time: time()?,
-            cycles: 1,
-        }),
-        Action::State(StateChange::Flap { cycles, .. }) if key == "time" => {
-            Action::State(StateChange::Flap {
-                time: time()?,
-                cycles,
-            })
-        }
-        Action::State(StateChange::Flap { time, .. }) => {
-            let cycles = values::number(key, value, 1..=MAX_CYCLES)?;
-            Action::State(StateChange::Flap { time, cycles })
-        }
-        Action::State(_) => Action::State(StateChange::FailCq(values::choose(
-            key,
-            value,
-            values::QUEUES,
-        )?)),
-        Action::Complete(_) => Action::Complete(values::status(value)?),
-        Action::FailCommand(_) => {
-            Action::FailCommand(values::choose(key, value, values::COMMAND_ERRORS)?)
-        }
-        Action::HangCommand(_) => Action::HangCommand(Some(time()?)),
-        Action::Relax(_) => Action::Relax(time()?),
-        Action::DelayPageFault(_) => Action::DelayPageFault(time()?),
-        Action::Rnr | Action::FailPageFault => bail!("this kind has no key {key}"),
-    })
-}
-
 impl Fault {
-    /// Reads `KIND KEY=VALUE...`, with spaces or commas between the parts.
-    pub fn parse(spec: &str, shape: Shape) -> Result<Self> {
+    /// Reads `KIND KEY=VALUE...`, with spaces or commas between the parts. A value may be in quotes.
+    pub fn parse(spec: &str, shape: &Shape) -> Result<Self> {
         let read = || {
-            let tight = Vec::from_iter(spec.split('=').map(str::trim)).join("=");
-            let mut parts = tight
-                .split(|c: char| c.is_whitespace() || c == ',' || c == ':')
-                .filter(|part| !part.is_empty());
-            let mut builder = Builder::new(parts.next().unwrap_or_default(), shape)?;
+            let mut parts = values::words(spec)?.into_iter();
+            let mut builder = Builder::new(&parts.next().unwrap_or_default(), shape)?;
             for part in parts {
                 let setting = part.split_once('=');
                 let (key, value) = setting.with_context(|| format!("{part:?} is not KEY=VALUE"))?;

@@ -93,6 +93,57 @@ fn name_in<T: PartialEq>(table: &[(&'static str, T)], value: T) -> Option<&'stat
     table.iter().find(|row| row.1 == value).map(|row| row.0)
 }
 
+fn is_separator(character: char) -> bool {
+    character.is_whitespace() || character == ',' || character == ':'
+}
+
+/// The parts of a spec, without their quotes.
+pub(super) fn words(spec: &str) -> Result<Vec<String>> {
+    let (mut words, mut rest) = (Vec::<String>::new(), spec);
+    while let Some(start) = rest.find(|it| !is_separator(it)) {
+        // Spaces may surround an equals sign.
+        let follows_sign = spec[..spec.len() - rest.len()].ends_with('=');
+        let is_joined =
+            rest[..start].trim().is_empty() && (follows_sign || rest[start..].starts_with('='));
+        rest = &rest[start..];
+        let word;
+        (word, rest) = match rest.chars().next() {
+            Some(quote @ ('"' | '\'')) if follows_sign => (rest[1..].split_once(quote))
+                .with_context(|| format!("a closing {quote} is missing"))?,
+            Some('=') => rest.split_at(1),
+            _ => rest.split_at(
+                rest.find(|it| is_separator(it) || it == '=')
+                    .unwrap_or(rest.len()),
+            ),
+        };
+        match words.last_mut().filter(|_| is_joined) {
+            Some(last) => last.push_str(word),
+            None => words.push(word.into()),
+        }
+    }
+    Ok(words)
+}
+
+/// A name as it stands in a spec, unless it has both kinds of quotes.
+pub(super) fn quote(name: &str) -> Option<String> {
+    if !name.is_empty() && !name.contains(|it| is_separator(it) || "=\"'".contains(it)) {
+        return Some(name.into());
+    }
+    let mark = ['"', '\''].into_iter().find(|&mark| !name.contains(mark))?;
+    Some(format!("{mark}{name}{mark}"))
+}
+
+/// Gives a word such as `switch=leaf 1` the quotes back that a shell has taken from it.
+pub(crate) fn quote_name(word: &str) -> String {
+    let named = word.split_once('=').filter(|(key, name)| {
+        ["switch", "adapter"].contains(&normalize(key).as_str())
+            && !name.contains('=')
+            && !name.starts_with(['"', '\''])
+    });
+    let quoted = named.and_then(|(key, name)| Some(format!("{key}={}", quote(name)?)));
+    quoted.unwrap_or(word.into())
+}
+
 /// Letter case, hyphens and underscores make no difference to a name.
 pub(super) fn normalize(name: &str) -> String {
     name.trim().to_lowercase().replace(['-', '_'], "")
@@ -152,7 +203,7 @@ pub(super) fn probability(text: &str) -> Result<f64> {
         .with_context(|| format!("probability is from 0 to 1, or from 0% to 100%; not {text:?}"))
 }
 
-pub(super) fn time(what: &str, text: &str) -> Result<Nanos> {
+pub(crate) fn time(what: &str, text: &str) -> Result<Nanos> {
     const DAY: f64 = 86_400e9;
     let lower = text.trim().to_lowercase();
     let units = [

@@ -8,6 +8,7 @@
 
 mod egress;
 mod forwarding;
+mod links;
 mod policer;
 
 pub use egress::{split_frame, LENGTH_BYTES};

@@ -1,75 +1,21 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! One direction of a cable.
+//! One direction of a cable: its rate and delay, its VLs' queues, and their credits.
+//!
+//! A packet takes credits when it starts to cross. It keeps them until it has reached an adapter,
+//! or has started on the next link. So a busy link holds up the links that feed it, and loses nothing.
 
-use super::PortId;
-use crate::hca::Payload;
-use ferro_ib::{wire::Packet, Nanos};
-use std::{collections::BTreeMap, num::NonZeroU64};
+use super::{transit::Stored, PortId};
+use ferro_ib::{
+    management::{Arbiter, ManagedPort, DATA_VLS},
+    Nanos,
+};
+use std::{collections::VecDeque, num::NonZeroU64};
 
-/// With this many packets queued, a link pushes back on its sender.
-pub const LINK_CAPACITY: u64 = 8192;
-/// How many frames a link holds back for the hooks. Beyond that, the earliest arrive early.
-///
-/// They do not count against [`LINK_CAPACITY`], so that delaying one QP does not stop the others.
-pub const MAX_DELAYED: u64 = 1 << 16;
-/// Further room for what is not flow-controlled, such as MADs. Beyond it, packets are discarded.
-const HEADROOM: u64 = 1024;
-
-/// Who sent a packet.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Source {
-    Hca(PortId),
-    /// The switch, out of this port. Port 0 leaves the choice to its forwarding table.
-    Switch {
-        port: u8,
-    },
-    /// A netdev or the uplink, at this port of the Ethernet switch.
-    Ethernet {
-        port: u8,
-    },
-}
-
-/// A queued packet, with a copy of its payload.
-#[derive(Clone, Debug)]
-pub struct Frame {
-    pub from: Source,
-    /// The QP that sent it, unless a management agent did.
-    pub qpn: Option<u32>,
-    pub packet: Packet,
-    pub payload: Vec<u8>,
-    /// If the CRCs are wrong, a number that chooses the bit that has flipped.
-    pub bit_error: Option<u64>,
-}
-
-impl Frame {
-    /// `None` if the payload is in memory that can no longer be read.
-    pub fn new(
-        from: Source,
-        qpn: Option<u32>,
-        packet: Packet,
-        payload: Payload<'_>,
-    ) -> Option<Self> {
-        let (payload, bit_error) = match payload {
-            Payload::Corrupt => (Vec::new(), Some(0)),
-            intact => (intact.to_vec().ok()?, None),
-        };
-        Some(Self {
-            from,
-            qpn,
-            packet,
-            payload,
-            bit_error,
-        })
-    }
-
-    pub(super) fn payload(&self) -> Payload<'_> {
-        match self.bit_error {
-            None => Payload::Bytes(&self.payload),
-            Some(_) => Payload::Corrupt,
-        }
-    }
-}
+const MICROSECOND: Nanos = 1000;
+/// The most that is on one VL of a link, however long its delay.
+const MAX_BYTES_IN_FLIGHT: u64 = 32 << 20;
+const MAX_FRAMES_IN_FLIGHT: usize = 1 << 16;
 
 /// How fast a link carries packets. The default takes no time at all.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -78,90 +24,226 @@ pub struct Timing {
     pub delay: Nanos,
 }
 
-/// A frame's position in a link's queue.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Ticket {
-    pub arrival: Nanos,
-    serial: u64,
-    is_delayed: bool,
+impl Timing {
+    pub fn at_rate(bits_per_second: NonZeroU64) -> Self {
+        Self {
+            bits_per_second: Some(bits_per_second),
+            delay: 0,
+        }
+    }
+
+    /// How long it takes to send these bytes.
+    pub fn time_of(&self, bytes: u64) -> Nanos {
+        (self.bits_per_second).map_or(0, |rate| (bytes * 8_000_000_000).div_ceil(rate.get()))
+    }
+
+    /// The bytes that the link carries in this time, within bounds.
+    fn bytes_in(&self, time: Nanos, least: u64, most: u64) -> u64 {
+        self.bits_per_second.map_or(most, |rate| {
+            let bytes = u128::from(rate.get()) * u128::from(time) / 8_000_000_000;
+            bytes.clamp(least.into(), most.into()) as u64
+        })
+    }
+
+    /// The largest burst, a power of two. Links store and forward whole bursts, so they are short.
+    pub fn burst(&self) -> u32 {
+        1 << self.bytes_in(60 * MICROSECOND, 256, 64 << 10).ilog2()
+    }
+
+    /// What a port buffers for each VL.
+    fn buffer(&self) -> u64 {
+        self.bytes_in(250 * MICROSECOND, 16 << 10, 256 << 10)
+    }
+
+    /// Enough that a link's delay does not lower its rate.
+    fn credits(&self) -> u64 {
+        match self.delay {
+            0 => self.buffer(),
+            delay => self.buffer() + self.bytes_in(delay, 0, MAX_BYTES_IN_FLIGHT),
+        }
+    }
+
+    /// What may wait from senders that nothing holds back, such as QP 1 or a network interface.
+    fn lossy_capacity(&self) -> u64 {
+        self.buffer() + self.bytes_in(20_000 * MICROSECOND, 256 << 10, 4 << 20)
+    }
 }
 
-/// A bounded queue of frames, in the order of their arrival times.
+/// A VL of a link.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct LaneId {
+    pub link: usize,
+    pub lane: u8,
+}
+
+#[derive(Debug)]
+pub(super) enum Content {
+    Packet(Box<Stored>),
+    /// From or for a network interface.
+    Ethernet(Vec<u8>),
+}
+
+#[derive(Debug)]
+pub(super) struct Queued {
+    pub content: Content,
+    pub bytes: u64,
+    /// The VL whose credits it holds.
+    pub credited: Option<LaneId>,
+}
+
 #[derive(Debug, Default)]
-pub struct Link {
-    pub timing: Timing,
-    queue: BTreeMap<Ticket, Frame>,
-    /// The queued packets without an extra delay, and those with one.
-    packets: [u64; 2],
-    /// When the link will have sent the last frame's last bit.
+pub(super) struct Lane {
+    waiting: VecDeque<Queued>,
+    waiting_bytes: u64,
+    /// What holds its credits.
+    held_bytes: u64,
+    held_frames: usize,
+    /// Set when the buffer is full, until it is half empty. QPs wait meanwhile.
+    pub is_full: bool,
+    /// Since when it has had a packet and no credits.
+    starved_since: Option<Nanos>,
+}
+
+impl Lane {
+    fn has_credits(&self, timing: &Timing) -> bool {
+        self.held_bytes < timing.credits() && self.held_frames < MAX_FRAMES_IN_FLIGHT
+    }
+
+    pub fn take_credits(&mut self, bytes: u64) {
+        (self.held_bytes, self.held_frames) = (self.held_bytes + bytes, self.held_frames + 1);
+    }
+
+    pub fn return_credits(&mut self, bytes: u64) {
+        (self.held_bytes, self.held_frames) = (self.held_bytes - bytes, self.held_frames - 1);
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.waiting.is_empty()
+    }
+
+    pub fn waiting_frames(&self) -> usize {
+        self.waiting.len()
+    }
+
+    pub fn has_lossy_room(&self, timing: &Timing) -> bool {
+        self.waiting_bytes < timing.lossy_capacity()
+    }
+
+    pub fn push(&mut self, queued: Queued, timing: &Timing) {
+        self.waiting_bytes += queued.bytes;
+        self.is_full |= self.waiting_bytes >= timing.buffer();
+        self.waiting.push_back(queued);
+    }
+
+    pub fn pop(&mut self, timing: &Timing) -> Option<Queued> {
+        let queued = self.waiting.pop_front()?;
+        self.waiting_bytes -= queued.bytes;
+        self.is_full &= self.waiting_bytes > timing.buffer() / 2;
+        self.starved_since = None;
+        Some(queued)
+    }
+}
+
+/// The state of a link that has packets, or has lent credits.
+#[derive(Debug, Default)]
+pub(super) struct Queues {
+    pub lanes: [Lane; DATA_VLS],
+    /// With their arrival times.
+    pub in_flight: VecDeque<(Nanos, Queued)>,
+    /// When the link will have sent the last packet's last bit.
     busy_until: Nanos,
-    serial: u64,
-    /// Packets that found no room, and that the sender's port has yet to count.
-    pub(super) discards: u32,
+    arbiter: Arbiter,
+    /// Since when it has had packets, and credits for none of them.
+    stalled_since: Option<Nanos>,
+    /// Its entry in the links' events.
+    pub next_event: Option<Nanos>,
+}
+
+impl Queues {
+    pub fn is_idle(&self) -> bool {
+        let is_idle = |lane: &Lane| lane.is_empty() && lane.held_frames == 0;
+        self.lanes.iter().all(is_idle)
+    }
+
+    /// The VL that starts a packet now, if any does.
+    pub fn arbitrate(&mut self, port: &ManagedPort, timing: &Timing, now: Nanos) -> Option<u8> {
+        if now < self.busy_until {
+            return None;
+        }
+        let ready = self
+            .lanes
+            .each_mut()
+            .map(|lane| match lane.waiting.front() {
+                Some(next) if lane.has_credits(timing) => {
+                    lane.starved_since = None;
+                    next.bytes
+                }
+                next => {
+                    lane.starved_since = next.and(lane.starved_since.or(Some(now)));
+                    0
+                }
+            });
+        let (tables, high_limit) = port.arbitration();
+        let lane = self.arbiter.pick(tables, high_limit, &ready);
+        if lane.is_none() && !self.lanes.iter().all(Lane::is_empty) {
+            self.stalled_since = Some(now);
+        }
+        lane.map(|lane| lane as u8)
+    }
+
+    /// Puts a packet on the wire, where it holds the credits of `lane`.
+    pub fn launch(&mut self, lane: LaneId, mut queued: Queued, timing: &Timing, now: Nanos) {
+        self.busy_until = now + timing.time_of(queued.bytes);
+        self.lanes[usize::from(lane.lane)].take_credits(queued.bytes);
+        queued.credited = Some(lane);
+        (self.in_flight).push_back((self.busy_until + timing.delay, queued));
+    }
+
+    /// How long the link has waited for credits since the last call.
+    pub fn take_stall(&mut self, now: Nanos) -> Nanos {
+        (self.stalled_since.take()).map_or(0, |since| now.saturating_sub(since))
+    }
+
+    /// The VL whose first packet has waited longest for credits, and since when.
+    pub fn most_starved(&self) -> Option<(Nanos, u8)> {
+        let since = self.lanes.iter().map(|lane| lane.starved_since);
+        since
+            .zip(0..)
+            .filter_map(|(at, lane)| Some((at?, lane)))
+            .min()
+    }
+
+    /// When a packet next arrives or can start, unless credits come first.
+    pub fn next_change(&self, now: Nanos) -> Option<Nanos> {
+        let waits = self.busy_until > now && !self.lanes.iter().all(Lane::is_empty);
+        let arrival = self.in_flight.front().map(|(arrival, _)| *arrival);
+        arrival
+            .into_iter()
+            .chain(waits.then_some(self.busy_until))
+            .min()
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Link {
+    pub ends: [PortId; 2],
+    pub timing: Timing,
+    /// `None` while it is idle, as nearly all links of a large fabric are.
+    pub queues: Option<Box<Queues>>,
 }
 
 impl Link {
-    /// Whether a packet sent now would arrive at once. It then needs neither the queue nor a copy.
+    /// Whether a packet sent now would arrive at once. It then needs neither a queue nor a copy.
     #[inline]
-    pub fn is_immediate(&self, now: Nanos) -> bool {
-        self.timing == Timing::default() && (self.is_empty() || self.due(now).is_none())
+    pub fn is_immediate(&self, lane: u8) -> bool {
+        self.timing == Timing::default()
+            && self.queues.as_deref().is_none_or(|queues| {
+                let lane = &queues.lanes[usize::from(lane)];
+                queues.in_flight.is_empty() && lane.is_empty() && lane.has_credits(&self.timing)
+            })
     }
 
-    #[inline]
-    pub(super) fn is_empty(&self) -> bool {
-        self.queue.is_empty()
-    }
-
-    /// Whether a flow-controlled sender may send.
-    #[inline]
-    pub fn has_room(&self) -> bool {
-        self.packets[0] < LINK_CAPACITY && self.packets[1] <= MAX_DELAYED
-    }
-
-    /// Queues a frame, to arrive `extra_delay` later than the link's timing says. `None` if it had
-    /// to be discarded.
-    pub fn push(&mut self, frame: Frame, now: Nanos, extra_delay: Nanos) -> Option<Ticket> {
-        let is_delayed = extra_delay > 0;
-        let queued = &mut self.packets[usize::from(is_delayed)];
-        if *queued >= [LINK_CAPACITY, MAX_DELAYED][usize::from(is_delayed)] + HEADROOM {
-            self.discards = self.discards.saturating_add(frame.packet.header.packets);
-            return None;
-        }
-        let serialization = (self.timing.bits_per_second).map_or(0, |rate| {
-            8 * frame.packet.link_bytes() * 1_000_000_000 / rate
-        });
-        self.busy_until = self.busy_until.max(now) + serialization;
-        self.serial += 1;
-        let ticket = Ticket {
-            arrival: self.busy_until + self.timing.delay + extra_delay,
-            serial: self.serial,
-            is_delayed,
-        };
-        *queued += u64::from(frame.packet.header.packets);
-        self.queue.insert(ticket, frame);
-        Some(ticket)
-    }
-
-    /// Takes a frame out of the queue, unless it has already arrived.
-    pub fn remove(&mut self, ticket: Ticket) -> Option<Frame> {
-        let frame = self.queue.remove(&ticket)?;
-        self.packets[usize::from(ticket.is_delayed)] -= u64::from(frame.packet.header.packets);
-        Some(frame)
-    }
-
-    /// The frame that arrives next.
-    #[inline]
-    pub(super) fn front(&self) -> Option<(Ticket, &Frame)> {
-        self.queue
-            .first_key_value()
-            .map(|(&ticket, frame)| (ticket, frame))
-    }
-
-    /// The same, if its time has come.
-    #[inline]
-    pub(super) fn due(&self, now: Nanos) -> Option<(Ticket, &Frame)> {
-        let is_overfull = self.packets[1] > MAX_DELAYED;
-        self.front()
-            .filter(|(ticket, _)| ticket.arrival <= now || is_overfull)
+    pub fn lane(&mut self, lane: u8) -> &mut Lane {
+        &mut self.queues.get_or_insert_default().lanes[usize::from(lane)]
     }
 }

@@ -1,21 +1,32 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! The fabric: a [`Subnet`] of HCAs, links and a switch, and the loop that shares time among QPs.
+//! The fabric: a [`Subnet`] of HCAs, links and switches, and the loop that shares time among QPs.
 //!
 //! A packet's receiver joins the run queue ahead of its sender, and a QP checks its timers only in
 //! its own turn. So on links without delay, any response comes before the timer is checked: however
-//! long the host keeps this process from running, only a packet that was really lost times out.
+//! long the host keeps this process from running, only a packet that was really lost times out. On
+//! other links the same holds because the fabric's clock catches up step by step.
 
+mod agents;
 mod ethernet;
 mod forwarding;
+mod hold;
 mod link;
+mod node;
+mod queueing;
 mod run_queue;
+mod static_routes;
 mod subnet;
-mod switch;
+mod training;
+mod transit;
 
 pub use ethernet::{split_frame, EthernetSwitch, LENGTH_BYTES, UPLINK};
-pub use link::{Frame, Link, Source, Ticket, Timing, LINK_CAPACITY, MAX_DELAYED};
-pub use subnet::{Addresses, Cable, Lids, Subnet};
+pub use ferro_topology::PortId;
+pub use hold::{Frame, HoldQueue, Source, Ticket, MAX_DELAYED};
+pub use link::Timing;
+pub use subnet::{Addresses, Lids, Subnet};
+pub use training::Cable;
+pub use transit::{Loss, LostPacket};
 
 use crate::{
     hca::{Hca, Payload, Role, Transmission, TurnEnd},
@@ -26,7 +37,9 @@ use ferro_ib::{
     wire::{Body, Packet},
     Nanos,
 };
+use ferro_topology::Topology;
 use run_queue::RunQueue;
+use std::sync::Arc;
 
 // Work is measured in bytes copied, plus a charge for each step.
 const STEP_COST: u32 = 1 << 10;
@@ -36,24 +49,10 @@ const TURN: u32 = 256 << 10;
 const QUANTUM: u32 = 1 << 20;
 /// The largest burst on RoCE, unless the QP's packets are known to stay in the emulator.
 const ETHERNET_BURST: u32 = 64 << 10;
-
-/// A port of an HCA.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct PortId {
-    pub node: usize,
-    pub port: u8,
-}
-
-impl PortId {
-    /// The port that is cabled to a port of the switch, other than port 0.
-    #[inline]
-    pub(crate) fn at_switch_port(switch_port: u8, ports_per_node: u8) -> Self {
-        Self {
-            node: ((switch_port - 1) / ports_per_node).into(),
-            port: (switch_port - 1) % ports_per_node + 1,
-        }
-    }
-}
+/// How far the clock passes a link's next event before the QPs have reacted to that.
+const CLOCK_STEP: Nanos = 20_000;
+/// How far it may fall behind for that, when the links are faster than the host.
+const MAX_CLOCK_LAG: Nanos = 1_000_000_000;
 
 pub struct Fabric {
     pub subnet: Subnet,
@@ -65,15 +64,17 @@ pub struct Fabric {
 }
 
 impl Fabric {
-    /// An InfiniBand subnet.
+    /// An InfiniBand subnet on one switch.
     pub fn new(nodes: usize, ports: u8, lids: Lids) -> Self {
-        Self::with_addresses(nodes, ports, Addresses::Infiniband(lids))
+        let topology = Topology::single_switch(nodes, ports, 0).into();
+        Self::of(topology, Addresses::Infiniband(lids), Timing::default())
     }
 
-    pub fn with_addresses(nodes: usize, ports: u8, addresses: Addresses) -> Self {
+    /// `timing` is that of the fastest cables.
+    pub fn of(topology: Arc<Topology>, addresses: Addresses, timing: Timing) -> Self {
         Self {
-            subnet: Subnet::new(nodes, ports, addresses),
-            run_queue: RunQueue::new(nodes),
+            run_queue: RunQueue::new(topology.guests),
+            subnet: Subnet::new(topology, addresses, timing),
             last_requester: None,
             last_commanded: None,
             extents: Vec::new(),
@@ -86,8 +87,15 @@ impl Fabric {
     }
 
     /// Time stands still between these calls, and must never go back.
+    ///
+    /// If links have events that are overdue, the fabric's clock only gets as far as the first.
     pub fn set_time(&mut self, now: Nanos) {
-        self.subnet.now = now;
+        let (next_event, earliest) = (
+            self.subnet.links.next_event(),
+            self.subnet.now.max(now.saturating_sub(MAX_CLOCK_LAG)),
+        );
+        let now = next_event.map_or(now, |time| (time + CLOCK_STEP).min(now).max(earliest));
+        (self.subnet.now, self.subnet.links.now) = (now, now);
         for hca in &mut self.subnet.hcas {
             hca.resources.now = now;
         }
@@ -99,7 +107,9 @@ impl Fabric {
     /// before it sleeps, [`Self::poll_send_queues`] finds what they would have announced.
     pub fn work(&mut self, hooks: &mut dyn Hooks) -> Option<Nanos> {
         hooks.poll(&mut self.subnet);
+        self.subnet.is_watched = hooks.wants_frames();
         self.subnet.drain_links(hooks);
+        self.subnet.release_held(hooks);
         self.subnet.resume_senders();
         self.subnet.run_management(hooks);
         // QPs that have just received a packet go ahead of those whose timers expire.
@@ -119,7 +129,8 @@ impl Fabric {
         }
         let timers = subnet.hcas.iter().map(Hca::next_timer);
         timers
-            .chain([subnet.next_arrival(), subnet.next_trap(), next_poll])
+            .chain([subnet.links.next_event(), subnet.held.next_release()])
+            .chain([subnet.next_trap(), next_poll])
             .flatten()
             .min()
     }
@@ -206,7 +217,7 @@ impl Fabric {
         let is_roce = self.subnet.is_roce;
         let mut spent = 0;
         while spent < turn {
-            if !self.subnet.can_transmit(node, qpn) {
+            if !self.subnet.can_transmit(node, qpn, role) {
                 // A QP that has sent something queues again, behind the others that need the link.
                 return (
                     spent,
@@ -224,6 +235,7 @@ impl Fabric {
                 }
                 false => turn,
             };
+            let burst = burst.min(self.subnet.links.max_burst());
             match self.subnet.hcas[node].transmit(qpn, role, burst, &mut self.extents, hooks) {
                 Transmission::Idle => return (spent, TurnEnd::Idle),
                 Transmission::Worked => spent += STEP_COST,

@@ -3,21 +3,16 @@
 //! The HCA as a managed node: its ports, and what its management agents send.
 
 use super::{convert, EthernetPort, Hca};
-use ferro_abi::registers::{DEVICE_ABI_VERSION, DEVICE_ID};
 use ferro_ib::{
-    management::{self, ManagedPort, Node, NodeInfo, NodeKind, OutgoingMad},
+    management::{self, ManagedPort, Node, NodeInfo, OutgoingMad},
     Nanos,
 };
 
 impl Node for Hca {
     fn info(&self) -> NodeInfo {
         NodeInfo {
-            kind: NodeKind::Hca,
-            guid: self.identity.node_guid,
-            device_id: DEVICE_ID,
-            revision: DEVICE_ABI_VERSION,
-            ports: self.resources.ports.len() as u8,
             description: self.description,
+            ..self.identity.info
         }
     }
 
@@ -46,13 +41,13 @@ impl Hca {
         self.resources.port(number)?.ethernet.as_ref()
     }
 
-    /// Raises asynchronous events for the changes to a port.
+    /// Raises asynchronous events for the changes to the ports.
     #[inline]
-    pub fn raise_port_events(&mut self, port: u8) {
-        while let Some(event) = self.port_mut(port).take_event() {
-            self.resources
-                .events
-                .raise_for_port(port, convert::port_event(event));
+    pub fn raise_port_events(&mut self) {
+        for (port, number) in self.resources.ports.iter_mut().zip(1..) {
+            while let Some(event) = port.managed.take_event() {
+                (self.resources.events).raise_for_port(number, convert::port_event(event));
+            }
         }
     }
 

@@ -25,6 +25,7 @@ mod ethernet;
 mod events;
 mod management;
 mod multicast;
+mod pacing;
 mod payload;
 mod port;
 mod qp;
@@ -50,7 +51,7 @@ use crate::hooks::{Hooks, QpEvent, QpView};
 use dma::Memory;
 use ferro_abi::{limits::MAX_24_BITS, registers::DeviceState};
 use ferro_ib::{
-    management::{Description, OutgoingMad},
+    management::{Description, NodeInfo, OutgoingMad},
     wire::Packet,
     Nanos,
 };
@@ -64,7 +65,8 @@ use table::Table;
 #[derive(Clone, Copy, Debug)]
 pub struct Identity {
     pub node: usize,
-    pub node_guid: u64,
+    /// With the description that it has after a reset.
+    pub info: NodeInfo,
     pub first_qpn: u32,
 }
 
@@ -99,7 +101,7 @@ impl Hca {
     fn with(identity: Identity, resources: Resources) -> Self {
         Self {
             identity,
-            description: ferro_abi::port::DEFAULT_DESCRIPTION,
+            description: identity.info.description,
             agent_responses: VecDeque::new(),
             cnps: VecDeque::new(),
             state: DeviceState::Reset,

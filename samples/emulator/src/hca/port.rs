@@ -9,7 +9,7 @@ use ferro_abi::{
     qp::Path,
 };
 use ferro_ib::{
-    management::{port_info, ManagedPort, PortCounter},
+    management::{port_info, ManagedPort, PortCounter, Speed},
     wire::{
         ethernet::{Ethernet, Mac},
         is_multicast_lid,
@@ -18,8 +18,6 @@ use ferro_ib::{
     },
 };
 
-/// Automatic path migration, and client re-registration.
-const CAPABILITIES: u32 = (1 << 5) | (1 << 25);
 /// The one capability that a RoCE port can have: a connection manager.
 const ROCE_CAPABILITIES: u32 = 1 << 16;
 
@@ -37,8 +35,11 @@ pub struct Port {
 }
 
 impl Port {
+    /// Automatic path migration, and client re-registration.
+    pub const CAPABILITIES: u32 = (1 << 5) | (1 << 25);
+
     pub fn new(mut managed: ManagedPort, mac: Option<Mac>) -> Self {
-        managed.set_capabilities(CAPABILITIES);
+        managed.set_capabilities(Self::CAPABILITIES);
         Self {
             initial: managed.clone(),
             managed,
@@ -51,7 +52,7 @@ impl Port {
 
     /// Undoes the driver's settings and takes the link down. The subnet manager's settings stay.
     pub(super) fn reset(&mut self) {
-        self.managed.set_capabilities(CAPABILITIES);
+        self.managed.set_capabilities(Self::CAPABILITIES);
         self.managed.set_enabled(true);
         self.managed.retrain();
         self.ethernet = self.ethernet.as_ref().map(|own| EthernetPort::new(own.mac));
@@ -74,21 +75,19 @@ impl Port {
     #[inline]
     pub(super) fn admit_outgoing(&mut self, packet: &Packet) -> bool {
         let header = &packet.header;
-        let dropped = if !self.managed.can_send(packet) {
-            Counter::DroppedLinkDown
+        let (dropped, discarded) = if !self.managed.can_send(packet) {
+            (Counter::DroppedLinkDown, PortCounter::InactiveDiscards)
         } else if !self.managed.fits_mtu(packet) {
-            Counter::DroppedTooLong
+            (Counter::DroppedTooLong, PortCounter::MtuDiscards)
         } else if self.ethernet.is_some() && !has_usable_source(&packet.route) {
-            Counter::DroppedNoRoute
+            (Counter::DroppedNoRoute, PortCounter::Discards)
         } else {
             self.add(Counter::TxPackets, header.packets);
             self.add(Counter::TxBytes, header.bytes);
             return true;
         };
         self.add(dropped, header.packets);
-        self.managed
-            .counters
-            .add(PortCounter::Discards, header.packets.into());
+        self.managed.counters.add(discarded, header.packets.into());
         false
     }
 
@@ -103,7 +102,7 @@ impl Port {
             self.add(Counter::DroppedBadCrc, header.packets);
             self.managed
                 .counters
-                .add(PortCounter::ReceiveErrors, header.packets.into());
+                .add(PortCounter::LocalPhysicalErrors, header.packets.into());
             return false;
         }
         self.add(Counter::RxPackets, header.packets);
@@ -127,6 +126,7 @@ impl Port {
     /// The port as the driver sees it.
     pub(super) fn query(&self) -> PortInfo {
         let get = |field| self.managed.get(field);
+        let speed = self.managed.mode().speed;
         PortInfo {
             capabilities: match self.ethernet {
                 Some(_) => self.managed.capabilities() & ROCE_CAPABILITIES,
@@ -148,7 +148,8 @@ impl Port {
             max_mtu: get(port_info::MTU_CAPACITY) as u8,
             active_mtu: get(port_info::NEIGHBOUR_MTU) as u8,
             active_width: get(port_info::WIDTH_ACTIVE) as u8,
-            active_speed: get(port_info::SPEED_ACTIVE) as u8,
+            active_speed: speed.min(Speed::Ndr).bit() as u8,
+            extended_speed: if speed > Speed::Ndr { speed.bit() } else { 0 },
             virtual_lanes: get(port_info::VL_CAPACITY) as u8,
             subnet_timeout: get(port_info::SUBNET_TIMEOUT) as u8,
             ..PortInfo::default()
@@ -191,6 +192,7 @@ impl Port {
                 destination_lid: 0,
                 source_lid: 0,
                 service_level: source.vlan.map_or(0, |_| path.service_level & 7),
+                virtual_lane: 0,
                 pkey: port.pkey(pkey_index).unwrap_or(0),
                 grh: Some(grh),
                 ethernet: Some(Ethernet {
@@ -205,6 +207,7 @@ impl Port {
             destination_lid: path.destination_lid,
             source_lid: port.lid() | u16::from(port.path_bits(path.source_path_bits.into())),
             service_level: path.service_level,
+            virtual_lane: 0,
             pkey: port.pkey(pkey_index).unwrap_or(0),
             grh: (path.global != 0)
                 .then(|| grh(port.gid(path.source_gid_index.into()).unwrap_or_default())),

@@ -14,8 +14,10 @@ pub use scheduling::{Qps, TurnEnd};
 use super::{
     convert,
     dma::BusError,
+    pacing::Pacer,
     ring::DeviceRing,
     wqe::{Receive, SendWqe, SgeList},
+    Role,
 };
 use ferro_abi::{
     command::{CreateQp, NO_OBJECT},
@@ -38,6 +40,8 @@ pub struct Qp {
     schedule: scheduling::Schedule,
     /// The earliest time at which it answers another ECN mark.
     pub(super) next_cnp: Nanos,
+    /// By [`Role`].
+    pub(super) pacers: [Pacer; 2],
 }
 
 impl Qp {
@@ -47,11 +51,32 @@ impl Qp {
             context,
             schedule: Default::default(),
             next_cnp: 0,
+            pacers: Default::default(),
         }
     }
 
     pub fn state(&self) -> QpState {
         convert::qp_state(self.endpoint.state())
+    }
+
+    /// Whether this half of it waits for its link and its static rate.
+    ///
+    /// Management must get through a congested link, and a failed QP must flush its WQEs.
+    #[inline]
+    pub(super) fn is_flow_controlled(&self, role: Role) -> bool {
+        use transport::QpState::*;
+        !self.context.qp_type.is_management()
+            && (role == Role::Responder || matches!(self.endpoint.state(), Rts | Sqd))
+    }
+
+    /// When it must have a turn, even if nothing else happens.
+    #[inline]
+    fn deadline(&self) -> Option<Nanos> {
+        let [responder, requester] = self.pacers.each_ref().map(Pacer::held_until);
+        match (responder, requester.or_else(|| self.endpoint.deadline())) {
+            (Some(first), Some(second)) => Some(first.min(second)),
+            (first, second) => first.or(second),
+        }
     }
 
     /// The attributes, with the present state and PSNs.

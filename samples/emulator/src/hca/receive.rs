@@ -140,8 +140,11 @@ impl Hca {
         let qpn = own.and_then(|own| own.management_qps[packet.header.destination_qpn as usize]);
         let qp = qpn.and_then(|qpn| self.qps.get(qpn));
         let Some(qpn) = qpn.filter(|_| qp.is_some_and(|qp| qp.endpoint.is_receiving())) else {
-            let counters = &mut self.port_mut(port).counters;
-            counters.add(PortCounter::Vl15Dropped, is_smp.into());
+            let counter = match is_smp {
+                true => PortCounter::Vl15Dropped,
+                false => PortCounter::Qp1Dropped,
+            };
+            self.port_mut(port).counters.add(counter, 1);
             return Err(Counter::DroppedUnknownQp);
         };
         let incoming = Incoming {

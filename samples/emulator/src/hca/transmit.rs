@@ -41,6 +41,9 @@ impl Hca {
         if role == Role::Responder && self.resources.deferred.delays_responder(qpn) {
             return Transmission::Idle;
         }
+        let Some(burst) = self.admit_burst(qpn, role, burst) else {
+            return Transmission::Idle;
+        };
         let Some((endpoint, mut host)) = self.open(qpn, hooks) else {
             return Transmission::Idle;
         };
@@ -54,12 +57,16 @@ impl Hca {
         let (path, next_hop) = host
             .datagram_path
             .unwrap_or((own.path, own.destination_mac));
+        let is_datagram = host.datagram_path.is_some();
         let is_smi = host.context.qp_type == QpType::Smi;
         let counter_set = host.context.counter_set;
         self.apply_pending_failures(hooks);
 
         let (header, port) = match (step, self.resources.port_mut(number)) {
-            (Step::Idle, _) => return Transmission::Idle,
+            (Step::Idle, _) => {
+                self.pause_pacing(qpn, role);
+                return Transmission::Idle;
+            }
             (Step::Sent(header), Some(port)) => (header, port),
             _ => return Transmission::Worked,
         };
@@ -80,6 +87,10 @@ impl Hca {
             let counters = [Counter::TxPackets, Counter::TxBytes];
             self.resources
                 .add_packet_to_set(counter_set, counters, &header);
+            self.pace(qpn, role, (number, path.static_rate), &packet);
+            if is_datagram {
+                self.qps.set_datagram_service_level(qpn, path.service_level);
+            }
             return Transmission::Packet(number, packet);
         } else {
             self.report(qpn, QpEvent::PacketDiscarded(&packet), hooks);

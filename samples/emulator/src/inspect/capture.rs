@@ -16,6 +16,8 @@ const LINK_TYPE_ETHERNET: u32 = 1;
 const LINK_TYPE_ERF: u32 = 197;
 const SNAP_LENGTH: u32 = 1 << 18;
 const ERF_INFINIBAND: u8 = 21;
+const ERF_METADATA: u8 = 27;
+const ERF_COMMENT_TAG: u16 = 1;
 const ERF_PADDING: u8 = 48;
 const ERF_VARYING_LENGTH: u8 = 1 << 2;
 const PCAP_HEADER: usize = 16;
@@ -112,7 +114,7 @@ impl Capture {
 
     pub(super) fn record(&mut self, frame: &Frame, now: Nanos) -> Result<(), CaptureEnd> {
         let vcrc = if self.link == LinkLayer::Ib { 2 } else { 0 };
-        self.add_record(now, |batch| {
+        self.add_record(ERF_INFINIBAND, now, |batch| {
             frame.packet.encode(&frame.payload, batch);
             if let Some(random) = frame.bit_error {
                 // The headers stay readable: the bit is in the payload, or else in the invariant CRC.
@@ -124,11 +126,22 @@ impl Capture {
     }
 
     pub(super) fn record_ethernet(&mut self, frame: &[u8], now: Nanos) -> Result<(), CaptureEnd> {
-        self.add_record(now, |batch| batch.extend(frame))
+        self.add_record(ERF_INFINIBAND, now, |batch| batch.extend(frame))
     }
 
+    /// On InfiniBand.
+    pub(super) fn record_comment(&mut self, text: &str, now: Nanos) -> Result<(), CaptureEnd> {
+        self.add_record(ERF_METADATA, now, |batch| {
+            let tag = [ERF_COMMENT_TAG, text.len() as u16].map(u16::to_be_bytes);
+            batch.extend(tag.as_flattened().iter().chain(text.as_bytes()));
+            batch.resize(batch.len() + text.len().wrapping_neg() % 4, 0);
+        })
+    }
+
+    /// `kind` is the ERF type, which Ethernet ignores.
     fn add_record(
         &mut self,
+        kind: u8,
         now: Nanos,
         append: impl FnOnce(&mut Vec<u8>),
     ) -> Result<(), CaptureEnd> {
@@ -149,7 +162,7 @@ impl Capture {
         }
         self.batch.resize(end, 0);
         self.latest = self.epoch + now;
-        let headers = self.headers(ERF_INFINIBAND, end - start, bytes);
+        let headers = self.headers(kind, end - start, bytes);
         self.batch[start..body].copy_from_slice(&headers[..header_bytes]);
         if end >= BATCH {
             self.flush()?;

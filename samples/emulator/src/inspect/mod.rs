@@ -7,12 +7,14 @@
 mod capture;
 mod explain;
 mod faults;
+mod losses;
+mod picture;
 mod qp_info;
 
 pub use capture::Capture;
 
 use crate::{
-    fabric::{Frame, Link, PortId, Source, Subnet},
+    fabric::{Frame, HoldQueue, LostPacket, PortId, Source, Subnet},
     hca::{Hca, Payload},
     hooks::{CommandOverride, Hooks, Override, QpEvent, QpStep, QpView},
 };
@@ -57,13 +59,14 @@ impl Inspector {
         let mut lines = Vec::new();
         match request {
             Request::Inject { faults, clear } => {
-                self.inject(subnet, faults.parse(shape_of(subnet))?, *clear)?;
+                self.inject(subnet, faults.parse(&shape_of(subnet))?, *clear)?;
             }
             Request::Report => lines = self.injector.report(),
             Request::CheckFired => self.injector.check_fired()?,
             Request::Objects => {
                 lines.extend((subnet.first_node..).zip(&subnet.hcas).map(object_counts))
             }
+            Request::Draw(format) => return Ok(format.render(&picture::of(subnet))),
             Request::Mtu => bail!("only the server knows the MTU"),
             Request::StalledQps => lines = self.explainer.stalled_qps(subnet, &self.injector),
             Request::Sync => {
@@ -79,13 +82,10 @@ impl Inspector {
 
     /// Activates a plan's faults, with `clear` in place of all others.
     pub fn inject(&mut self, subnet: &mut Subnet, plan: Plan, clear: bool) -> Result<()> {
-        self.injector.shape = Some(shape_of(subnet));
+        self.injector.topology = subnet.topology.clone();
         self.injector.inject(plan, clear, subnet.now())?;
         if clear {
-            self.link_faults = LinkFaults::default();
-            for cable in &mut subnet.cables {
-                cable.is_unplugged = false;
-            }
+            self.link_faults.clear(subnet);
         }
         self.poll(subnet);
         subnet.run_management(self);
@@ -179,9 +179,30 @@ impl Hooks for Inspector {
         self.is_capturing || self.injector.wants_packets() || self.packet_faults.is_reordering()
     }
 
-    fn enqueue(&mut self, frame: Frame, sender: Option<&mut Hca>, link: &mut Link, now: Nanos) {
+    fn enqueue(
+        &mut self,
+        frame: Frame,
+        sender: Option<&mut Hca>,
+        held: &mut HoldQueue,
+        now: Nanos,
+    ) {
         self.packet_faults
-            .enqueue(&mut self.injector, frame, sender, link, now);
+            .enqueue(&mut self.injector, frame, sender, held, now);
+    }
+
+    fn survives_link(&mut self, ends: [PortId; 2], packet: &Packet, payload: Payload<'_>) -> bool {
+        faults::survives_link(&mut self.injector, ends, packet, payload)
+    }
+
+    fn packet_lost(&mut self, subnet: &Subnet, lost: &LostPacket<'_>) {
+        let fault = self.injector.last_cable_hit;
+        if self.is_capturing && !subnet.is_roce {
+            let comment = losses::comment(subnet, lost, fault);
+            self.write_capture(|capture| capture.record_comment(&comment, subnet.now()));
+        }
+        if self.explainer.is_enabled {
+            self.explainer.packet_lost(subnet, lost, fault);
+        }
     }
 
     fn dequeued(&mut self, frame: &Frame, now: Nanos) {
@@ -211,8 +232,7 @@ impl Hooks for Inspector {
 
 fn shape_of(subnet: &Subnet) -> Shape {
     Shape {
-        nodes: subnet.hcas.len(),
-        ports: subnet.hcas[0].resources.tables().ports,
+        topology: subnet.topology.clone(),
         link: if subnet.is_roce {
             LinkLayer::Roce
         } else {

@@ -164,9 +164,9 @@ impl EthernetPorts {
             };
             // After any other error than a full socket, the next read finds that QEMU has gone.
             subnet.drain_frames(cable, |frames| stream.write(frames).unwrap_or(0));
-            let is_on = !subnet.cables[usize::from(cable)].is_unplugged;
+            let is_on = subnet.is_plugged(cable);
             if std::mem::replace(&mut netdev.has_carrier, is_on) != is_on {
-                let PortId { node, port } = subnet.port_at(cable);
+                let PortId { node, port } = subnet.hca_port_at(cable);
                 let node = subnet.first_node + node;
                 output::print(vec![Carrier { node, port, is_on }.to_string()]);
             }

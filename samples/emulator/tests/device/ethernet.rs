@@ -4,8 +4,8 @@
 
 use crate::pair::*;
 use ferro_abi::port::NO_VLAN;
-use ferro_control::network::port_mac;
-use ferro_emulator::fabric::{Addresses, Fabric, LENGTH_BYTES};
+use ferro_control::{network::port_mac, Shape};
+use ferro_emulator::fabric::{Addresses, Fabric, Timing, LENGTH_BYTES};
 use ferro_ib::wire::Gid;
 use std::net::{Ipv4Addr, Ipv6Addr};
 
@@ -16,14 +16,15 @@ pub const VLAN: u8 = 2;
 pub const VLAN_ID: u16 = 100;
 
 pub fn roce_fabric(first_node: usize) -> Fabric {
-    Fabric::with_addresses(
-        2,
-        1,
-        Addresses::Roce {
-            first_node,
-            mac: port_mac,
-        },
-    )
+    timed_roce_fabric(first_node, Timing::default())
+}
+
+pub fn timed_roce_fabric(first_node: usize, timing: Timing) -> Fabric {
+    let addresses = Addresses::Roce {
+        first_node,
+        mac: port_mac,
+    };
+    Fabric::of(Shape::roce(2, 1, first_node).topology, addresses, timing)
 }
 
 /// Two nodes, whose ports are up and have their GIDs.

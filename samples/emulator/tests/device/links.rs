@@ -4,19 +4,36 @@
 
 use crate::user::*;
 
-use ferro_emulator::fabric::{Cable, PortId, Timing, LINK_CAPACITY, MAX_DELAYED};
+use ferro_emulator::fabric::{PortId, Timing, MAX_DELAYED};
 use std::num::NonZeroU64;
 
-/// The path MTU of the pairs here is 256 bytes, so that this is twice what a link queues.
-const FLOOD_BYTES: u64 = 2 * LINK_CAPACITY * 256;
+/// The path MTU of the pairs here is 256 bytes, so that this is far more than links buffer.
+const FLOOD_PACKETS: u64 = 1 << 14;
+const FLOOD_BYTES: u64 = FLOOD_PACKETS * 256;
+/// Such a packet takes this link 280 s.
+const STOPPED: Timing = Timing {
+    bits_per_second: NonZeroU64::new(8),
+    delay: 0,
+};
 
-fn with_cable<T>(end: &End, access: impl FnOnce(&mut Cable) -> T) -> T {
+#[derive(Clone, Copy)]
+enum Direction {
+    ToSwitch,
+    FromSwitch,
+}
+use Direction::*;
+
+fn set_timing(end: &End, direction: Direction, timing: Timing) {
     let subnet = &mut end.node.subnet.fabric.borrow_mut().subnet;
-    let cable = subnet.cable_of(PortId {
+    let own = PortId {
         node: end.node.index,
         port: 1,
-    });
-    access(&mut subnet.cables[cable])
+    };
+    let from = match direction {
+        ToSwitch => own,
+        FromSwitch => subnet.topology.peer(own).unwrap(),
+    };
+    subnet.set_timing(from, timing);
 }
 
 fn delay(delay: u64) -> Timing {
@@ -51,9 +68,9 @@ fn a_round_trip_takes_the_delays_of_its_links_and_the_time_of_its_bits() {
         bits_per_second: NonZeroU64::new(1_000_000_000),
         delay: 1000,
     };
-    with_cable(&a, |cable| cable.to_switch.timing = gigabit);
-    with_cable(&b, |cable| cable.from_switch.timing = delay(20_000));
-    with_cable(&a, |cable| cable.from_switch.timing = delay(300_000));
+    set_timing(&a, ToSwitch, gigabit);
+    set_timing(&b, FromSwitch, delay(20_000));
+    set_timing(&a, FromSwitch, delay(300_000));
     let start = a.node.subnet.now.get();
     (0..2).for_each(|_| a.write_to(&b, 960));
     let times = Vec::from_iter(a.completions().iter().map(|entry| entry.timestamp - start));
@@ -64,7 +81,7 @@ fn a_round_trip_takes_the_delays_of_its_links_and_the_time_of_its_bits() {
 #[test]
 fn a_queued_packet_keeps_the_data_that_it_was_sent_with() {
     let (a, b) = user_pair(QpType::Uc);
-    with_cable(&b, |cable| cable.from_switch.timing = delay(2 * SECOND));
+    set_timing(&b, FromSwitch, delay(2 * SECOND));
     a.write(0, &noise(5000, 1));
     a.write_to(&b, 5000);
     assert_eq!(a.statuses(), [WcStatus::Success]);
@@ -76,30 +93,36 @@ fn a_queued_packet_keeps_the_data_that_it_was_sent_with() {
 
 #[test]
 fn a_full_link_stops_its_sender_and_loses_nothing() {
-    for is_behind_switch in [false, true] {
+    // A slow link buffers 16 KiB, and one without a rate 256 KiB at each end.
+    for (direction, buffered) in [(ToSwitch, 16 << 10), (FromSwitch, 512 << 10)] {
         let [first, second] = Subnet::boot();
         let (a, b) = uc_pair_on(&first, &second);
-        match is_behind_switch {
-            false => with_cable(&a, |cable| cable.to_switch.timing = delay(10 * SECOND)),
-            true => with_cable(&b, |cable| cable.from_switch.timing = delay(10 * SECOND)),
-        }
-        let messages = flood(&a, &b, 64 << 10) + flood(&a, &b, 64 << 10);
+        set_timing([&a, &b][direction as usize], direction, STOPPED);
+        let messages = flood(&a, &b, 64 << 10);
         first.subnet.run_for(SECOND);
-        let full_links = 1 + u64::from(is_behind_switch);
-        assert_eq!(
-            first.counter(Counter::TxPackets),
-            full_links * LINK_CAPACITY
-        );
+        assert!(first.counter(Counter::TxPackets).abs_diff(buffered / 280) < 5);
         assert_eq!(second.counter(Counter::RxPackets), 0);
         assert!(
             first.subnet.step() > Some(first.subnet.now.get() + SECOND),
             "the fabric spins"
         );
 
-        first.subnet.run_for(60 * SECOND);
+        first.subnet.run_for(300 * FLOOD_PACKETS * SECOND);
         assert_eq!(b.statuses(), vec![WcStatus::Success; messages]);
         assert_eq!(second.counter(Counter::OutOfSequence), 0);
     }
+}
+
+#[test]
+fn a_long_link_holds_a_bounded_amount() {
+    let [first, second] = Subnet::boot();
+    let (a, b) = uc_pair_on(&first, &second);
+    set_timing(&a, ToSwitch, delay(10 * SECOND));
+    (0..32).for_each(|_| a.write_to(&b, 2 << 20));
+    first.subnet.run_for(SECOND);
+    assert_eq!((280 * first.counter(Counter::TxPackets)) >> 20, 32);
+    first.subnet.run_for(60 * SECOND);
+    assert_eq!(second.counter(Counter::RxBytes), 64 << 20);
 }
 
 #[test]
@@ -110,7 +133,7 @@ fn qps_share_a_congested_link() {
         bits_per_second: NonZeroU64::new(8_000_000),
         delay: 0,
     };
-    with_cable(&pairs[0].0, |cable| cable.to_switch.timing = slow);
+    set_timing(&pairs[0].0, ToSwitch, slow);
     pairs.iter().for_each(|(a, b)| _ = flood(a, b, 16 << 10));
     // The first turns fill the queue. What matters is who gets the room that comes free.
     first.subnet.step();
@@ -125,15 +148,18 @@ fn qps_share_a_congested_link() {
 fn a_blocked_qp_still_flushes_and_can_be_destroyed() {
     let [first, second] = Subnet::boot();
     let (a, b) = uc_pair_on(&first, &second);
-    with_cable(&a, |cable| cable.to_switch.timing = delay(1000 * SECOND));
+    set_timing(&a, ToSwitch, STOPPED);
     let messages = flood(&a, &b, 64 << 10);
     let sent = a.statuses().len();
     assert!(sent <= messages / 2);
     a.move_to(QpState::Error);
     assert_eq!(a.statuses(), vec![WcStatus::Flushed; messages - sent]);
     first.destroy(ObjectKind::Qp, a.qpn).unwrap();
-    first.subnet.run_for(2000 * SECOND);
-    assert_eq!(second.counter(Counter::RxPackets), LINK_CAPACITY);
+    first.subnet.run_for(100_000 * SECOND);
+    assert_eq!(
+        second.counter(Counter::RxPackets),
+        first.counter(Counter::TxPackets)
+    );
 }
 
 #[test]
@@ -142,7 +168,7 @@ fn packets_that_a_fault_delays_stop_neither_timeouts_nor_other_qps() {
     a.fault("delay time=1000s transport=rc");
     a.write_to(&b, 2 << 20);
     assert_eq!(a.statuses(), [WcStatus::RetryExceeded]);
-    assert!(a.node.counter(Counter::TxPackets) >= LINK_CAPACITY);
+    assert!(a.node.counter(Counter::TxPackets) >= 8192);
     let (c, d) = uc_pair_on(&a.node, &b.node);
     let messages = flood(&c, &d, 64 << 10);
     assert_eq!(d.statuses(), vec![WcStatus::Success; messages]);
@@ -155,29 +181,23 @@ fn past_their_limit_delayed_packets_arrive_early_and_in_order() {
     a.fault("delay time=1000s");
     (0..9).for_each(|_| a.write_to(&b, 2 << 20));
     assert_eq!(a.statuses(), [WcStatus::Success; 9]);
-    assert_eq!(second.counter(Counter::RxPackets), 9 * 8192 - MAX_DELAYED);
+    assert_eq!(
+        second.counter(Counter::RxPackets),
+        9 * 8192 - MAX_DELAYED as u64
+    );
     assert_eq!(second.counter(Counter::OutOfSequence), 0);
 }
 
 #[test]
 fn what_is_not_flow_controlled_is_discarded_at_a_bound() {
-    let [first, second] = Subnet::boot();
-    let (a, b) = uc_pair_on(&first, &second);
-    with_cable(&a, |cable| cable.to_switch.timing = delay(10 * SECOND));
-    // This leaves room for one packet, and copies of the next use up the headroom.
-    a.write_to(&b, (LINK_CAPACITY as u32 - 1) * 256);
-    a.completions();
-    let mut copies = 0;
-    first
-        .subnet
-        .medium
-        .replace(Some(Box::new(move |frame, link, now| {
-            while link.push(frame.clone(), now, 0).is_some() {
-                copies += 1;
-            }
-            assert_eq!(copies, 1025);
-        })));
-    a.write_to(&b, 8);
-    first.subnet.run_for(20 * SECOND);
-    assert_eq!(second.counter(Counter::RxPackets), LINK_CAPACITY + 1024);
+    let (a, b) = pair(QpType::Gsi);
+    set_timing(&a, ToSwitch, STOPPED);
+    for _ in 0..8 {
+        (0..250).for_each(|_| a.post(datagram_to(&b, Op::Send, 0), &[a.sge(0, 256)]));
+        assert_eq!(a.statuses(), [WcStatus::Success; 250]);
+    }
+    a.node.subnet.run_for(1_000_000 * SECOND);
+    let arrived = b.node.counter(Counter::RxPackets);
+    assert!(arrived.abs_diff((272 << 10) / 288) < 3, "{arrived}");
+    assert_eq!(a.node.counter(Counter::DroppedNoRoute), 2000 - arrived);
 }

@@ -3,7 +3,9 @@
 //! The device, driven through its registers and rings over plain memory, with a simulated clock.
 
 mod allocations;
+mod cable_faults;
 mod capture;
+mod command_latency;
 mod command_queue;
 mod commands;
 mod counter_sets;
@@ -18,11 +20,10 @@ mod fuzz;
 mod garbage;
 mod heap;
 mod keys;
-
-mod command_latency;
 mod links;
 mod lossy;
 mod management;
+mod manager;
 mod medium;
 mod moderation;
 mod packet_faults;
@@ -32,9 +33,12 @@ mod paging_races;
 mod pair;
 mod polling;
 mod queues;
+mod rates;
 mod read_depth;
 mod reliable;
 mod roce;
 mod socket;
+mod switches;
+mod topologies;
 mod uplink;
 mod user;

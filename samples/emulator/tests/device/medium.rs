@@ -4,15 +4,15 @@
 
 use ferro_abi::command::Opcode;
 use ferro_emulator::{
-    fabric::{Frame, Link, PortId, Subnet},
+    fabric::{Frame, HoldQueue, LostPacket, PortId, Subnet},
     hca::{Hca, Payload},
     hooks::{CommandOverride, Hooks, Override, QpEvent, QpStep, QpView},
     inspect::Inspector,
 };
 use ferro_ib::{wire::Packet, Nanos};
 
-/// Gets each frame, its link and the time. A frame that it does not push is lost.
-pub type Medium = Box<dyn FnMut(Frame, &mut Link, Nanos)>;
+/// Gets each frame, the queue that leads into the fabric, and the time. A frame that it does not push is lost.
+pub type Medium = Box<dyn FnMut(Frame, &mut HoldQueue, Nanos)>;
 
 pub struct WithMedium<'a>(pub &'a mut Inspector, pub &'a mut Medium);
 
@@ -21,8 +21,8 @@ impl Hooks for WithMedium<'_> {
         true
     }
 
-    fn enqueue(&mut self, frame: Frame, _: Option<&mut Hca>, link: &mut Link, now: Nanos) {
-        self.1(frame, link, now);
+    fn enqueue(&mut self, frame: Frame, _: Option<&mut Hca>, held: &mut HoldQueue, now: Nanos) {
+        self.1(frame, held, now);
     }
 
     fn intercept(&mut self, qp: QpView<'_>, step: QpStep) -> Option<Override> {
@@ -50,6 +50,10 @@ impl Hooks for WithMedium<'_> {
 
     fn dequeued(&mut self, frame: &Frame, now: Nanos) {
         self.0.dequeued(frame, now);
+    }
+
+    fn packet_lost(&mut self, subnet: &Subnet, lost: &LostPacket<'_>) {
+        self.0.packet_lost(subnet, lost);
     }
 
     fn poll(&mut self, subnet: &mut Subnet) -> Option<Nanos> {

@@ -2,16 +2,21 @@
 
 //! The management agents (SMA and PMA), which are the same in an HCA and in a switch.
 
+mod counters;
 pub mod directed;
+mod link_mode;
 mod performance;
 mod port;
 pub mod port_info;
 mod subnet;
 mod traps;
+mod virtual_lanes;
 
-pub use performance::PortCounter;
+pub use counters::{PortCounter, PortCounters, Traffic};
+pub use link_mode::{static_rate, LinkMode, Speed, Width};
 pub use port::{ManagedPort, PortEvent, PortState, Violation, GUIDS, PKEYS};
 pub use traps::Trap;
+pub use virtual_lanes::{Arbiter, DATA_VLS};
 
 use crate::{
     wire::{
@@ -29,12 +34,15 @@ pub type Description = [u8; Mad::SMP_DATA_BYTES];
 pub enum NodeKind {
     Hca = 1,
     Switch = 2,
+    Router = 3,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct NodeInfo {
     pub kind: NodeKind,
     pub guid: u64,
+    pub system_guid: u64,
+    pub vendor_id: u32,
     pub device_id: u16,
     pub revision: u32,
     /// A switch's own port 0 does not count.
@@ -83,13 +91,14 @@ impl Origin {
     /// The port whose LID and keys apply: the ingress port of an HCA, and port 0 of a switch.
     fn management_port(&self, node: &impl Node) -> u8 {
         match node.info().kind {
-            NodeKind::Hca => self.port,
             NodeKind::Switch => 0,
+            _ => self.port,
         }
     }
 }
 
-/// Processes a Get, a Set or a TrapRepress of the SMA or the PMA, and returns any response.
+/// Processes a Get, a Set or a TrapRepress, and returns any response. Classes other than the SMA's
+/// and the PMA's are unsupported.
 pub fn answer(node: &mut impl Node, origin: Origin, mut mad: Mad) -> Option<Mad> {
     let query = Query {
         attribute: mad.attribute(),
@@ -110,7 +119,9 @@ pub fn answer(node: &mut impl Node, origin: Origin, mut mad: Mad) -> Option<Mad>
     if !query.is_set && mad.is_smp() {
         mad.data().fill(0);
     }
-    let outcome = if mad.get(Mad::BASE_VERSION) != 1 || mad.get(Mad::CLASS_VERSION) != 1 {
+    let outcome = if !mad.is_smp() && mad.class() != class::PERFORMANCE {
+        Err(MadStatus::Unsupported)
+    } else if mad.get(Mad::BASE_VERSION) != 1 || mad.get(Mad::CLASS_VERSION) != 1 {
         Err(MadStatus::BadVersion)
     } else if mad.is_smp() {
         subnet::answer(node, origin, access, query, mad.data())
@@ -132,7 +143,7 @@ fn check_m_keys(
 ) -> Option<port::MKeyAccess> {
     let (own_port, is_hca) = (
         origin.management_port(node),
-        node.info().kind == NodeKind::Hca,
+        node.info().kind != NodeKind::Switch,
     );
     let access = node.managed_port(own_port)?.check_m_key(mad, origin)?;
     let other = subnet::named_port(query).filter(|&number| is_hca && number != own_port);

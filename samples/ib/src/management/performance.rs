@@ -1,113 +1,146 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! The performance management agent (PMA), and the port counters that it reports.
+//! The performance management agent (PMA), which reports and resets the ports' counters.
 
-use super::{MadStatus, Node, NodeKind, Query};
-use crate::wire::{mad::Field, Packet};
+use super::{
+    counters::{
+        CounterView,
+        PortCounter::{self, *},
+    },
+    MadStatus, Node, NodeKind, Query,
+};
+use crate::wire::mad::Field;
 
 const CLASS_PORT_INFO: u16 = 0x01;
 const PORT_COUNTERS: u16 = 0x12;
+const RECEIVE_ERROR_DETAILS: u16 = 0x15;
+const DISCARD_DETAILS: u16 = 0x16;
 const PORT_COUNTERS_EXTENDED: u16 = 0x1d;
 
 const PORT_SELECT: Field = Field(8, 8);
 const COUNTER_SELECT: Field = Field(16, 16);
-const EXTENDED_WIDTH_SUPPORTED: u64 = 1 << 9;
+const ALL_PORTS: u64 = 0xff;
 
-/// What a port counts on its link. Data is in words of four bytes, headers included.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum PortCounter {
-    LinkDowned,
-    ReceiveErrors,
-    RelayErrors,
-    Discards,
-    Vl15Dropped,
-    SentData,
-    ReceivedData,
-    SentPackets,
-    ReceivedPackets,
-    SentUnicast,
-    ReceivedUnicast,
-    SentMulticast,
-    ReceivedMulticast,
+/// AllPortSelect, PortCountersExtended, PortXmitWait and QP1Dropped.
+const CAPABILITIES: u64 = (1 << 8) | (1 << 9) | (1 << 12) | (1 << 15);
+/// The error counters of PortCountersExtended.
+const CAPABILITIES_2: u64 = 1 << 1;
+
+/// An attribute's counters, in the order of the bits that reset them.
+struct Layout {
+    view: CounterView,
+    /// Those that CounterSelect resets.
+    counters: &'static [(PortCounter, Field)],
+    /// CounterSelect2, and those that it resets.
+    more: Option<(Field, &'static [(PortCounter, Field)])>,
 }
 
-const COUNTERS: usize = PortCounter::ReceivedMulticast as usize + 1;
+const BASIC: Layout = Layout {
+    view: CounterView::Basic,
+    counters: &[
+        (SymbolErrors, Field(32, 16)),
+        (LinkRecoveries, Field(48, 8)),
+        (LinkDowned, Field(56, 8)),
+        (ReceiveErrors, Field(64, 16)),
+        (RemotePhysicalErrors, Field(80, 16)),
+        (RelayErrors, Field(96, 16)),
+        (Discards, Field(112, 16)),
+        (SendConstraintErrors, Field(128, 8)),
+        (ReceiveConstraintErrors, Field(136, 8)),
+        (LinkIntegrityErrors, Field(152, 4)),
+        (ExcessiveOverruns, Field(156, 4)),
+        (Vl15Dropped, Field(176, 16)),
+        (SentData, Field(192, 32)),
+        (ReceivedData, Field(224, 32)),
+        (SentPackets, Field(256, 32)),
+        (ReceivedPackets, Field(288, 32)),
+    ],
+    more: Some((
+        Field(144, 8),
+        &[(SendWait, Field(320, 32)), (Qp1Dropped, Field(160, 16))],
+    )),
+};
 
-/// The counters of an attribute: where each is, and the bit of CounterSelect that resets it.
-type Layout = &'static [(PortCounter, Field, u8)];
-
-const LAYOUT: Layout = &[
-    (PortCounter::LinkDowned, Field(56, 8), 2),
-    (PortCounter::ReceiveErrors, Field(64, 16), 3),
-    (PortCounter::RelayErrors, Field(96, 16), 5),
-    (PortCounter::Discards, Field(112, 16), 6),
-    (PortCounter::Vl15Dropped, Field(176, 16), 11),
-    (PortCounter::SentData, Field(192, 32), 12),
-    (PortCounter::ReceivedData, Field(224, 32), 13),
-    (PortCounter::SentPackets, Field(256, 32), 14),
-    (PortCounter::ReceivedPackets, Field(288, 32), 15),
-];
-
-const EXTENDED_LAYOUT: Layout = &[
-    (PortCounter::SentData, Field(64, 64), 0),
-    (PortCounter::ReceivedData, Field(128, 64), 1),
-    (PortCounter::SentPackets, Field(192, 64), 2),
-    (PortCounter::ReceivedPackets, Field(256, 64), 3),
-    (PortCounter::SentUnicast, Field(320, 64), 4),
-    (PortCounter::ReceivedUnicast, Field(384, 64), 5),
-    (PortCounter::SentMulticast, Field(448, 64), 6),
-    (PortCounter::ReceivedMulticast, Field(512, 64), 7),
-];
-
-/// A port's counters. PortCounters and PortCountersExtended are reset independently.
-#[derive(Clone, Debug, Default)]
-pub struct PortCounters {
-    totals: [u64; COUNTERS],
-    /// The totals at the last reset of PortCounters, and of PortCountersExtended.
-    baselines: [[u64; COUNTERS]; 2],
-}
-
-impl PortCounters {
-    #[inline]
-    pub fn add(&mut self, counter: PortCounter, amount: u64) {
-        self.totals[counter as usize] = self.totals[counter as usize].wrapping_add(amount);
-    }
-
-    #[inline]
-    pub fn sent(&mut self, packet: &Packet) {
-        use PortCounter::*;
-        self.add_packet(packet, [SentData, SentPackets, SentUnicast, SentMulticast]);
-    }
-
-    #[inline]
-    pub fn received(&mut self, packet: &Packet) {
-        use PortCounter::*;
-        self.add_packet(
-            packet,
+const EXTENDED: Layout = Layout {
+    view: CounterView::Extended,
+    counters: &packed(
+        Field(64, 64),
+        [
+            SentData,
+            ReceivedData,
+            SentPackets,
+            ReceivedPackets,
+            SentUnicast,
+            ReceivedUnicast,
+            SentMulticast,
+            ReceivedMulticast,
+        ],
+    ),
+    more: Some((
+        Field(32, 32),
+        &packed(
+            Field(576, 64),
             [
-                ReceivedData,
-                ReceivedPackets,
-                ReceivedUnicast,
-                ReceivedMulticast,
+                SymbolErrors,
+                LinkRecoveries,
+                LinkDowned,
+                ReceiveErrors,
+                RemotePhysicalErrors,
+                RelayErrors,
+                Discards,
+                SendConstraintErrors,
+                ReceiveConstraintErrors,
+                LinkIntegrityErrors,
+                ExcessiveOverruns,
+                Vl15Dropped,
+                SendWait,
+                Qp1Dropped,
             ],
-        );
-    }
+        ),
+    )),
+};
 
-    /// SMPs are not counted, so that a subnet manager's sweeps do not disturb a measurement.
-    #[inline]
-    fn add_packet(
-        &mut self,
-        packet: &Packet,
-        [data, packets, unicast, multicast]: [PortCounter; 4],
-    ) {
-        if !packet.is_subnet_management() {
-            let count = packet.header.packets.into();
-            let is_multicast = packet.route.is_multicast();
-            self.add(data, packet.link_bytes() / 4);
-            self.add(packets, count);
-            self.add(if is_multicast { multicast } else { unicast }, count);
-        }
+const RECEIVE_DETAILS: Layout = Layout {
+    view: CounterView::Basic,
+    counters: &packed(
+        Field(32, 16),
+        [
+            LocalPhysicalErrors,
+            MalformedPackets,
+            BufferOverruns,
+            DlidMappingErrors,
+            VlMappingErrors,
+            LoopingErrors,
+        ],
+    ),
+    more: None,
+};
+
+const SEND_DETAILS: Layout = Layout {
+    view: CounterView::Basic,
+    counters: &packed(
+        Field(32, 16),
+        [
+            InactiveDiscards,
+            MtuDiscards,
+            LifetimeDiscards,
+            HeadOfQueueDiscards,
+        ],
+    ),
+    more: None,
+};
+
+/// Counters of one width that follow each other from `first` on.
+const fn packed<const N: usize>(
+    first: Field,
+    counters: [PortCounter; N],
+) -> [(PortCounter, Field); N] {
+    let (mut fields, mut index) = ([(counters[0], first); N], 1);
+    while index < N {
+        fields[index] = (counters[index], Field(first.0 + index * first.1, first.1));
+        index += 1;
     }
+    fields
 }
 
 /// Executes a Get or a Set, and leaves the attribute's new value in `data`.
@@ -117,39 +150,46 @@ pub(super) fn answer(
     query: Query,
     data: &mut [u8],
 ) -> Result<(), MadStatus> {
-    let (selected, resets) = (PORT_SELECT.get(data), COUNTER_SELECT.get(data));
+    let request = data.to_vec();
     data.fill(0);
-    let (layout, view) = match query.attribute {
-        PORT_COUNTERS => (LAYOUT, 0),
-        PORT_COUNTERS_EXTENDED => (EXTENDED_LAYOUT, 1),
+    let layout = match query.attribute {
+        PORT_COUNTERS => BASIC,
+        PORT_COUNTERS_EXTENDED => EXTENDED,
+        RECEIVE_ERROR_DETAILS => RECEIVE_DETAILS,
+        DISCARD_DETAILS => SEND_DETAILS,
         CLASS_PORT_INFO if !query.is_set => {
             // BaseVersion and ClassVersion are 1, and RespTimeValue is 18.
             Field(0, 16).set(data, 0x0101);
-            Field(16, 16).set(data, EXTENDED_WIDTH_SUPPORTED);
+            Field(16, 16).set(data, CAPABILITIES);
+            Field(32, 27).set(data, CAPABILITIES_2);
             Field(59, 5).set(data, 18);
             return Ok(());
         }
         _ => return Err(MadStatus::Unsupported),
     };
+    let (selected, info) = (PORT_SELECT.get(&request), node.info());
     PORT_SELECT.set(data, selected);
-    COUNTER_SELECT.set(data, resets);
-    let number = match (selected, node.info().kind) {
-        (0, NodeKind::Hca) => own_port,
-        _ => selected as u8,
+    let ports = match selected {
+        ALL_PORTS => 1..=info.ports,
+        0 if info.kind != NodeKind::Switch => own_port..=own_port,
+        _ => selected as u8..=selected as u8,
     };
-    let counters = &mut node
-        .managed_port(number)
-        .ok_or(MadStatus::BadValue)?
-        .counters;
-    for &(counter, field, reset_bit) in layout {
-        let (total, baseline) = (
-            counters.totals[counter as usize],
-            &mut counters.baselines[view][counter as usize],
-        );
-        if query.is_set && resets & (1 << reset_bit) != 0 {
-            *baseline = total;
+    for number in ports {
+        let port = node.managed_port(number).ok_or(MadStatus::BadValue)?;
+        for (select, counters) in [(COUNTER_SELECT, layout.counters)]
+            .into_iter()
+            .chain(layout.more)
+        {
+            let resets = select.get(&request);
+            select.set(data, resets);
+            for (bit, &(counter, field)) in counters.iter().enumerate() {
+                if query.is_set && resets & (1 << bit) != 0 {
+                    port.counters.reset(layout.view, counter);
+                }
+                let own = port.counters.read(layout.view, counter);
+                field.set(data, field.get(data).saturating_add(own).min(field.max()));
+            }
         }
-        field.set(data, total.wrapping_sub(*baseline).min(field.max()));
     }
     Ok(())
 }

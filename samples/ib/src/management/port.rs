@@ -2,17 +2,21 @@
 
 //! A port as a subnet manager sees and sets it.
 
+mod partitions;
 mod settings;
+mod training;
 
 pub(super) use settings::MKeyAccess;
 
 use super::{
-    performance::PortCounters,
+    counters::PortCounters,
     port_info::{self as info, Record},
     traps::{Trap, Traps},
+    virtual_lanes::{ArbitrationTables, LaneTables},
+    LinkMode,
 };
 use crate::{
-    wire::{mad::Field, mtu_bytes, Gid, Packet},
+    wire::{mad::Field, mtu_bytes, Gid, Packet, MANAGEMENT_VL},
     Nanos,
 };
 
@@ -24,10 +28,12 @@ pub const PKEYS: u16 = 16;
 pub const GUIDS: u16 = 8;
 
 const LINK_LOCAL_PREFIX: u64 = 0xfe80 << 48;
-const FULL_MEMBER: u16 = 0x8000;
 
-/// Traps, system image GUID, and notices of changes to the capabilities and the description.
-const AGENT_CAPABILITIES: u32 = (1 << 3) | (1 << 11) | (1 << 22) | (1 << 26);
+/// Traps, SL-to-VL tables, system image GUID, and notices of changes to the capabilities and the
+/// description.
+const AGENT_CAPABILITIES: u32 = (1 << 3) | (1 << 6) | (1 << 11) | (1 << 22) | (1 << 26);
+/// A larger HOQLife is for ever.
+const MAX_LIFETIME: u64 = 19;
 
 /// The logical state of a port, coded as in PortInfo.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -72,6 +78,12 @@ pub struct ManagedPort {
     pub(super) pkeys: [u16; PKEYS as usize],
     /// The first is the port's own, and zero in a switch's external port. Zero is an empty entry.
     pub(super) guids: [u64; GUIDS as usize],
+    pub(super) lanes: LaneTables,
+    mode: LinkMode,
+    /// `None` unless the port supports FDR10.
+    is_fdr10_enabled: Option<bool>,
+    /// The capabilities that software cannot clear.
+    fixed_capabilities: u32,
     pub counters: PortCounters,
     pub traps: Traps,
     /// Whether the port becomes active by itself, for a subnet without a manager.
@@ -86,8 +98,12 @@ pub struct ManagedPort {
 
 impl ManagedPort {
     /// An external port of a switch, which has no LID.
-    pub fn external() -> Self {
-        Self {
+    pub fn external(best: LinkMode) -> Self {
+        let mut port = Self {
+            lanes: LaneTables::default(),
+            mode: best,
+            is_fdr10_enabled: None,
+            fixed_capabilities: AGENT_CAPABILITIES,
             info: info::initial(),
             pkeys: Default::default(),
             guids: Default::default(),
@@ -97,27 +113,26 @@ impl ManagedPort {
             retraining: false,
             lease_ends: None,
             events: BTreeSet::new(),
-        }
+        };
+        port.support(best);
+        port
     }
 
     /// An end port, in the default partition.
-    pub fn addressed(guid: u64) -> Self {
-        let mut port = Self::external();
+    pub fn addressed(guid: u64, best: LinkMode) -> Self {
+        let mut port = Self::external(best);
         (port.guids[0], port.pkeys[0]) = (guid, 0xffff);
         port.set(info::GID_PREFIX, LINK_LOCAL_PREFIX);
         port.set(info::GUID_CAPACITY, GUIDS.into());
-        port.set(info::CAPABILITIES, AGENT_CAPABILITIES.into());
+        port.set(info::CAPABILITIES, port.fixed_capabilities.into());
         port
     }
 
     /// Configures the port without a subnet manager. It is then active whenever its link is up.
-    pub fn preassigned(mut self, lid: u16, pkeys: &[u16]) -> Self {
+    pub fn preassign(&mut self, lid: u16, pkeys: &[u16]) {
         self.set(info::LID, lid.into());
         self.pkeys[..pkeys.len()].copy_from_slice(pkeys);
-        Self {
-            activates_itself: true,
-            ..self
-        }
+        self.activates_itself = true;
     }
 
     /// A field of the [PortInfo](info).
@@ -179,6 +194,37 @@ impl ManagedPort {
         packet.header.packet_bytes() <= self.mtu()
     }
 
+    /// The VL of an outgoing packet, which at a switch came in by `ingress`. `None` if the SL-to-VL
+    /// table discards it.
+    #[inline]
+    pub fn lane_of(&self, ingress: u8, packet: &Packet) -> Option<u8> {
+        match packet.is_subnet_management() {
+            true => Some(MANAGEMENT_VL),
+            false => self.data_lane(ingress, packet.route.service_level),
+        }
+    }
+
+    #[inline]
+    pub fn data_lane(&self, ingress: u8, service_level: u8) -> Option<u8> {
+        (self.lanes).lane(ingress, service_level, self.operational_lanes())
+    }
+
+    #[inline]
+    pub(super) fn operational_lanes(&self) -> u8 {
+        1 << (self.get(info::OPERATIONAL_VLS) - 1)
+    }
+
+    /// The arbitration tables, and VLHighLimit.
+    pub fn arbitration(&self) -> (&ArbitrationTables, u8) {
+        (&self.lanes.arbitration, self.get(info::VL_HIGH_LIMIT) as u8)
+    }
+
+    /// How long a packet may wait at the head of a switch's queue, unless that is for ever.
+    pub fn head_of_queue_lifetime(&self) -> Option<Nanos> {
+        let code = self.get(info::HEAD_OF_QUEUE_LIFETIME);
+        (code <= MAX_LIFETIME).then(|| 4096 << code)
+    }
+
     #[inline]
     pub fn link_is_up(&self) -> bool {
         self.state() != PortState::Down
@@ -210,6 +256,10 @@ impl ManagedPort {
     }
 
     #[inline]
+    pub fn is_retraining(&self) -> bool {
+        self.retraining
+    }
+
     pub fn take_retraining(&mut self) -> bool {
         std::mem::take(&mut self.retraining)
     }
@@ -272,27 +322,6 @@ impl ManagedPort {
             && self.guids.contains(&guid)
     }
 
-    #[inline]
-    pub fn pkey(&self, index: u16) -> Option<u16> {
-        self.pkeys.get(usize::from(index)).copied()
-    }
-
-    /// Whether a packet's P_Key matches this entry: the same partition, and at least one full
-    /// member.
-    #[inline]
-    pub fn shares_partition(&self, index: u16, pkey: u16) -> bool {
-        self.pkey(index).is_some_and(|own| {
-            let partition = own & !FULL_MEMBER;
-            partition != 0 && partition == pkey & !FULL_MEMBER && (own | pkey) & FULL_MEMBER != 0
-        })
-    }
-
-    /// The entry that best matches a packet's P_Key: a full membership before a limited one.
-    pub fn partition_of(&self, pkey: u16) -> Option<u16> {
-        let matching = (0..PKEYS).filter(|&index| self.shares_partition(index, pkey));
-        matching.min_by_key(|&index| !self.pkeys[usize::from(index)])
-    }
-
     /// Queues a trap, if there is a manager to send it to.
     pub fn raise(&mut self, trap: Trap) {
         if self.sm_lid() != 0 {
@@ -321,7 +350,7 @@ impl ManagedPort {
 
     /// Sets the capability mask. The agent's own bits stay set.
     pub fn set_capabilities(&mut self, capabilities: u32) {
-        let capabilities = capabilities | AGENT_CAPABILITIES;
+        let capabilities = capabilities | self.fixed_capabilities;
         if capabilities != self.capabilities() {
             self.set(info::CAPABILITIES, capabilities.into());
             self.trap_local_change(false);

@@ -2,7 +2,7 @@
 
 //! The layout of PortInfo, and which of its values a manager may set.
 
-use super::MadStatus;
+use super::{virtual_lanes::ARBITRATION_ENTRIES, MadStatus};
 use crate::wire::mad::Field;
 
 pub type Record = [u8; 64];
@@ -17,19 +17,22 @@ pub const LOCAL_PORT: Field = Field(224, 8);
 pub const WIDTH_ENABLED: Field = Field(232, 8);
 pub const WIDTH_SUPPORTED: Field = Field(240, 8);
 pub const WIDTH_ACTIVE: Field = Field(248, 8);
-pub const SPEED_SUPPORTED: Field = Field(256, 4);
 pub const STATE: Field = Field(260, 4);
 pub const PHYSICAL_STATE: Field = Field(264, 4);
 pub const DOWN_DEFAULT: Field = Field(268, 4);
 pub const M_KEY_PROTECTION: Field = Field(272, 2);
 pub const LMC: Field = Field(277, 3);
-pub const SPEED_ACTIVE: Field = Field(280, 4);
-pub const SPEED_ENABLED: Field = Field(284, 4);
 pub const NEIGHBOUR_MTU: Field = Field(288, 4);
 pub const SM_SL: Field = Field(292, 4);
 pub const VL_CAPACITY: Field = Field(296, 4);
+pub const VL_HIGH_LIMIT: Field = Field(304, 8);
+pub const ARBITRATION_HIGH_CAPACITY: Field = Field(312, 8);
+pub const ARBITRATION_LOW_CAPACITY: Field = Field(320, 8);
 pub const MTU_CAPACITY: Field = Field(332, 4);
+pub const HEAD_OF_QUEUE_LIFETIME: Field = Field(339, 5);
 pub const OPERATIONAL_VLS: Field = Field(344, 4);
+pub const ENFORCES_INBOUND: Field = Field(348, 1);
+pub const ENFORCES_OUTBOUND: Field = Field(349, 1);
 pub const M_KEY_VIOLATIONS: Field = Field(352, 16);
 pub const P_KEY_VIOLATIONS: Field = Field(368, 16);
 pub const Q_KEY_VIOLATIONS: Field = Field(384, 16);
@@ -37,10 +40,26 @@ pub const GUID_CAPACITY: Field = Field(400, 8);
 pub const CLIENT_REREGISTER: Field = Field(408, 1);
 pub const SUBNET_TIMEOUT: Field = Field(411, 5);
 pub const RESPONSE_TIME: Field = Field(419, 5);
+pub const CAPABILITIES_2: Field = Field(480, 16);
 
-/// VLHighLimit; VLStallCount and HOQLife; LocalPhyErrors and OverrunErrors. These are stored, and
-/// have no effect.
-const STORED_ONLY: [Field; 3] = [Field(304, 8), Field(336, 8), Field(424, 8)];
+// Each has the supported speeds, the enabled ones and the active one.
+pub const SPEEDS: [Field; 3] = [Field(256, 4), Field(284, 4), Field(280, 4)];
+pub const EXTENDED_SPEEDS: [Field; 3] = [Field(500, 4), Field(507, 5), Field(496, 4)];
+pub const EXTENDED_SPEEDS_2: [Field; 3] = [Field(451, 2), Field(453, 3), Field(449, 2)];
+/// In [`EXTENDED_SPEEDS_2`].
+pub const XDR: u64 = 1;
+/// Enables none of [`EXTENDED_SPEEDS`].
+const NO_EXTENDED_SPEEDS: u64 = 30;
+
+/// The last two are VLStallCount, and LocalPhyErrors with OverrunErrors. They have no effect.
+const COMMON_FIELDS: [Field; 4] = [
+    VL_HIGH_LIMIT,
+    HEAD_OF_QUEUE_LIFETIME,
+    Field(336, 3),
+    Field(424, 8),
+];
+
+const SWITCH_PORT_FIELDS: [Field; 2] = [ENFORCES_INBOUND, ENFORCES_OUTBOUND];
 
 /// The fields that a switch's external ports lack.
 const END_PORT_FIELDS: [Field; 12] = [
@@ -64,31 +83,23 @@ pub const DISABLED: u64 = 3;
 pub const LINK_UP: u64 = 5;
 
 const MTU_4096: u64 = 5;
-const WIDTH_4X: u64 = 2;
-const SPEED_QDR: u64 = 4;
-/// 1X and 4X.
-const WIDTHS: u64 = 3;
-/// SDR, DDR and QDR.
-const SPEEDS: u64 = 7;
+const EIGHT_VLS: u64 = 4;
 const FIRST_MULTICAST_LID: u64 = 0xc000;
 
-/// The PortInfo of an unconfigured port whose link is down.
+/// The PortInfo of an unconfigured port whose link is down, without widths and speeds.
 pub(super) fn initial() -> Record {
     let mut record = [0; 64];
     let values = [
-        (WIDTH_ENABLED, WIDTHS),
-        (WIDTH_SUPPORTED, WIDTHS),
-        (WIDTH_ACTIVE, WIDTH_4X),
-        (SPEED_SUPPORTED, SPEEDS),
-        (SPEED_ENABLED, SPEEDS),
-        (SPEED_ACTIVE, SPEED_QDR),
         (STATE, 1),
         (PHYSICAL_STATE, POLLING),
         (DOWN_DEFAULT, POLLING),
         (NEIGHBOUR_MTU, MTU_4096),
         (MTU_CAPACITY, MTU_4096),
-        (VL_CAPACITY, 1),
-        (OPERATIONAL_VLS, 1),
+        (VL_CAPACITY, EIGHT_VLS),
+        (OPERATIONAL_VLS, EIGHT_VLS),
+        (ARBITRATION_HIGH_CAPACITY, ARBITRATION_ENTRIES as u64),
+        (ARBITRATION_LOW_CAPACITY, ARBITRATION_ENTRIES as u64),
+        (HEAD_OF_QUEUE_LIFETIME, 18),
         (SUBNET_TIMEOUT, 18),
         (RESPONSE_TIME, 16),
     ];
@@ -104,8 +115,11 @@ pub(super) fn merged(
     wanted: &[u8],
     is_end_port: bool,
 ) -> Result<Record, MadStatus> {
-    let addressed = END_PORT_FIELDS.iter().filter(|_| is_end_port);
-    for field in STORED_ONLY.iter().chain(addressed) {
+    let own: &[Field] = match is_end_port {
+        true => &END_PORT_FIELDS,
+        false => &SWITCH_PORT_FIELDS,
+    };
+    for field in COMMON_FIELDS.iter().chain(own) {
         field.set(&mut current, field.get(wanted));
     }
     let last_lid = LID.get(&current) + (1 << LMC.get(&current)) - 1;
@@ -113,24 +127,33 @@ pub(super) fn merged(
         return Err(MadStatus::BadValue);
     }
 
-    // In these fields, zero means no change. The link trains only as 4X QDR, with one data VL.
-    let enabling = |field: Field, supported: u64, needed: u64| match field.get(wanted) {
-        all if all == field.max() => (field, supported, true),
-        some => (field, some, some & needed != 0 && some & !supported == 0),
-    };
-    let within = |field: Field, most: u64| (field, field.get(wanted), field.get(wanted) <= most);
-    let optional = [
-        enabling(WIDTH_ENABLED, WIDTHS, WIDTH_4X),
-        enabling(SPEED_ENABLED, SPEEDS, SPEED_QDR),
-        within(DOWN_DEFAULT, POLLING),
-        within(NEIGHBOUR_MTU, MTU_4096),
-        within(OPERATIONAL_VLS, 1),
-    ];
-    for (field, value, is_valid) in optional.into_iter().filter(|entry| entry.1 != 0) {
-        if !is_valid {
-            return Err(MadStatus::BadValue);
+    // In the other fields, zero means no change. Widths and speeds apply from the next training.
+    let enabling = [SPEEDS, EXTENDED_SPEEDS, EXTENDED_SPEEDS_2]
+        .map(|[supported, enabled, _]| (supported, enabled));
+    for (supported, enabled) in enabling
+        .into_iter()
+        .chain([(WIDTH_SUPPORTED, WIDTH_ENABLED)])
+    {
+        let supported = supported.get(&current);
+        let value = match enabled.get(wanted) {
+            0 => continue,
+            all if all == enabled.max() || supported == 0 => supported,
+            NO_EXTENDED_SPEEDS if enabled == EXTENDED_SPEEDS[1] => 0,
+            some if some & !supported == 0 => some,
+            _ => return Err(MadStatus::BadValue),
+        };
+        enabled.set(&mut current, value);
+    }
+    for (field, most) in [
+        (DOWN_DEFAULT, POLLING),
+        (NEIGHBOUR_MTU, MTU_4096),
+        (OPERATIONAL_VLS, EIGHT_VLS),
+    ] {
+        match field.get(wanted) {
+            0 => {}
+            value if value <= most => field.set(&mut current, value),
+            _ => return Err(MadStatus::BadValue),
         }
-        field.set(&mut current, value);
     }
     Ok(current)
 }

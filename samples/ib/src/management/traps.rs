@@ -19,6 +19,10 @@ const MAX_SENDS: u8 = 8;
 #[derive(Clone, Debug)]
 pub enum Trap {
     LinkChange,
+    /// A port has passed its threshold of physical errors.
+    LinkIntegrity(u8),
+    /// A port has passed its threshold of buffer overruns.
+    ExcessiveOverruns(u8),
     LocalChange {
         capabilities: u32,
         description: bool,
@@ -28,6 +32,8 @@ pub enum Trap {
         request: Box<Mad>,
     },
     BadKey(Violation, Packet),
+    /// A port of a switch has discarded a packet for its P_Key.
+    SwitchBadPKey(u8, Packet),
 }
 
 impl Trap {
@@ -35,10 +41,13 @@ impl Trap {
     fn kind(&self) -> (u16, u8) {
         match self {
             Self::LinkChange => (128, 1),
+            Self::LinkIntegrity(_) => (129, 1),
+            Self::ExcessiveOverruns(_) => (130, 1),
             Self::LocalChange { .. } => (144, 4),
             Self::BadMKey { .. } => (256, 2),
             Self::BadKey(Violation::PKey, _) => (257, 2),
             Self::BadKey(Violation::QKey, _) => (258, 2),
+            Self::SwitchBadPKey(..) => (259, 2),
         }
     }
 
@@ -52,6 +61,10 @@ impl Trap {
         put(48, 16, lid.into());
         match self {
             Self::LinkChange => put(80, 16, lid.into()),
+            Self::LinkIntegrity(port) | Self::ExcessiveOverruns(port) => {
+                put(96, 16, lid.into());
+                put(112, 8, (*port).into());
+            }
             Self::LocalChange {
                 capabilities,
                 description,
@@ -71,7 +84,8 @@ impl Trap {
                 put(160, 32, request.get(Mad::MODIFIER));
                 put(192, 64, request.get(Mad::M_KEY));
             }
-            Self::BadKey(violation, Packet { route, header }) => {
+            Self::BadKey(_, Packet { route, header })
+            | Self::SwitchBadPKey(_, Packet { route, header }) => {
                 let (qkey, source_qpn) = match header.body {
                     Body::Datagram {
                         qkey, source_qpn, ..
@@ -80,16 +94,27 @@ impl Trap {
                 };
                 put(96, 16, route.source_lid.into());
                 put(112, 16, route.destination_lid.into());
-                match violation {
-                    Violation::PKey => put(128, 32, route.pkey.into()),
-                    Violation::QKey => put(128, 32, qkey.into()),
+                // Where the key's field ends.
+                let end = match self {
+                    Self::SwitchBadPKey(port, _) => {
+                        // DataValid has a bit for each field, and two of them for the GIDs.
+                        put(80, 16, if route.grh.is_some() { 0xff00 } else { 0xfc00 });
+                        put(464, 16, lid.into());
+                        put(480, 8, (*port).into());
+                        144
+                    }
+                    _ => 160,
+                };
+                match self {
+                    Self::BadKey(Violation::QKey, _) => put(128, 32, qkey.into()),
+                    _ => put(end - 16, 16, route.pkey.into()),
                 }
-                put(160, 4, route.service_level.into());
-                put(168, 24, source_qpn.into());
-                put(200, 24, header.destination_qpn.into());
+                put(end, 4, route.service_level.into());
+                put(end + 8, 24, source_qpn.into());
+                put(end + 40, 24, header.destination_qpn.into());
                 if let Some(grh) = route.grh {
-                    data[28..44].copy_from_slice(&grh.source);
-                    data[44..60].copy_from_slice(&grh.destination);
+                    let gids = [grh.source, grh.destination];
+                    data[end / 8 + 8..][..32].copy_from_slice(gids.as_flattened());
                 }
             }
         }
@@ -109,13 +134,14 @@ struct Pending {
 pub struct Traps {
     pending: Vec<Pending>,
     transactions: u64,
-    /// Key violations may come in floods, so their traps are rate-limited even when repressed.
+    /// Violations of keys and thresholds may come in floods, so their traps are rate-limited even
+    /// when repressed.
     next_violation_trap: Nanos,
 }
 
 impl Traps {
     pub(super) fn queue(&mut self, mut trap: Trap) {
-        let is_violation = matches!(trap, Trap::BadMKey { .. } | Trap::BadKey(..));
+        let is_violation = !matches!(trap, Trap::LinkChange | Trap::LocalChange { .. });
         if let Some(place) = self
             .pending
             .iter()

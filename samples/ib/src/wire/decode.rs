@@ -77,6 +77,7 @@ impl Packet {
             destination_lid,
             source_lid,
             service_level: sl_and_next >> 4,
+            virtual_lane: (vl_and_version >> 4) % MANAGEMENT_VL,
             pkey,
             grh,
             ethernet: None,

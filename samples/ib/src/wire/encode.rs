@@ -146,7 +146,7 @@ impl Packet {
         let lane = if self.is_subnet_management() {
             MANAGEMENT_VL
         } else {
-            0
+            route.virtual_lane
         };
         let next_header = 2 + u8::from(route.grh.is_some());
         out.extend([lane << 4, (route.service_level << 4) | next_header]);

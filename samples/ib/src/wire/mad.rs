@@ -164,6 +164,7 @@ impl Route {
             destination_lid,
             source_lid,
             service_level: 0,
+            virtual_lane: 0,
             pkey: 0xffff,
             grh: None,
             ethernet: None,

@@ -30,7 +30,7 @@ const BTH_BYTES: u32 = 12;
 const ICRC_BYTES: u32 = 4;
 const VCRC_BYTES: u32 = 2;
 /// The virtual lane of SMPs.
-const MANAGEMENT_VL: u8 = 15;
+pub const MANAGEMENT_VL: u8 = 15;
 /// The destination QP of every multicast packet.
 pub const MULTICAST_QPN: u32 = 0xff_ffff;
 

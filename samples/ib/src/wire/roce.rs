@@ -158,6 +158,7 @@ impl<'a> RoceFrame<'a> {
             destination_lid: 0,
             source_lid: 0,
             service_level: frame.tag.map_or(0, |tag| tag.0),
+            virtual_lane: 0,
             pkey: 0,
             grh: Some(grh),
             ethernet: Some(Ethernet {

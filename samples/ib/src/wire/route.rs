@@ -26,6 +26,8 @@ pub struct Route {
     pub destination_lid: u16,
     pub source_lid: u16,
     pub service_level: u8,
+    /// The data VL on the link where it was seen. SMPs have their own, and zero here.
+    pub virtual_lane: u8,
     pub pkey: u16,
     pub grh: Option<Grh>,
     /// On RoCE. The LIDs are then zero, and `grh` stands for the IP header.

@@ -5,9 +5,9 @@
 //! A RoCE packet for a GID that an HCA holds goes to that HCA, and all else to the netdev. Between
 //! two HCAs it is never encoded, so a transfer is one copy, as on InfiniBand.
 
-use super::{egress::Origin, ports_in, UPLINK};
+use super::{egress::Origin, links::Direction, ports_in, UPLINK};
 use crate::{
-    fabric::{PortId, Source, Subnet},
+    fabric::{transit::Transit, PortId, Source, Subnet},
     hca::Payload,
     hooks::Hooks,
 };
@@ -17,13 +17,13 @@ use ferro_ib::{
     wire::{
         ethernet::{is_group_mac, EthernetFrame, Mac},
         roce::RoceFrame,
-        DecodeError, Packet, Route,
+        DecodeError, Route,
     },
 };
 
 impl Subnet {
-    /// Takes a frame from a netdev or from the uplink. Any bytes are safe.
-    pub fn receive_frame(&mut self, ingress: u8, bytes: &[u8], hooks: &mut dyn Hooks) {
+    /// Forwards a frame that has come from a netdev or from the uplink.
+    pub(super) fn switch_frame(&mut self, ingress: u8, bytes: &[u8], hooks: &mut dyn Hooks) {
         let Some(frame) = EthernetFrame::parse(bytes).filter(|frame| self.admits(ingress, frame))
         else {
             return;
@@ -47,7 +47,9 @@ impl Subnet {
         };
         if origin == Origin::Local || self.ethernet.police(frame.destination, ports, self.now) {
             for port in ports_in(ports) {
-                self.ethernet.queues[usize::from(port)].push_frame(origin, bytes);
+                if !self.is_frame_queued(port, Direction::FromSwitch, bytes) {
+                    self.ethernet.queues[usize::from(port)].push_frame(origin, bytes);
+                }
             }
         }
     }
@@ -61,7 +63,7 @@ impl Subnet {
     /// The port of the switch that a guest's MAC is at.
     #[inline]
     pub fn port_with_mac(&self, mac: Mac) -> Option<PortId> {
-        let learned = || Some(self.switch.peer_of(*self.ethernet.learned.get(&mac)?));
+        let learned = || Some(self.hca_port_at(*self.ethernet.learned.get(&mac)?));
         self.hca_port_with_mac(mac).or_else(learned)
     }
 
@@ -76,15 +78,14 @@ impl Subnet {
     }
 
     /// Forwards a packet that an HCA has sent.
-    pub(in crate::fabric) fn forward_roce(
+    pub(super) fn forward_roce(
         &mut self,
         from: PortId,
-        qpn: Option<u32>,
-        packet: &Packet,
-        payload: Payload<'_>,
+        transit: &mut Transit<'_>,
         hooks: &mut dyn Hooks,
     ) {
-        let (ingress, Some(ethernet)) = (self.cable_of(from), packet.route.ethernet) else {
+        let (ingress, packet) = (self.switch_port_to(from), transit.packet);
+        let Some(ethernet) = packet.route.ethernet else {
             return;
         };
         let packets = packet.header.packets;
@@ -92,32 +93,28 @@ impl Subnet {
         if ethernet.destination == ethernet.source {
             // A local address may be that of the HCA's other port.
             let own = self.ports().filter(|id| id.node == from.node);
-            let mut own = own.map(|id| 1 << self.cable_of(id));
+            let mut own = own.map(|id| 1 << self.switch_port_to(id));
             ports = own
                 .find(|&port| self.taken_by_hcas(port, &packet.route) != 0)
                 .unwrap_or(ports);
-        } else if self.cables[ingress].is_unplugged {
+        } else if self.is_unplugged(from) {
             return self.hcas[from.node].resources.add(
                 from.port,
                 Counter::DroppedLinkDown,
                 packets,
             );
         } else if ports != 1 << ingress {
-            self.hcas[from.node]
-                .port_mut(from.port)
-                .counters
-                .sent(packet);
+            self.port_mut(from).counters.sent(transit.traffic);
         }
         let of_hcas = self.taken_by_hcas(ports, &packet.route);
-        self.deliver(ingress as u8, of_hcas, packet, payload, hooks);
+        self.deliver(ingress, of_hcas, transit, hooks);
         let (mut is_forwarded, mut queued_at) = (of_hcas != 0, 0);
         for port in ports_in(ports & !of_hcas & !(1 << ingress)) {
-            let queue = &mut self.ethernet.queues[usize::from(port)];
-            is_forwarded |= queue.push_packet(packet, payload);
-            queued_at |= u64::from(queue.is_attached) << port;
-            self.ethernet.paused |= u64::from(queue.pauses_senders(self.now)) << port;
+            is_forwarded |= self.is_queued_for(port, ingress, transit, hooks)
+                || self.leave_emulator(port, transit);
+            queued_at |= u64::from(self.ethernet.queues[usize::from(port)].is_attached) << port;
         }
-        if let Some(qpn) = qpn {
+        if let Some(qpn) = transit.qpn {
             self.hcas[from.node].qps.set_egress_ports(qpn, queued_at);
         }
         if !is_forwarded {
@@ -127,18 +124,25 @@ impl Subnet {
         }
     }
 
-    /// Forwards a packet that [`Self::receive_frame`] has decoded.
+    /// Encodes a packet for a netdev or the uplink. False if any of it is dropped.
+    pub(super) fn leave_emulator(&mut self, port: u8, transit: &Transit<'_>) -> bool {
+        let queue = &mut self.ethernet.queues[usize::from(port)];
+        let is_queued = queue.push_packet(transit.packet, transit.payload);
+        self.ethernet.paused |= u64::from(queue.pauses_senders(self.now)) << port;
+        is_queued
+    }
+
+    /// Forwards a packet that [`Self::switch_frame`] has decoded.
     pub(in crate::fabric) fn forward_decoded(
         &mut self,
         ingress: u8,
-        packet: &Packet,
-        payload: Payload<'_>,
+        transit: &mut Transit<'_>,
         hooks: &mut dyn Hooks,
     ) {
-        let destination = packet.route.ethernet.map(|ethernet| ethernet.destination);
+        let route = &transit.packet.route;
+        let destination = route.ethernet.map(|ethernet| ethernet.destination);
         let ports = destination.map_or(0, |mac| self.egress_ports(mac)) & !(1 << ingress);
-        let of_hcas = self.taken_by_hcas(ports, &packet.route);
-        self.deliver(ingress, of_hcas, packet, payload, hooks);
+        self.deliver(ingress, self.taken_by_hcas(ports, route), transit, hooks);
     }
 
     fn admits(&mut self, ingress: u8, frame: &EthernetFrame<'_>) -> bool {
@@ -148,25 +152,22 @@ impl Subnet {
         }
         let has_bad_source = is_group_mac(frame.source) || frame.source == frame.destination;
         let is_private = ingress == UPLINK && self.ethernet.is_private(frame);
-        !(self.cables[usize::from(ingress)].is_unplugged || has_bad_source || is_private)
+        self.is_plugged(ingress) && !has_bad_source && !is_private
     }
 
     fn decode(&mut self, ingress: u8, roce: &RoceFrame<'_>, ports: u64, hooks: &mut dyn Hooks) {
-        let counter = match roce.decode() {
+        let (counter, detail) = match roce.decode() {
             Ok((packet, payload)) => {
                 let from = Source::Ethernet { port: ingress };
                 return self.send(from, None, &packet, Payload::Bytes(payload), hooks);
             }
-            Err(DecodeError::BadIcrc) => Counter::DroppedBadCrc,
-            Err(_) => Counter::DroppedMalformed,
+            Err(DecodeError::BadIcrc) => (Counter::DroppedBadCrc, PortCounter::LocalPhysicalErrors),
+            Err(_) => (Counter::DroppedMalformed, PortCounter::MalformedPackets),
         };
         for port in ports_in(ports) {
-            let PortId { node, port } = self.switch.peer_of(port);
+            let PortId { node, port } = self.hca_port_at(port);
             self.hcas[node].resources.add(port, counter, 1);
-            self.hcas[node]
-                .port_mut(port)
-                .counters
-                .add(PortCounter::ReceiveErrors, 1);
+            self.hcas[node].port_mut(port).counters.add(detail, 1);
         }
     }
 
@@ -175,16 +176,23 @@ impl Subnet {
         &mut self,
         ingress: u8,
         ports: u64,
-        packet: &Packet,
-        payload: Payload<'_>,
+        transit: &mut Transit<'_>,
         hooks: &mut dyn Hooks,
     ) {
         for port in ports_in(ports) {
-            match port == ingress {
-                true => self.receive(self.switch.peer_of(port), packet, payload, hooks),
-                false => self.reach_hca(port, packet, payload, hooks),
+            let id = self.hca_port_at(port);
+            if port == ingress {
+                self.receive(id, transit, hooks);
+            } else if !self.is_queued_for(port, ingress, transit, hooks) {
+                self.reach_hca(id, transit, hooks);
             }
         }
+    }
+
+    #[inline]
+    pub(super) fn reach_hca(&mut self, id: PortId, transit: &Transit<'_>, hooks: &mut dyn Hooks) {
+        self.port_mut(id).counters.received(transit.traffic);
+        self.receive(id, transit, hooks);
     }
 
     #[inline]
@@ -198,22 +206,22 @@ impl Subnet {
 
     /// The ports that a frame for this MAC goes to, a bit each.
     #[inline]
-    fn egress_ports(&self, mac: Mac) -> u64 {
-        let if_plugged = |port: usize| u64::from(!self.cables[port].is_unplugged) << port;
+    pub(super) fn egress_ports(&self, mac: Mac) -> u64 {
+        let if_plugged = |port: u8| u64::from(self.is_plugged(port)) << port;
         if is_group_mac(mac) {
-            return (0..self.cables.len()).map(if_plugged).sum();
+            return (0..=self.cables.len() as u8).map(if_plugged).sum();
         }
         if_plugged(
             self.port_with_mac(mac)
-                .map_or(UPLINK.into(), |id| self.cable_of(id)),
+                .map_or(UPLINK, |id| self.switch_port_to(id)),
         )
     }
 
     /// Those of the ports where the HCA takes the packet.
     #[inline]
-    fn taken_by_hcas(&self, ports: u64, route: &Route) -> u64 {
+    pub(super) fn taken_by_hcas(&self, ports: u64, route: &Route) -> u64 {
         let takes = |&port: &u8| {
-            let PortId { node, port } = self.switch.peer_of(port);
+            let PortId { node, port } = self.hca_port_at(port);
             (self.hcas[node].ethernet_port(port)).is_some_and(|own| own.entry_for(route).is_some())
         };
         ports_in(ports & !(1 << UPLINK))

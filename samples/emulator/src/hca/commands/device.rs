@@ -13,7 +13,7 @@ impl Executor<'_> {
         let tables = self.hca.resources.tables();
         Ok(DeviceInfo {
             features: Features::BASIC | Features::ROCE.when(tables.is_roce),
-            node_guid: self.hca.identity.node_guid,
+            node_guid: self.hca.identity.info.guid,
             firmware_version: FIRMWARE_VERSION,
             max_region_bytes: limits::REGION_BYTES,
             max_contexts: self.hca.doorbell_pages() - 1,

@@ -6,8 +6,8 @@
 //! and gives each a turn, from [`Qps::begin_turn`] to [`Qps::end_turn`].
 
 use super::{Qp, QpContext};
-use crate::hca::table::Table;
-use ferro_ib::{transport::QpState, Nanos};
+use crate::hca::{table::Table, Role};
+use ferro_ib::Nanos;
 use std::collections::BTreeSet;
 
 #[derive(Debug)]
@@ -27,6 +27,8 @@ pub(super) struct Schedule {
     is_blocked: bool,
     /// The ports of the Ethernet switch at which its last packet was queued, a bit each.
     egress_ports: Option<u64>,
+    /// That of its last datagram.
+    datagram_service_level: Option<u8>,
     /// It may expire earlier than the QP needs.
     timer: Option<Nanos>,
 }
@@ -86,17 +88,19 @@ impl Qps {
         Some(qp)
     }
 
-    /// The port of a QP that may send only while its link has room.
-    ///
-    /// Management must get through a congested link, and a failed QP must flush its WQEs.
+    /// The port and the service level of a QP that may send only while their VL has room.
     #[inline]
-    pub fn flow_controlled_port(&self, qpn: u32) -> Option<u8> {
-        let Qp {
-            endpoint, context, ..
-        } = self.get(qpn)?;
-        let is_exempt = context.qp_type.is_management()
-            || !matches!(endpoint.state(), QpState::Rtr | QpState::Rts | QpState::Sqd);
-        (!is_exempt).then_some(context.attributes.port)
+    pub fn flow_control(&self, qpn: u32, role: Role) -> Option<(u8, u8)> {
+        let qp = self.get(qpn).filter(|qp| qp.is_flow_controlled(role))?;
+        let (own, level) = (&qp.context.attributes, qp.schedule.datagram_service_level);
+        Some((own.port, level.unwrap_or(own.path.service_level)))
+    }
+
+    #[inline]
+    pub(in crate::hca) fn set_datagram_service_level(&mut self, qpn: u32, level: u8) {
+        if let Some(qp) = self.table.get_mut(qpn) {
+            qp.schedule.datagram_service_level = Some(level);
+        }
     }
 
     /// Learns that a QP's packet has left the emulator by these ports of the Ethernet switch, if any.
@@ -153,18 +157,16 @@ impl Qps {
     }
 
     pub(in crate::hca) fn end_turn(&mut self, qpn: u32, end: TurnEnd) {
-        let Some(Qp {
-            endpoint, schedule, ..
-        }) = self.table.get_mut(qpn)
-        else {
+        let Some(qp) = self.table.get_mut(qpn) else {
             return;
         };
+        let (deadline, schedule) = (qp.deadline(), &mut qp.schedule);
         if end == TurnEnd::Blocked {
             // It gets no timer, since it could not act on one until it is unblocked.
             if !std::mem::replace(&mut schedule.is_blocked, true) {
                 self.blocked.push(qpn);
             }
-        } else if let Some(deadline) = endpoint.deadline() {
+        } else if let Some(deadline) = deadline {
             // An early timer is left alone, so that steady traffic does not touch the set.
             if schedule.timer.is_none_or(|timer| deadline < timer) {
                 if let Some(timer) = schedule.timer.replace(deadline) {

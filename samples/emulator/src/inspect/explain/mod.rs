@@ -15,10 +15,11 @@ mod stall;
 
 use super::{
     faults::Injector,
+    losses,
     qp_info::{owner_of, QpId},
 };
 use crate::{
-    fabric::Subnet,
+    fabric::{LostPacket, Source, Subnet},
     hca::{service_of, CompletionError, Endpoint, Payload, Resources},
     hooks::{QpEvent, QpView},
 };
@@ -57,8 +58,12 @@ pub(super) struct Explainer {
 struct QpRecord {
     /// Why the QP has stopped, or last rejected a packet.
     reason: Option<String>,
+    /// When the fabric last discarded one of its packets, and where and why.
+    last_loss: Option<(Nanos, String)>,
     is_flush_explained: bool,
     is_stall_explained: bool,
+    /// Whether its last unreliable message was known to be lost when it was sent.
+    is_loss_explained: bool,
     has_stall_check: bool,
 }
 
@@ -112,7 +117,31 @@ impl Explainer {
             GSI_QPN => self.connections.observe(subnet, qp.0, packet, payload),
             _ => self.diagnosis(subnet, injector).unreliable_loss(qp, packet),
         };
+        if packet.header.first && !packet.header.service.is_reliable() {
+            self.record(qp).is_loss_explained = line.is_some();
+        }
         line.into_iter().for_each(|line| self.log_once(line));
+    }
+
+    /// Remembers a loss in case the QP fails for it. One that will not be repeated is logged now.
+    pub fn packet_lost(&mut self, subnet: &Subnet, lost: &LostPacket<'_>, fault: usize) {
+        let (Source::Hca(from), Some(qpn)) = (lost.from, lost.qpn) else {
+            return;
+        };
+        let (id, packet) = ((from.node, qpn), lost.packet);
+        let Some(qp) = subnet.hcas[from.node].qps.get(qpn) else {
+            return;
+        };
+        let place = losses::place_and_cause(subnet, lost, fault);
+        if packet.header.service.is_reliable() {
+            self.record(id).last_loss = Some((subnet.now(), place));
+        } else if owner_of(&qp.context) == Owner::User
+            && !packet.route.is_multicast()
+            && !self.record(id).is_loss_explained
+        {
+            let (name, qp_type) = (name(self.first_node, id), qp.context.qp_type);
+            self.log_once(format!("{name}: a {qp_type} message is lost {place}"));
+        }
     }
 
     /// Completes the pending explanations, and returns when the next stall check is due.

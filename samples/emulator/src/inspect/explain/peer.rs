@@ -202,17 +202,21 @@ impl Diagnosis<'_> {
     }
 
     pub fn port_name(&self, id: PortId) -> String {
-        format!("node{} port {}", self.subnet.first_node + id.node, id.port)
+        self.subnet.topology.port_name(id)
     }
 
     pub fn check_port(&self, id: PortId) -> Checked {
         let subnet = self.subnet;
         let trouble = match subnet.port(id).state() {
-            _ if subnet.cables[subnet.cable_of(id)].is_unplugged => "a fault took the link down",
+            _ if subnet.is_unplugged(id) => "a fault took the link down",
             PortState::Active => return Ok(()),
             _ if !subnet.hcas[id.node].is_running() => "its adapter has stopped",
             _ if subnet.is_roce => "its network interface is down or has gone",
-            PortState::Down => "its link is down",
+            PortState::Down => match subnet.topology.peer(id) {
+                None => "it has no cable",
+                Some(peer) if !subnet.has_power(peer.node) => "a fault took its switch down",
+                Some(_) => "its link is down",
+            },
             _ => "no subnet manager has activated it",
         };
         Err(format!("{} is not active: {trouble}", self.port_name(id)))
@@ -236,6 +240,11 @@ impl Diagnosis<'_> {
     fn find_ib_port(&self, route: &Route) -> Checked<PortId> {
         let (subnet, lid) = (self.subnet, route.destination_lid);
         let Some(port) = subnet.port_with_lid(lid) else {
+            let other = subnet.other_node_with_lid(lid);
+            let owner = other.map_or(format!("no port has dlid {lid}"), |node| {
+                let label = &subnet.topology.nodes[node].label;
+                format!("dlid {lid} is {label}, which has no guest")
+            });
             let describe = |id: PortId| {
                 format!(
                     "node{} port {} has {}",
@@ -245,7 +254,7 @@ impl Diagnosis<'_> {
                 )
             };
             let lids = Vec::from_iter(subnet.ports().map(describe)).join(", ");
-            return Err(format!("no port has dlid {lid}; {lids}"));
+            return Err(format!("{owner}; {lids}"));
         };
         self.check_port(port)?;
         if let Some(grh) = route
@@ -362,9 +371,30 @@ impl Diagnosis<'_> {
         (self.find_peer(&peer.route, own.id.1))
             .map_err(|reason| format!("the answers of {peer} go astray: {reason}"))?;
         self.page_fault(peer).map_or(Ok(()), Err)?;
+        // As long as all retries take, and one more.
+        let (timeout, tries) = (
+            own.attributes.timeout,
+            u64::from(own.attributes.retry_count) + 2,
+        );
+        let loss = |end: &End<'_>| {
+            let (at, place) = self.records.get(&end.id)?.last_loss.as_ref()?;
+            (timeout == 0 || self.subnet.now() - at <= (4096 << timeout) * tries)
+                .then_some((at, place))
+        };
+        match (loss(own), loss(peer)) {
+            (Some(lost), answer) if Some(lost) >= answer => {
+                return Ok(format!("its packets were lost {}", lost.1))
+            }
+            (_, Some((_, place))) => return Ok(format!("the answers of {peer} were lost {place}")),
+            _ => {}
+        }
         let last_hit = |end: &End<'_>| self.injector.last_hit_on(end.id);
         Ok(match last_hit(own).or(last_hit(peer)) {
             Some(number) => format!("fault {number} hit the packets between this QP and {peer}"),
+            None if self.subnet.has_slow_links() => format!(
+                "{peer} is ready and expects PSN {expected:#x}, so it was not ready in time, or a \
+                 round trip over these links takes longer than the timeout"
+            ),
             None => format!(
                 "{peer} is ready and expects PSN {expected:#x}, so it was not ready or not \
                  reachable in time"

@@ -8,6 +8,7 @@
 use super::trigger::{Origin, Trigger, TriggerKind};
 use ferro_control::fault::{Action, Fault};
 use ferro_ib::Nanos;
+use ferro_topology::Topology;
 use std::collections::HashMap;
 
 /// How many of a fault's hits get a line in the log.
@@ -89,7 +90,7 @@ impl ActiveFault {
         fires.then(|| mix(random, 0))
     }
 
-    pub fn record_hit(&mut self, trigger: &Trigger, log: &mut Vec<String>) {
+    pub fn record_hit(&mut self, trigger: &Trigger, topology: &Topology, log: &mut Vec<String>) {
         self.hits += 1;
         if let TriggerKind::Packet {
             position,
@@ -100,7 +101,11 @@ impl ActiveFault {
             self.hits_on_new_requests += u64::from(position.retransmissions == 0);
         }
         if self.hits <= LOGGED_HITS {
-            log.push(format!("{} hit {trigger}", self.title()));
+            log.push(format!(
+                "{} hit {}",
+                self.title(),
+                trigger.describe(topology)
+            ));
         } else if self.hits == LOGGED_HITS + 1 {
             log.push(format!("{} goes on, and is only counted", self.title()));
         }
@@ -119,7 +124,10 @@ impl ActiveFault {
         match (self.title(), self.hits) {
             (title, 0) => format!("warning: {title} never fired"),
             (title, 1) => format!("{title} fired once"),
-            (title, hits) if matches!(self.fault.action, Action::Packet(_)) => {
+            (title, hits)
+                if matches!(self.fault.action, Action::Packet(_))
+                    && self.fault.selector.device.is_none() =>
+            {
                 let new = self.hits_on_new_requests;
                 format!("{title} fired {hits} times, {new} of them on new requests")
             }

@@ -7,23 +7,23 @@ use super::{
     sequence::Sequence,
     trigger::{Origin, Trigger},
 };
-use crate::{
-    fabric::{PortId, UPLINK},
-    inspect::qp_info::QpId,
-};
+use crate::{fabric::PortId, inspect::qp_info::QpId};
 use anyhow::{bail, Result};
-use ferro_control::{
-    fault::{Action, Plan, StateChange},
-    Shape,
-};
+use ferro_control::fault::{Action, Plan, StateChange};
 use ferro_ib::Nanos;
-use std::collections::{BTreeMap, HashMap};
+use ferro_topology::Topology;
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    sync::Arc,
+};
 
 #[derive(Debug, Default)]
 pub(in crate::inspect) struct Injector {
     pub(super) now: Nanos,
     /// Known from the first injection on.
-    pub shape: Option<Shape>,
+    pub topology: Arc<Topology>,
+    /// The number of the fault that last dropped a packet on a cable.
+    pub last_cable_hit: usize,
     /// For the faults that are injected from now on.
     seed: u64,
     logged_seed: Option<u64>,
@@ -74,6 +74,18 @@ impl Injector {
         })
     }
 
+    /// Whether any fault selects a switch or an adapter.
+    #[inline]
+    pub(super) fn selects_cables(&self) -> bool {
+        (self.active.iter()).any(|active| active.fault.selector.device.is_some())
+    }
+
+    /// Those that the timed faults select.
+    pub(super) fn timed_devices(&self) -> BTreeSet<usize> {
+        let timed = self.active.iter().filter(|active| active.waits_for_timer);
+        timed.filter_map(|it| it.fault.selector.device).collect()
+    }
+
     /// Fires the faults that choose this event. Returns their actions, each with a random number.
     pub(super) fn fire(&mut self, trigger: &Trigger) -> Vec<(Action, u64)> {
         let mut actions = Vec::new();
@@ -85,9 +97,12 @@ impl Injector {
             let Some(random) = active.draw(trigger) else {
                 continue;
             };
-            active.record_hit(&trigger.as_shown(self.shape), &mut self.log);
+            active.record_hit(trigger, &self.topology, &mut self.log);
             match active.fault.action {
-                Action::State(change) => self.pending.push((change, *trigger)),
+                Action::State(change) => self
+                    .pending
+                    .push((change, trigger.target_of(&active.fault))),
+                Action::Packet(_) if trigger.ends.is_some() => self.last_cable_hit = active.number,
                 Action::Packet(_) | Action::Rnr => {
                     _ = self.last_hits.insert(trigger.origin(), active.number)
                 }
@@ -103,8 +118,11 @@ impl Injector {
 
     /// The HCA's port that shares this port of the Ethernet switch. The uplink has none.
     pub(super) fn netdev_at(&self, switch_port: u8) -> Option<PortId> {
-        let ports = self.shape?.ports;
-        (switch_port != UPLINK).then(|| PortId::at_switch_port(switch_port, ports))
+        let switch = self.topology.nodes.len().checked_sub(1)?;
+        self.topology.peer(PortId {
+            node: switch,
+            port: switch_port,
+        })
     }
 
     /// When a timed fault is next due.
@@ -124,8 +142,8 @@ impl Injector {
             active.waits_for_timer = false;
             for target in targets {
                 if target.matches(&active.fault) && !active.is_exhausted() {
-                    active.record_hit(&target.as_shown(self.shape), &mut self.log);
-                    self.pending.push((change, *target));
+                    active.record_hit(target, &self.topology, &mut self.log);
+                    self.pending.push((change, target.target_of(&active.fault)));
                 }
             }
             active.fault.schedule.count = Some(active.hits.max(1));

@@ -4,19 +4,20 @@
 //!
 //! A hook describes its event as a `Trigger`, the [`Injector`] decides which faults fire on it, and
 //! their actions are carried out: here for WQEs and commands, in `packets` for packets, and in
-//! `state` for links, HCAs and queues. A new kind of fault needs an arm in one of those, and a new
+//! `state` and `links` for the rest. A new kind of fault needs an arm in one of those, and a new
 //! `Action` also one in `Trigger::is_kind_for`.
 
 mod active;
 mod injector;
+mod links;
 mod packets;
 mod sequence;
 mod state;
 mod trigger;
 
 pub(super) use injector::Injector;
-pub(super) use packets::PacketFaults;
-pub(super) use state::LinkFaults;
+pub(super) use links::LinkFaults;
+pub(super) use packets::{survives_link, PacketFaults};
 
 use super::qp_info::{packet_operation, wqe_operation, QpInfo};
 use crate::hooks::{CommandOverride, Override, QpStep, QpView};

@@ -1,20 +1,21 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Faults that drop, duplicate, delay, reorder, mark or corrupt a packet as it enters its link.
+//! Faults that drop, duplicate, delay, reorder, mark or corrupt a packet as it enters the fabric, or
+//! drop it on a cable.
 
 use super::{
     trigger::{Origin, Trigger, TriggerKind},
     Injector,
 };
 use crate::{
-    fabric::{Frame, Link, Source, Ticket},
-    hca::Hca,
+    fabric::{Frame, HoldQueue, PortId, Source, Ticket},
+    hca::{Hca, Payload},
     inspect::qp_info::{packet_operation, QpInfo},
 };
 use ferro_abi::counters::Counter;
 use ferro_control::fault::{Action, PacketAction};
 use ferro_ib::{
-    wire::{Grh, Psn},
+    wire::{Grh, Packet, Psn},
     Nanos,
 };
 use std::collections::HashMap;
@@ -22,7 +23,7 @@ use std::collections::HashMap;
 #[derive(Default)]
 pub(in crate::inspect) struct PacketFaults {
     /// For each origin, the queued packet that its next one will overtake.
-    to_overtake: HashMap<Origin, (Source, Ticket)>,
+    to_overtake: HashMap<Origin, Ticket>,
 }
 
 impl PacketFaults {
@@ -34,8 +35,7 @@ impl PacketFaults {
     /// Forgets the packets that nothing overtook in time.
     pub fn expire(&mut self, now: Nanos) {
         if self.is_reordering() {
-            self.to_overtake
-                .retain(|_, (_, ticket)| ticket.arrival > now);
+            self.to_overtake.retain(|_, ticket| ticket.release > now);
         }
     }
 
@@ -44,14 +44,13 @@ impl PacketFaults {
         injector: &mut Injector,
         mut frame: Frame,
         sender: Option<&mut Hca>,
-        link: &mut Link,
+        held: &mut HoldQueue,
         now: Nanos,
     ) {
-        let from = frame.from;
-        let port = match from {
+        let port = match frame.from {
             Source::Hca(id) => Some(id),
             Source::Ethernet { port } => injector.netdev_at(port),
-            Source::Switch { .. } => None,
+            Source::Agent(_) => None,
         };
         let origin = (port.map(|id| id.node), frame.qpn);
         let mut actions = Vec::new();
@@ -87,25 +86,45 @@ impl PacketFaults {
             }
         }
 
-        // After a path migration the earlier packet is on another link, and stays there.
-        let earlier = self
-            .to_overtake
-            .remove(&origin)
-            .filter(|(source, _)| *source == from);
-        let overtaken = earlier.and_then(|(_, ticket)| link.remove(ticket));
+        let earlier = self.to_overtake.remove(&origin);
+        let overtaken = earlier.and_then(|ticket| held.remove(ticket));
         // A packet that overtakes does not itself wait, or the two would keep their order.
         let reorder_time = reorder_time.filter(|_| overtaken.is_none());
         delay += reorder_time.unwrap_or(0);
         for _ in 0..duplicates {
-            link.push(frame.clone(), now, delay);
+            held.push(frame.clone(), now, delay);
         }
-        let ticket = link.push(frame, now, delay);
+        let ticket = held.push(frame, now, delay);
         if let Some(overtaken) = overtaken {
-            link.push(overtaken, now, delay);
-        } else if let Some(ticket) = reorder_time.and(ticket) {
-            self.to_overtake.insert(origin, (from, ticket));
+            held.push(overtaken, now, delay);
+        } else if reorder_time.is_some() {
+            self.to_overtake.insert(origin, ticket);
         }
     }
+}
+
+/// Fires the faults that select a cable on a packet that crosses it.
+#[inline]
+pub(in crate::inspect) fn survives_link(
+    injector: &mut Injector,
+    ends: [PortId; 2],
+    packet: &Packet,
+    payload: Payload<'_>,
+) -> bool {
+    if !injector.selects_cables() {
+        return true;
+    }
+    let mad = packet.is_mad().then(|| payload.to_mad(packet));
+    let kind = TriggerKind::Crossing {
+        is_response: packet.header.body.is_response(),
+        class: mad.map(|mad| mad.map_or(0, |mad| mad.class())),
+    };
+    let trigger = Trigger {
+        operation: Some(packet_operation(packet.header.body)),
+        ..Trigger::at_ports(ends, kind)
+    };
+    let actions = injector.fire(&trigger);
+    !(actions.iter()).any(|(action, _)| *action == Action::Packet(PacketAction::Drop))
 }
 
 fn trigger_of(
@@ -135,6 +154,7 @@ fn trigger_of(
         },
         node: origin.0,
         port: None,
+        ends: None,
         qp: qp.map(|(qpn, context)| QpInfo::new(qpn, context)),
         operation: Some(packet_operation(header.body)),
     }
@@ -151,18 +171,19 @@ mod tests {
 
     #[test]
     fn a_packet_that_nothing_overtakes_leaves_no_trace() {
-        let (mut injector, mut faults, mut link) = <(Injector, PacketFaults, Link)>::default();
-        let plan = Faults::from_specs(["reorder class=any time=1us"]).parse(Shape::new(1, 1));
+        let (mut injector, mut faults, mut held) = <(Injector, PacketFaults, HoldQueue)>::default();
+        let plan = Faults::from_specs(["reorder class=any time=1us"]).parse(&Shape::new(1, 1));
+        injector.topology = Shape::new(1, 1).topology;
         injector.inject(plan.unwrap(), false, 0).unwrap();
         let mad = Mad::request(class::LID_ROUTED, 1, 0);
         let frame = Frame {
-            from: Source::Switch { port: 1 },
+            from: Source::Agent(PortId { node: 1, port: 1 }),
             qpn: None,
             packet: mad.packet(Route::of_smp(2, 1), 0),
             payload: mad.0.into(),
             bit_error: None,
         };
-        faults.enqueue(&mut injector, frame, None, &mut link, 0);
+        faults.enqueue(&mut injector, frame, None, &mut held, 0);
         faults.expire(999);
         assert!(faults.is_reordering());
         faults.expire(1000);

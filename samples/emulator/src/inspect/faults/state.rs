@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Faults that change a state: they take a link down or up, or fail an HCA, a QP, a CQ or an SRQ.
+//! Faults that change a state: when they are due, and those that fail an HCA or a queue.
 
 use super::trigger::{Trigger, TriggerKind};
 use crate::{
@@ -14,52 +14,7 @@ use crate::{
 use ferro_abi::command::NO_OBJECT;
 use ferro_control::fault::{Queue, StateChange};
 use ferro_ib::Nanos;
-use std::collections::BTreeMap;
-
-/// The links that are flapping, by their cables.
-#[derive(Default)]
-pub(in crate::inspect) struct LinkFaults(BTreeMap<usize, Flap>);
-
-struct Flap {
-    next_change: Nanos,
-    interval: Nanos,
-    changes_left: u64,
-}
-
-impl LinkFaults {
-    pub fn is_idle(&self) -> bool {
-        self.0.is_empty()
-    }
-
-    fn apply(&mut self, subnet: &mut Subnet, port: PortId, change: StateChange) {
-        let cable = subnet.cable_of(port);
-        subnet.cables[cable].is_unplugged = change != StateChange::LinkUp;
-        self.0.remove(&cable);
-        if let StateChange::Flap { time, cycles } = change {
-            let flap = Flap {
-                next_change: subnet.now() + time,
-                interval: time,
-                changes_left: 2 * cycles - 1,
-            };
-            self.0.insert(cable, flap);
-        }
-    }
-
-    /// Toggles the links whose time has come, and says whether there were any.
-    fn flap(&mut self, subnet: &mut Subnet) -> bool {
-        let (now, mut changed) = (subnet.now(), false);
-        self.0.retain(|&cable, flap| {
-            if flap.next_change <= now {
-                subnet.cables[cable].is_unplugged ^= true;
-                (flap.next_change, flap.changes_left) =
-                    (now + flap.interval, flap.changes_left - 1);
-                changed = true;
-            }
-            flap.changes_left > 0
-        });
-        changed
-    }
-}
+use std::collections::BTreeSet;
 
 impl Inspector {
     /// Carries out the state changes that are due, and returns when the next timed one is.
@@ -67,9 +22,10 @@ impl Inspector {
         let now = subnet.now();
         self.injector.now = now;
         if self.injector.next_timer().is_some_and(|at| at <= now) {
-            self.injector.fire_timed(&timer_targets(subnet));
+            let targets = timer_targets(subnet, self.injector.timed_devices());
+            self.injector.fire_timed(&targets);
         }
-        if self.link_faults.flap(subnet) {
+        if self.link_faults.advance(subnet) {
             subnet.run_management(self);
         }
         // The traps that a change causes may trigger further changes.
@@ -90,8 +46,8 @@ impl Inspector {
             }
             subnet.run_management(self);
         }
-        let flaps = self.link_faults.0.values().map(|flap| flap.next_change);
-        flaps.chain(self.injector.next_timer()).min()
+        let timers = [self.link_faults.next_timer(), self.injector.next_timer()];
+        timers.into_iter().flatten().min()
     }
 
     /// Fails a QP, its CQ or its SRQ. An XRC target has those of its whole domain.
@@ -125,12 +81,21 @@ impl Inspector {
     }
 }
 
-/// What a timed fault can hit: every HCA, port and QP in service.
-fn timer_targets(subnet: &Subnet) -> Vec<Trigger> {
+/// What a timed fault can hit: every HCA, port and QP in service, and these devices and their ports.
+fn timer_targets(subnet: &Subnet, devices: BTreeSet<usize>) -> Vec<Trigger> {
+    let cabled = |node: usize| {
+        subnet.topology.nodes[node]
+            .cabled_ports()
+            .map(|(port, _)| port)
+    };
     let mut targets = Vec::new();
+    for node in devices {
+        let target = |port| Trigger::at_ports([PortId { node, port }; 2], TriggerKind::Timer);
+        targets.extend([0].into_iter().chain(cabled(node)).map(target));
+    }
     for (node, hca) in subnet.hcas.iter().enumerate() {
         let whole = Trigger::on_node(node, TriggerKind::Timer);
-        let ports = (1..=hca.resources.tables().ports).map(|port| (port, None));
+        let ports = cabled(node).map(|port| (port, None));
         let qps = QpInfo::in_service(hca).map(|(port, qp)| (port, Some(qp)));
         targets.push(whole);
         targets.extend(ports.chain(qps).map(|(port, qp)| Trigger {

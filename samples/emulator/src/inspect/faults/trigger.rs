@@ -3,15 +3,14 @@
 //! The events on which a fault may fire, and which faults match them.
 
 use super::sequence::Position;
-use crate::inspect::qp_info::QpInfo;
+use crate::{fabric::PortId, inspect::qp_info::QpInfo};
 use ferro_abi::command::Opcode;
 use ferro_control::fault::{values, Action, Class, Fault, Operation, Queue, StateChange};
-use ferro_control::Shape;
 use ferro_ib::wire::mad::class;
-use std::fmt;
+use ferro_topology::Topology;
 
-/// Whose events are counted together: a node and a QP number. An agent has no QP, and the switch
-/// no node either.
+/// Whose events are counted together: a node and a QP number. An agent has no QP. One without a
+/// guest has no node either, nor has a cable.
 pub(super) type Origin = (Option<usize>, Option<u32>);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,6 +20,11 @@ pub(super) enum TriggerKind {
         is_response: bool,
         has_payload: bool,
         /// The management class, if the packet is a MAD.
+        class: Option<u8>,
+    },
+    /// A packet crosses a cable.
+    Crossing {
+        is_response: bool,
         class: Option<u8>,
     },
     /// A WQE is about to be executed.
@@ -37,9 +41,11 @@ pub(super) enum TriggerKind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Trigger {
     pub kind: TriggerKind,
-    /// `None` for the switch, and so for the uplink.
+    /// `None` for a node without a guest, and for the uplink.
     pub node: Option<usize>,
     pub port: Option<u8>,
+    /// For the faults that select a switch or an adapter: a link's ports, or one port twice.
+    pub ends: Option<[PortId; 2]>,
     pub qp: Option<QpInfo>,
     pub operation: Option<Operation>,
 }
@@ -50,17 +56,40 @@ impl Trigger {
             kind,
             node: Some(node),
             port: None,
+            ends: None,
             qp: None,
             operation: None,
         }
     }
 
-    /// With the number by which users know the node.
-    pub fn as_shown(&self, shape: Option<Shape>) -> Self {
-        let first = shape.map_or(0, |shape| shape.first_node);
+    pub fn at_ports(ends: [PortId; 2], kind: TriggerKind) -> Self {
         Self {
-            node: self.node.map(|node| first + node),
+            node: None,
+            ends: Some(ends),
+            ..Self::on_node(0, kind)
+        }
+    }
+
+    /// With the node and the port that a matching fault's change applies to.
+    pub fn target_of(&self, fault: &Fault) -> Self {
+        self.selected_end(fault).map_or(*self, |end| Self {
+            node: Some(end.node),
+            port: Some(end.port),
             ..*self
+        })
+    }
+
+    fn selected_end(&self, Fault { selector, .. }: &Fault) -> Option<PortId> {
+        self.ends?.into_iter().find(|end| {
+            Some(end.node) == selector.device && selector.port.is_none_or(|it| it == end.port)
+        })
+    }
+
+    /// The management class, if this is about a MAD.
+    fn class(&self) -> Option<u8> {
+        match self.kind {
+            TriggerKind::Packet { class, .. } | TriggerKind::Crossing { class, .. } => class,
+            _ => None,
         }
     }
 
@@ -74,26 +103,24 @@ impl Trigger {
             wanted.is_none() || wanted == found
         }
         let wanted = &fault.selector;
-        self.is_kind_for(fault)
-            && allows(wanted.node, self.node)
-            && allows(wanted.port, self.port)
+        let is_in_place = match (self.ends, wanted.device) {
+            (None, None) => allows(wanted.node, self.node) && allows(wanted.port, self.port),
+            _ => self.selected_end(fault).is_some(),
+        };
+        is_in_place
+            && self.is_kind_for(fault)
             && allows(wanted.qpn, self.qp.map(|qp| qp.qpn))
             && allows(wanted.owner, self.qp.map(|qp| qp.owner))
             && allows(wanted.transport, self.qp.map(|qp| qp.transport))
             && allows(wanted.operation, self.operation)
-            && match (wanted.class, self.kind) {
-                (
-                    Some(wanted),
-                    TriggerKind::Packet {
-                        class: Some(found), ..
-                    },
-                ) => match wanted {
+            && match (wanted.class, self.class()) {
+                (Some(wanted), Some(found)) => match wanted {
                     Class::Any => true,
                     Class::Smp => matches!(found, class::LID_ROUTED | class::DIRECTED),
                     Class::Number(number) => number == found,
                 },
-                (Some(_), _) | (None, TriggerKind::Packet { class: Some(_), .. }) => false,
-                (None, _) => self.qp.is_none_or(|qp| !qp.is_management),
+                (Some(_), None) | (None, Some(_)) => false,
+                (None, None) => self.qp.is_none_or(|qp| !qp.is_management),
             }
     }
 
@@ -110,6 +137,9 @@ impl Trigger {
                 _,
                 TriggerKind::Packet {
                     is_response: true, ..
+                }
+                | TriggerKind::Crossing {
+                    is_response: true, ..
                 },
             ) if fault.schedule.counts_events() && wanted.operation.is_none() => false,
             (Action::Packet(action), TriggerKind::Packet { has_payload, .. }) => {
@@ -118,6 +148,11 @@ impl Trigger {
             (Action::State(change), TriggerKind::Packet { .. }) => {
                 self.node.is_some() && (change.targets_qp() || !fault.is_timed())
             }
+            (Action::Packet(_), TriggerKind::Crossing { .. }) => true,
+            (Action::State(_), TriggerKind::Crossing { .. }) => !fault.is_timed(),
+            (Action::State(change), TriggerKind::Timer) if self.ends.is_some() => self
+                .ends
+                .is_some_and(|[end, _]| (end.port == 0) == change.targets_switch()),
             (Action::State(StateChange::Fatal), TriggerKind::Timer) => {
                 self.qp.is_none() && self.port == wanted.port
             }
@@ -138,40 +173,43 @@ impl Trigger {
             _ => false,
         }
     }
-}
 
-impl fmt::Display for Trigger {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.node {
-            Some(node) => write!(f, "node{node}")?,
-            None => f.write_str("the switch")?,
-        }
-        match (self.qp.filter(|qp| !qp.is_management), self.port) {
-            (Some(qp), _) => write!(f, " QP {:#x}", qp.qpn)?,
-            (None, Some(port)) => write!(f, " port {port}")?,
-            (None, None) => {}
-        }
+    /// For the log.
+    pub fn describe(&self, topology: &Topology) -> String {
+        let label = |node: usize| topology.nodes[node].label.as_str();
+        let has_one_other = topology.nodes.len() == topology.guests + 1;
+        let place = match (self.ends, self.node, self.qp.filter(|qp| !qp.is_management)) {
+            (Some([end, _]), ..) if end.port == 0 => label(end.node).into(),
+            (Some([end, _]), ..) => topology.port_name(end),
+            (_, Some(node), Some(qp)) => format!("{} QP {:#x}", label(node), qp.qpn),
+            (_, Some(node), None) => match self.port {
+                Some(port) => topology.port_name(PortId { node, port }),
+                None => label(node).into(),
+            },
+            _ if has_one_other => label(topology.guests).into(),
+            _ => "a node without a guest".into(),
+        };
         let operation = self.operation.map_or("", values::operation_name);
-        match self.kind {
-            TriggerKind::Packet {
-                class: Some(class), ..
-            } => write!(f, ", a MAD of class {class:#04x}"),
-            TriggerKind::Packet { position, .. } => {
-                write!(f, ", {operation} packet {}", position.ordinal + 1)?;
-                match position.retransmissions {
-                    0 => Ok(()),
-                    retransmissions => write!(f, ", repeat {retransmissions}"),
-                }
+        let event = match (self.class(), self.kind) {
+            (Some(class), _) => format!("a MAD of class {class:#04x}"),
+            (_, TriggerKind::Packet { position, .. }) => match position.retransmissions {
+                0 => format!("{operation} packet {}", position.ordinal + 1),
+                repeat => format!(
+                    "{operation} packet {}, repeat {repeat}",
+                    position.ordinal + 1
+                ),
+            },
+            (_, TriggerKind::Crossing { .. }) => format!("outgoing {operation} packet"),
+            (_, TriggerKind::Wqe(Queue::Send)) => format!("{operation} request"),
+            (_, TriggerKind::Wqe(_)) => "receive request".into(),
+            (_, TriggerKind::FindReceive | TriggerKind::RelaxedWrite) => {
+                format!("incoming {operation}")
             }
-            TriggerKind::Wqe(Queue::Send) => write!(f, ", {operation} request"),
-            TriggerKind::Wqe(_) => f.write_str(", receive request"),
-            TriggerKind::FindReceive | TriggerKind::RelaxedWrite => {
-                write!(f, ", incoming {operation}")
-            }
-            TriggerKind::PageFault => f.write_str(", page fault"),
-            TriggerKind::Command(opcode) => write!(f, ", {}", command_name(opcode)),
-            TriggerKind::Timer => Ok(()),
-        }
+            (_, TriggerKind::PageFault) => "page fault".into(),
+            (_, TriggerKind::Command(opcode)) => command_name(opcode).into(),
+            (_, TriggerKind::Timer) => return place,
+        };
+        format!("{place}, {event}")
     }
 }
 

@@ -6,10 +6,9 @@ use super::{fixture::Fixture, input::Input};
 use crate::pair::*;
 use ferro_control::{
     fault::{Action, Fault, Faults, Plan, Source, StateChange},
-    Request, Shape,
+    PictureFormat, Request, Shape,
 };
 
-const SHAPE: Shape = Shape::new(2, 2);
 const NUMBERS: [&str; 10] = [
     "1",
     "2",
@@ -21,6 +20,13 @@ const NUMBERS: [&str; 10] = [
     "-1",
     "18446744073709551615",
     "node1",
+];
+const NAMES: [&str; 5] = [
+    "switch",
+    "'Ferro switch'",
+    "0x2fe220000000200",
+    "ferro",
+    "\"",
 ];
 const TIMES: [&str; 7] = ["1ms", "0s", "1ns", "20 µs", "86400s", "1e30s", "nanms"];
 const PROBABILITIES: [&str; 6] = ["0.5", "1", "0", "30 %", "nan", "1e-400"];
@@ -35,6 +41,10 @@ const BROAD: [&str; 8] = [
     "complete queue=receive owner=any nth=2",
     "fail-srq owner=any",
 ];
+
+fn shape() -> Shape {
+    Shape::new(2, 2)
+}
 
 pub fn run(input: &mut Input<'_>) -> usize {
     let mut fixture = Fixture::new(input);
@@ -83,12 +93,12 @@ fn control_request(
         match input.below(8) {
             0..=3 => {
                 let text = spec(input);
-                known_faults.extend(Fault::parse(&text, SHAPE));
+                known_faults.extend(Fault::parse(&text, &shape()));
                 faults.sources.push(Source::Spec(text));
             }
             4 | 5 => {
                 let text = plan(input);
-                known_faults.extend(Plan::parse("p", &text, SHAPE).unwrap_or_default().faults);
+                known_faults.extend(Plan::parse("p", &text, &shape()).unwrap_or_default().faults);
                 faults.sources.push(Source::Plan {
                     name: "p".into(),
                     text,
@@ -102,7 +112,7 @@ fn control_request(
         }
     }
     for fault in &known_faults[known..] {
-        let again = Fault::parse(&fault.text, SHAPE);
+        let again = Fault::parse(&fault.text, &shape());
         assert_eq!(
             again.ok().as_ref(),
             Some(fault),
@@ -113,7 +123,11 @@ fn control_request(
     let before = report();
     let request = Request::Inject { faults, clear };
     let outcome = fixture.subnet.ask(&request);
-    for query in [Request::Objects, Request::StalledQps] {
+    for query in [
+        Request::Objects,
+        Request::StalledQps,
+        Request::Draw(PictureFormat::Svg),
+    ] {
         fixture.subnet.ask(&query).unwrap();
     }
     if let Err(error) = &outcome {
@@ -127,7 +141,7 @@ fn control_request(
 
 /// One of the words that the refusal of `spec` offers, so that new ones need no list here.
 fn offered(input: &mut Input<'_>, spec: &str) -> Option<String> {
-    let message = format!("{:#}", Fault::parse(spec, SHAPE).err()?);
+    let message = format!("{:#}", Fault::parse(spec, &shape()).err()?);
     let (list, _) = message.split_once("one of ")?.1.split_once(';')?;
     Some(input.pick(&Vec::from_iter(list.split(", "))).into())
 }
@@ -141,6 +155,8 @@ fn fault(input: &mut Input<'_>) -> (String, Vec<(String, String)>) {
             let values: &[_] = match &*key {
                 "at" | "time" => &TIMES,
                 "probability" => &PROBABILITIES,
+                "switch" | "adapter" => &NAMES,
+                "width" => &["1x", "12", "3x"],
                 _ => &NUMBERS,
             };
             input.pick(values).into()

@@ -36,14 +36,7 @@ impl Tap {
 
     pub fn send(&self, frame: Frame) {
         let subnet = &mut self.subnet.fabric.borrow_mut().subnet;
-        let cable = match frame.from {
-            Source::Hca(port) => subnet.cable_of(port),
-            Source::Switch { .. } => 0,
-            Source::Ethernet { port } => port.into(),
-        };
-        subnet.cables[cable]
-            .to_switch
-            .push(frame, self.subnet.now.get(), 0);
+        subnet.held.push(frame, self.subnet.now.get(), 0);
     }
 }
 
