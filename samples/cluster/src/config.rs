@@ -3,18 +3,21 @@
 //! What a cluster consists of. The doc comments are also the help of `ferro run`.
 
 use crate::{Package, Share};
-use anyhow::{ensure, Result};
+use anyhow::{bail, ensure, Result};
 use clap::builder::{
     BoolValueParser, PathBufValueParser, TypedValueParser, ValueParser, ValueParserFactory,
 };
 use clap::{ArgAction, Parser, ValueEnum};
 use ferro_control::args::{FabricArgs, LinkArgs};
 use ferro_control::{network::LinkLayer, Shape, MAX_NODES, MAX_PORTS};
+use ferro_topology::Node;
 use std::{fmt, ops::Range, os::unix::ffi::OsStrExt, path::PathBuf, time::Duration};
 
 /// The debug kernel's `NR_CPUS`.
 const MAX_CPUS: usize = 8;
 const MIN_MEMORY_MIB: u64 = 512;
+/// OpenSM counts a node's ports in a byte, and with one more it loops forever.
+const MAX_OPENSM_PORTS: u8 = 254;
 /// Linux gives OpenSM a second to answer a query.
 const MAX_QUERY_ROUND_TRIP: Duration = Duration::from_millis(800);
 
@@ -112,6 +115,13 @@ impl Config {
         );
         let shape = self.fabric.shape(&self.link, self.nodes, self.ports)?;
         let has_opensm = self.subnet_manager == SubnetManager::OpenSm && !self.is_roce();
+        let is_too_large = |node: &&Node| has_opensm && node.port_count() > MAX_OPENSM_PORTS;
+        if let Some(Node { label, .. }) = shape.topology.nodes.iter().find(is_too_large) {
+            bail!(
+                "{label} has more than the {MAX_OPENSM_PORTS} ports that OpenSM can manage; give \
+                 it fewer, or use --sm static"
+            );
+        }
         if let Some(delay) = self.fabric.delay.filter(|_| has_opensm) {
             let distances = shape.topology.distances([0]).into_iter();
             let links = 2 * distances.take(self.nodes).flatten().max().unwrap_or(0);

@@ -4,6 +4,7 @@
 
 use crate::{node::BOOT_TIMEOUT, resources::Resources, Cluster, Node, SubnetManager};
 use anyhow::{anyhow, Result};
+use ferro_control::Request;
 use ferro_topology::{PortId, Topology};
 
 /// What `ferro-join` needs to know of a node's place in the topology.
@@ -43,6 +44,8 @@ impl Cluster {
             // Resolve paths now. Once many nodes run their commands, OpenSM gets too little CPU
             // to answer a path record query within IPoIB's timeout of one second.
             self.on_each(|node| wait(node, "ferro-await --timeout=0 peers"))?;
+            // A port that became active early may have sent a query to one that was not yet.
+            self.emulator()?.ask(&Request::ClearErrors)?;
         }
         Ok(())
     }

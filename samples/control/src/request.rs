@@ -38,6 +38,8 @@ pub enum Request {
     StalledQps,
     /// A picture of the fabric as it is now.
     Draw(PictureFormat),
+    /// Zeroes the error counters of every port that has a cable.
+    ClearErrors,
     /// On RoCE: the MTU that the network interfaces should have.
     Mtu,
     /// Prints the pending log lines and then [`SYNC_LINE`]. Fails if the capture has.

@@ -35,7 +35,9 @@ impl Node {
     /// `host` of "host mlx5_0", and of a managed switch's "MF0;host:MQM8700/U1".
     pub fn host_name(&self) -> &str {
         let first = self.description.split([' ', ':']).next();
-        first.and_then(|it| it.rsplit(';').next()).unwrap_or_default()
+        first
+            .and_then(|it| it.rsplit(';').next())
+            .unwrap_or_default()
     }
 
     fn noun(&self) -> &'static str {

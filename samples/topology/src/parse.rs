@@ -42,7 +42,8 @@ impl Topology {
     pub fn parse(name: &str, text: &str) -> Result<Self> {
         let location = |line: usize| format!("{name:?}, line {line}");
         let mut parser = Parser::default();
-        for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines()) {
+        let lines = text.trim_start_matches('\u{feff}').lines();
+        for (number, line) in (1..).zip(lines.flat_map(|line| line.split('\r'))) {
             (parser.take(number, line)).with_context(|| location(number))?;
         }
         let mut topology = parser.topology;

@@ -24,8 +24,8 @@ enum Condition {
     Idle,
     Busy,
     Congested,
-    Degraded,
     Errors,
+    Degraded,
     Inactive,
     Down,
 }
@@ -33,7 +33,7 @@ enum Condition {
 impl Condition {
     const ALL: [Self; 7] = {
         use Condition::*;
-        [Idle, Busy, Congested, Degraded, Errors, Inactive, Down]
+        [Idle, Busy, Congested, Errors, Degraded, Inactive, Down]
     };
 
     /// Its name, its colour, and whether its line is dashed.
@@ -175,10 +175,11 @@ impl Edge {
             _ = write!(details, "\n{name} sent {}", size(sent));
             for &(counter_name, counter) in PortCounter::ALL {
                 let count = end.counters.get(counter);
-                if count != 0 && counter < PortCounter::SentData {
+                if count != 0 && !counter.is_traffic() {
                     _ = write!(details, ", {counter_name} {count}");
                     match counter {
                         PortCounter::SendWait => waits = true,
+                        _ if counter.summary().is_some() => {}
                         _ => errors = errors.saturating_add(count),
                     }
                 }
@@ -187,8 +188,8 @@ impl Edge {
         let conditions = [
             (bytes != 0).then(|| (Condition::Busy, size(bytes))),
             waits.then(|| (Condition::Congested, "congested".into())),
-            (mode != cable.mode).then(|| (Condition::Degraded, mode.to_string())),
             (errors != 0).then(|| (Condition::Errors, format!("errors: {errors}"))),
+            (mode != cable.mode).then(|| (Condition::Degraded, mode.to_string())),
             state.map(|state| (state, state.style().0.into())),
         ];
         let (conditions, labels): (Vec<_>, Vec<String>) = conditions.into_iter().flatten().unzip();

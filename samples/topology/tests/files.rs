@@ -119,6 +119,7 @@ fn a_file_reads_alike_however_it_is_saved() {
         for text in [
             format!("\u{feff}{}", clean.replace('\n', " \r\n\r\n")),
             clean.replace('\t', "   ").replace('\n', "\n  "),
+            clean.replace('\n', "\r"),
             clean.to_uppercase(),
             clean.to_lowercase(),
             clean.trim_end().into(),

@@ -67,6 +67,11 @@ impl Inspector {
                 lines.extend((subnet.first_node..).zip(&subnet.hcas).map(object_counts))
             }
             Request::Draw(format) => return Ok(format.render(&picture::of(subnet))),
+            Request::ClearErrors => {
+                let topology = subnet.topology.clone();
+                let ends = topology.cables.iter().flat_map(|cable| cable.ends);
+                ends.for_each(|end| subnet.port_mut(end).counters.clear_errors());
+            }
             Request::Mtu => bail!("only the server knows the MTU"),
             Request::StalledQps => lines = self.explainer.stalled_qps(subnet, &self.injector),
             Request::Sync => {

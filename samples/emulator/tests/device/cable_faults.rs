@@ -196,7 +196,7 @@ fn a_picture_shows_each_cables_condition() {
             .join(": ")
     });
     let expected =
-        "traffic: 1.0 MB|down: errors: 2, down|errors: errors: 12|errors: 1xQDR, errors: 2|\
+        "traffic: 1.0 MB|down: errors: 2, down|errors: errors: 12|degraded: errors: 2, 1xQDR|\
                     idle: |traffic: 1.0 MB|traffic: 1.0 MB";
     assert_eq!(Vec::from_iter(shown).join("|"), expected);
     let svg = a.ask(Request::Draw(PictureFormat::Svg));
@@ -204,4 +204,7 @@ fn a_picture_shows_each_cables_condition() {
         svg.contains("port 3 sent 0 B, SymbolErrorCounter 12</title>"),
         "{svg}"
     );
+    a.ask(Request::ClearErrors);
+    let dot = a.ask(Request::Draw(PictureFormat::Dot));
+    assert!(dot.contains("1.0 MB") && !dot.contains("errors"), "{dot}");
 }

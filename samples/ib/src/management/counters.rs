@@ -57,9 +57,14 @@ counters! {
 const COUNTERS: usize = PortCounter::ALL.len();
 
 impl PortCounter {
+    /// Whether it counts data or packets, and so nothing that has gone wrong.
+    pub fn is_traffic(self) -> bool {
+        (Self::SentData..=Self::ReceivedMulticast).contains(&self)
+    }
+
     /// The counter that this is a detail of.
     #[inline]
-    fn summary(self) -> Option<Self> {
+    pub fn summary(self) -> Option<Self> {
         use PortCounter::*;
         match self {
             LocalPhysicalErrors | MalformedPackets | BufferOverruns => Some(ReceiveErrors),
@@ -101,6 +106,12 @@ impl PortCounters {
         for baselines in self.baselines.iter_mut().flat_map(|views| views.iter_mut()) {
             baselines[counter as usize] = 0;
         }
+    }
+
+    /// Keeps the counts of traffic.
+    pub fn clear_errors(&mut self) {
+        let errors = PortCounter::ALL.iter().filter(|it| !it.1.is_traffic());
+        errors.for_each(|&(_, counter)| self.set(counter, 0));
     }
 
     /// The count since it was last reset in any view.

@@ -5,11 +5,13 @@
 use super::{layout::Layout, Condition, Picture};
 use crate::PortId;
 use html_escape::encode_text;
-use std::fmt::Write;
+use std::{collections::HashSet, fmt::Write};
 
 const ROW_HEIGHT: f64 = 200.0;
 const SWITCH: (f64, f64) = (150.0, 26.0);
 const ADAPTER: (f64, f64) = (20.0, 190.0);
+/// The room that a label's character takes.
+const CHARACTER: (f64, f64) = (6.5, 14.0);
 /// The most characters that fit in a box.
 const CAPTION: [usize; 2] = [30, 23];
 /// Labels of cables that are only busy would cover each other, unless they carry this share.
@@ -46,7 +48,7 @@ impl Picture<'_> {
         };
         let mut order = Vec::from_iter(self.topology.cables.iter().zip(&self.edges));
         order.sort_by_key(|(_, edge)| edge.condition as u8);
-        let mut labels = String::new();
+        let mut labels = Vec::new();
         for (cable, edge) in order {
             let [a, b] = cable.ends;
             let ((x1, y1), (x2, y2)) = (point(a, b), point(b, a));
@@ -64,13 +66,7 @@ impl Picture<'_> {
             );
             let is_minor = (edge.bytes as f64) < LABELLED_SHARE * self.most_bytes as f64;
             if !(edge.label.is_empty() || (edge.condition == Condition::Busy && is_minor)) {
-                _ = writeln!(
-                    labels,
-                    "<text x='{x:.0}' y='{:.0}' text-anchor='middle' stroke='white' \
-                     stroke-width='3' paint-order='stroke'>{}</text>",
-                    y + rise / 2.0,
-                    edge.label
-                );
+                labels.push((edge.label.as_str(), [(x1, y1), (x, y), (x2, y2)]));
             }
         }
 
@@ -95,8 +91,41 @@ impl Picture<'_> {
                 encode_text(&String::from_iter(fitting))
             );
         }
-        svg + &labels + "</svg>\n"
+        svg + &place_labels(labels.into_iter().rev(), width) + "</svg>\n"
     }
+}
+
+/// Puts each label on its cable's curve, as near the middle as it can be without covering an earlier
+/// one. One that finds no room is left to the tooltip.
+fn place_labels<'a>(
+    labels: impl Iterator<Item = (&'a str, [(f64, f64); 3])>,
+    width: f64,
+) -> String {
+    let (mut svg, mut taken) = (String::new(), HashSet::new());
+    for (text, [start, control, end]) in labels {
+        let length = CHARACTER.0 * text.len() as f64;
+        for t in [0.5, 0.4, 0.6, 0.3, 0.7, 0.2, 0.8] {
+            let on_curve =
+                |a: f64, b: f64, c: f64| (1.0 - t) * ((1.0 - t) * a + 2.0 * t * b) + t * t * c;
+            let left =
+                (on_curve(start.0, control.0, end.0) - length / 2.0).clamp(2.0, width - length);
+            let column = (left / CHARACTER.0) as usize;
+            let row = (on_curve(start.1, control.1, end.1) / CHARACTER.1).round();
+            let cells = (column..=column + text.len()).map(|column| (column, row as usize));
+            if cells.clone().all(|cell| !taken.contains(&cell)) {
+                taken.extend(cells);
+                _ = writeln!(
+                    svg,
+                    "<text x='{:.0}' y='{}' text-anchor='middle' stroke='white' stroke-width='3' \
+                     paint-order='stroke'>{text}</text>",
+                    left + length / 2.0,
+                    row * CHARACTER.1 + 4.0
+                );
+                break;
+            }
+        }
+    }
+    svg
 }
 
 fn stroke(condition: Condition, thickness: f64) -> String {

@@ -17,9 +17,9 @@ use ferro_ib::wire::{
 
 const NODE_INFO: u16 = 0x11;
 const PORT_INFO: u16 = 0x15;
-const ATTRIBUTES: [u16; 14] = [
-    PORT_INFO, PORT_INFO, PORT_INFO, NODE_INFO, 0x01, 0x02, 0x10, 0x12, 0x14, 0x16, 0x19, 0x1b,
-    0x1d, 0x20,
+const ATTRIBUTES: [u16; 17] = [
+    PORT_INFO, PORT_INFO, PORT_INFO, NODE_INFO, 0x01, 0x02, 0x10, 0x12, 0x14, 0x16, 0x17, 0x18,
+    0x19, 0x1b, 0x1d, 0x20, 0xff90,
 ];
 const SWITCH_LID: u16 = 1024;
 
@@ -114,7 +114,7 @@ pub fn any_mad(input: &mut Input<'_>) -> Mad {
     let mut mad = Mad::request(class, method, input.pick(&ATTRIBUTES));
     mad.set(Mad::TRANSACTION, input.below(4) as u64);
     mad.set(Mad::M_KEY, input.flag().into());
-    let modifier = input.pick(&[0, 0, 0, 1, 2, 3, 16, 767, 1 << 28]);
+    let modifier = input.pick(&[0, 0, 0, 1, 2, 3, 16, 767, 1 << 16, 3 << 16, 1 << 28]);
     mad.set(Mad::MODIFIER, input.mostly(modifier));
     if class == DIRECTED {
         let (hops, lids) = (input.below(4) as u64, [0xffff, 0xffff, 0xffff, 1, 2, 1024]);
