@@ -53,8 +53,8 @@ fn ports() {
             capabilities: 1, bad_pkeys: 2, qkey_violations: 3, lid: 4, sm_lid: 5, state: 6,
             physical_state: 7, lmc: 8, sm_service_level: 9, max_mtu: 10, active_mtu: 11,
             active_width: 12, active_speed: 13, virtual_lanes: 14, subnet_timeout: 15,
-            mac: MAC,
-        } => "01000000 02000000 03000000 0400 0500 06 07 08 09 0a 0b 0c 0d 0e 0f 020304050607";
+            mac: MAC, extended_speed: 0x0100,
+        } => "01000000 02000000 03000000 0400 0500 06 07 08 09 0a 0b 0c 0d 0e 0f 020304050607 0001";
         SetGid[32] { gid: GID, mac: MAC, vlan: 0x0abc, index: 0x0103, port: 2 }
             => "fe800000000000000102030405060708 020304050607 bc0a 0301 02";
         SetNetdev[8] { mtu: 9000, port: 2, up: 1 } => "28230000 02 01";

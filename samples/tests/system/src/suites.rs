@@ -40,6 +40,7 @@ mod start;
 mod storage;
 mod subnet;
 mod teardown;
+mod topology;
 mod transports;
 mod unprivileged;
 mod up;
@@ -61,6 +62,7 @@ pub const GROUPS: &[&[Suite]] = groups! {
     reload sample model unprivileged injection paging storage reboot teardown;
     subnet hpc cm endurance;
     roce uplink;
+    topology;
     pyverbs;
     conformance kunit;
     transports bypass memory clients clock mask abi commands;
@@ -81,6 +83,7 @@ pub const SOAK_GROUPS: &[&[Suite]] = groups! {
     reload unprivileged injection paging model;
     conformance;
     hpc faults;
+    topology;
     roce;
     packages;
     setup;

@@ -4,6 +4,8 @@
 
 pub mod caller;
 pub mod checked;
+pub mod opensm;
+pub mod probe;
 pub mod root;
 pub mod service;
 pub mod session;

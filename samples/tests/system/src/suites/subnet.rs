@@ -6,9 +6,7 @@ mod administration;
 mod counters;
 mod links;
 mod managers;
-mod opensm;
 mod policy;
-mod probe;
 mod topology;
 
 use crate::harness::Harness;

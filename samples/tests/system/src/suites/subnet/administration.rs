@@ -3,8 +3,8 @@
 //! Subnet administration over QP 1: tables, records, subscriptions, and OpenSM's own test.
 
 use super::links::{recovered, set_link};
-use super::probe::{nodes, Printout};
 use super::topology::{PORTS, SWITCH_GUID, SWITCH_LID};
+use crate::support::probe::{nodes, Printout};
 use crate::support::TIMEOUT;
 use anyhow::{ensure, Result};
 use ferro_cluster::{Cluster, Counters};

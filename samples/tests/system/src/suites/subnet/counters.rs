@@ -2,8 +2,8 @@
 
 //! The link counters equal the traffic that was sent, to the word.
 
-use super::opensm::OpenSm;
-use super::probe::{lid, nodes, Printout};
+use crate::support::opensm::OpenSm;
+use crate::support::probe::{lid, nodes, Printout};
 use crate::support::traffic::Pair;
 use anyhow::{ensure, Result};
 use ferro_cluster::{Cluster, Node};

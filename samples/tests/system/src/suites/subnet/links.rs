@@ -2,8 +2,8 @@
 
 //! The subnet that `run` sets up works at once, and again after a link or a driver has been down.
 
-use super::probe::{nodes, port, Printout};
 use super::topology::{PORTS, SWITCH_LID};
+use crate::support::probe::{nodes, port, Printout};
 use crate::support::traffic::Pair;
 use crate::support::{eventually, load_driver};
 use anyhow::Result;

@@ -2,9 +2,9 @@
 
 //! Traffic continues while subnet managers start, restart and hand over.
 
-use super::opensm::OpenSm;
-use super::probe::{lid, nodes, port, refused, Printout};
 use crate::support::eventually;
+use crate::support::opensm::OpenSm;
+use crate::support::probe::{lid, nodes, port, refused, Printout};
 use crate::support::traffic::Pair;
 use anyhow::{ensure, Result};
 use ferro_cluster::{Cluster, Counters, Node, Running, COMMAND_TIMEOUT};

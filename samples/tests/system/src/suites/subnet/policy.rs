@@ -2,9 +2,9 @@
 
 //! Partitions, LMC and M_Keys follow the manager's settings, and are enforced.
 
-use super::opensm::OpenSm;
-use super::probe::{lid, nodes, port, refused, Printout};
 use crate::support::eventually;
+use crate::support::opensm::OpenSm;
+use crate::support::probe::{lid, nodes, port, refused, Printout};
 use crate::support::traffic::Pair;
 use anyhow::{bail, ensure, Context, Result};
 use ferro_cluster::{Cluster, Node};
@@ -38,7 +38,8 @@ pub fn partitions(cluster: &Cluster) -> Result<()> {
                ours=0x12: {server:#x}=full;
                theirs=0x13: {client:#x}=full;' >partitions"
     ))?;
-    let mut manager = OpenSm::master(first, &["partition_config_file /tmp/partitions"])?;
+    let partitions = "partition_config_file /tmp/partitions";
+    let manager = OpenSm::master(first, &[partitions])?;
     let indices = await_pkeys(first, ["0xffff", "0x8010", "0x0011", "0x8012"])?;
     let others = await_pkeys(second, ["0xffff", "0x0010", "0x0011", "0x8013"])?;
     ensure!(indices == others, "indices {indices:?} and {others:?}");
@@ -49,23 +50,35 @@ pub fn partitions(cluster: &Cluster) -> Result<()> {
         pair.command += &format!(" --pkey_index={index}");
         pair.run(cluster)
     };
-    let violations = || Printout::of(first, "smpquery -D portinfo 0")?.number("PkeyViolations:");
-    write(mixed)?;
-    for (index, members) in [
-        (limited, "limited members"),
-        (separate, "members of different partitions"),
-    ] {
-        let before = violations()?;
-        let Err(error) = write(index) else {
-            bail!("{members} exchanged data");
-        };
-        // Status 12 is an exhausted retry count.
-        ensure!(error.to_string().contains("Failed status 12"), error);
-        ensure!(violations()? > before, "{members} caused no violation");
-    }
-    manager.await_log("num:257")?;
+    let is_enforced = |mut manager: OpenSm, query: &str, counter: &str, trap: &str| {
+        let violations = || Printout::of(first, query)?.number(counter);
+        write(mixed)?;
+        for (index, members) in [
+            (limited, "limited members"),
+            (separate, "members of different partitions"),
+        ] {
+            let before = violations()?;
+            let Err(error) = write(index) else {
+                bail!("{members} exchanged data");
+            };
+            // Status 12 is an exhausted retry count.
+            ensure!(error.to_string().contains("Failed status 12"), error);
+            ensure!(violations()? > before, "{members} caused no violation");
+        }
+        manager.await_log(trap)
+    };
+    let switch = Printout::of(first, "smpquery -D portinfo 0,1 0")?.number("Lid:")?;
+    let at_switch = format!("perfquery {switch} 1");
+    is_enforced(manager, &at_switch, "PortXmitConstraintErrors:", "num:259")?;
+    // Where the switch lets such packets through, the HCA drops them.
+    let manager = OpenSm::master(first, &[partitions, "part_enforce off"])?;
+    is_enforced(
+        manager,
+        "smpquery -D portinfo 0",
+        "PkeyViolations:",
+        "num:257",
+    )?;
 
-    drop(manager);
     let _manager = OpenSm::master(first, &[])?;
     cluster.on_each(|node| await_pkeys(node, ["0xffff"]))?;
     Ok(())

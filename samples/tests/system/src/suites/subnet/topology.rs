@@ -2,8 +2,8 @@
 
 //! The diagnostics, run on the node without the manager, describe the subnet as it is.
 
-use super::probe::{nodes, Printout};
 use crate::support::eventually;
+use crate::support::probe::{nodes, Printout};
 use anyhow::Result;
 use ferro_cluster::Cluster;
 

@@ -42,7 +42,7 @@ impl Printout {
     }
 
     /// The rest of each line that starts with the word or words of `label`.
-    fn values(&self, label: &str) -> Vec<&str> {
+    pub fn values(&self, label: &str) -> Vec<&str> {
         let lines = self.text.lines();
         let values = lines.filter_map(|line| line.strip_prefix(label)?.strip_prefix(' '));
         values.collect()
