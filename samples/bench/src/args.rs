@@ -13,7 +13,7 @@ pub struct Args {
     /// What to measure [default: everything but setup]
     #[arg(value_name = "PART")]
     parts: Vec<Part>,
-    /// Samples of each figure, 1 to 100 [default: 3; 9 for memory, 1 for sizes and setup]
+    /// Samples of each figure, 1 to 100 [default: 3; 9 for memory, 1 for sizes, topology and setup]
     #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..=100))]
     rounds: Option<u8>,
     /// Also write the results as JSON
@@ -49,6 +49,10 @@ pub enum Part {
     Scale,
     /// 1 MiB writes with each kind of region, and page faults beside rxe's
     Memory,
+    /// fat trees of 600 and 6,000 adapters under OpenSM
+    Topology,
+    /// perftest over links with a rate or a delay, and across three switches
+    Links,
     /// the time for each object
     Control,
     /// the emulator's process
@@ -87,7 +91,7 @@ impl Args {
 
     pub fn rounds(&self, part: Part) -> usize {
         let default = match part {
-            Part::Sizes | Part::Setup => 1,
+            Part::Sizes | Part::Topology | Part::Setup => 1,
             Part::Memory => 9,
             _ => 3,
         };

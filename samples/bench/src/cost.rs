@@ -61,7 +61,7 @@ fn cpu_percent(process: &Path) -> Result<f64> {
 }
 
 /// The time that all threads have run.
-fn cpu_time(process: &Path) -> Result<Duration> {
+pub fn cpu_time(process: &Path) -> Result<Duration> {
     let mut total = Duration::ZERO;
     for task in fs::read_dir(process.join("task"))? {
         let text = read(&task?.path().join("schedstat"))?;
@@ -70,7 +70,7 @@ fn cpu_time(process: &Path) -> Result<Duration> {
     Ok(total)
 }
 
-fn own_kib(process: &Path) -> Result<f64> {
+pub fn own_kib(process: &Path) -> Result<f64> {
     let kib = resident_kib(&read(&process.join("status"))?);
     Ok(kib.context("the emulator's status lacks RssAnon or RssFile")? as f64)
 }

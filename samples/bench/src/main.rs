@@ -10,6 +10,7 @@ mod cost;
 mod device;
 mod floors;
 mod json;
+mod links;
 mod measure;
 mod memory;
 mod perftest;
@@ -22,6 +23,7 @@ mod speed;
 mod start;
 mod table;
 mod testbed;
+mod topology;
 mod uplink;
 
 use anyhow::{Context, Result};
@@ -70,6 +72,8 @@ fn bench(args: &Args) -> Result<()> {
             Part::Sizes => sizes::measure(rounds),
             Part::Scale => scale::measure(rounds),
             Part::Memory => memory::measure(rounds),
+            Part::Topology => topology::measure(rounds),
+            Part::Links => links::measure(rounds),
             Part::Control => control::measure(rounds),
             Part::Cost => cost::measure(rounds),
             Part::Start => start::start(rounds),

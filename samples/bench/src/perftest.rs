@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicU16, Ordering};
 
 /// Roughly how long a run's traffic lasts, in microseconds.
 const TRAFFIC_TIME: u64 = 400_000;
+const RATED_TRAFFIC_SECONDS: u64 = 1;
 const RUN_SECONDS: &str = "40";
 const MIN_ITERATIONS: u64 = 10;
 
@@ -76,7 +77,12 @@ impl Perftest {
 
     /// From rough speeds, so that slow and fast devices run for about as long.
     fn iterations(&self, testbed: &Testbed, device: Device) -> u64 {
+        let fabric = &testbed.clusters[0].config().fabric;
+        if let Some(rate) = fabric.rate {
+            return RATED_TRAFFIC_SECONDS * rate.get() / 8 / self.size;
+        }
         let (round_trip_us, message_us, bytes_per_us) = match device {
+            Device::Ferro if fabric.delay.is_some() => (4000, 1, 1000),
             Device::Ferro if testbed.clusters.len() > 1 => (400, 5, 500),
             Device::Ferro => (200, 1, 12000),
             Device::Rxe => (300, 30, 40),

@@ -43,6 +43,8 @@ pub enum Target {
     AtLeast(f64),
     AtMost(f64),
     Under(f64),
+    /// The ratio differs from 1 by no more than this.
+    Within(f64),
 }
 
 impl Target {
@@ -51,6 +53,7 @@ impl Target {
             Self::AtLeast(bound) => (">=", bound),
             Self::AtMost(bound) => ("<=", bound),
             Self::Under(bound) => ("<", bound),
+            Self::Within(bound) => ("1 +-", bound),
         }
     }
 }
@@ -66,6 +69,7 @@ impl Comparison {
             Target::AtLeast(bound) => figure >= bound,
             Target::AtMost(bound) => figure <= bound,
             Target::Under(bound) => figure < bound,
+            Target::Within(bound) => (figure - 1.0).abs() <= bound,
         })
     }
 }
