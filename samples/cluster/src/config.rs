@@ -3,23 +3,18 @@
 //! What a cluster consists of. The doc comments are also the help of `ferro run`.
 
 use crate::{Package, Share};
-use anyhow::{bail, ensure, Result};
+use anyhow::{ensure, Result};
 use clap::builder::{
     BoolValueParser, PathBufValueParser, TypedValueParser, ValueParser, ValueParserFactory,
 };
 use clap::{ArgAction, Parser, ValueEnum};
 use ferro_control::args::{FabricArgs, LinkArgs};
 use ferro_control::{network::LinkLayer, Shape, MAX_NODES, MAX_PORTS};
-use ferro_topology::Node;
-use std::{fmt, ops::Range, os::unix::ffi::OsStrExt, path::PathBuf, time::Duration};
+use std::{fmt, ops::Range, os::unix::ffi::OsStrExt, path::PathBuf};
 
 /// The debug kernel's `NR_CPUS`.
 const MAX_CPUS: usize = 8;
 const MIN_MEMORY_MIB: u64 = 512;
-/// OpenSM counts a node's ports in a byte, and with one more it loops forever.
-const MAX_OPENSM_PORTS: u8 = 254;
-/// Linux gives OpenSM a second to answer a query.
-const MAX_QUERY_ROUND_TRIP: Duration = Duration::from_millis(800);
 
 /// The configuration of a cluster. Its defaults are those of `ferro run`.
 #[derive(Clone, Debug, Parser, PartialEq)]
@@ -35,7 +30,7 @@ pub struct Config {
     /// CPUs of each guest, 1 to 8 [default: 2 for one node, else 1]
     #[arg(long, value_name = "N", value_parser = up_to(MAX_CPUS))]
     pub cpus: Option<usize>,
-    /// Memory of each guest, at least 512M [default: 1G, or 2G with the debug kernel]
+    /// Memory of each guest, at least 512M [default: 1G, 2G with the debug kernel, or what OpenSM needs]
     #[arg(long = "memory", value_name = "SIZE", value_parser = size(MIN_MEMORY_MIB))]
     pub memory_mib: Option<u64>,
     /// Debian's kernel, the same with KASAN and lockdep, or your own build
@@ -114,23 +109,8 @@ impl Config {
             "--topology, --rate and --delay need the HCA that --no-hca leaves out"
         );
         let shape = self.fabric.shape(&self.link, self.nodes, self.ports)?;
-        let has_opensm = self.subnet_manager == SubnetManager::OpenSm && !self.is_roce();
-        let is_too_large = |node: &&Node| has_opensm && node.port_count() > MAX_OPENSM_PORTS;
-        if let Some(Node { label, .. }) = shape.topology.nodes.iter().find(is_too_large) {
-            bail!(
-                "{label} has more than the {MAX_OPENSM_PORTS} ports that OpenSM can manage; give \
-                 it fewer, or use --sm static"
-            );
-        }
-        if let Some(delay) = self.fabric.delay.filter(|_| has_opensm) {
-            let distances = shape.topology.distances([0]).into_iter();
-            let links = 2 * distances.take(self.nodes).flatten().max().unwrap_or(0);
-            let round_trip = Duration::from_nanos(delay * links as u64);
-            ensure!(
-                round_trip <= MAX_QUERY_ROUND_TRIP,
-                "with this --delay a query of OpenSM takes {round_trip:?} over {links} links, and \
-                 IPoIB needs it within {MAX_QUERY_ROUND_TRIP:?}; use less, or --sm static"
-            );
+        if self.subnet_manager == SubnetManager::OpenSm && !self.is_roce() {
+            crate::opensm::check(self, &shape.topology)?;
         }
         Ok(shape)
     }

@@ -44,6 +44,7 @@ mod kernel_args;
 mod machine;
 mod netdevs;
 mod node;
+mod opensm;
 mod process;
 mod qmp;
 pub mod remote;

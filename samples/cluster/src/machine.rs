@@ -88,10 +88,13 @@ pub struct Machine {
 }
 
 impl Machine {
-    pub fn new(config: &Config, files: &BootFiles, has_iommu: bool) -> Self {
+    /// `least_mib` raises the default memory.
+    pub fn new(config: &Config, files: &BootFiles, least_mib: u64, has_iommu: bool) -> Self {
         let cpus = config.cpus.unwrap_or(if config.nodes == 1 { 2 } else { 1 });
-        let is_debug = config.kernel == Kernel::Debug;
-        let memory_mib = (config.memory_mib).unwrap_or(if is_debug { 2048 } else { 1024 });
+        let memory_mib = config.memory_mib.unwrap_or_else(|| {
+            let for_kernel = 1024 * u64::from(config.kernel == Kernel::Debug);
+            for_kernel + least_mib.next_multiple_of(1024).max(1024)
+        });
         let irqchip = if has_iommu {
             ",kernel-irqchip=split"
         } else {

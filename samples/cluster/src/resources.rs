@@ -51,6 +51,10 @@ impl Resources {
             add_share(&mut shares, share)?;
         }
         config.accelerator = accelerator::choose(config.accelerator, &directory)?;
+        let least_mib = match config.subnet_manager {
+            SubnetManager::Static => 0,
+            _ => crate::opensm::memory_mib(&shape.topology),
+        };
         Ok(Self {
             ethernet: ethernet::Switch::new(config.nodes),
             module: fs::read(runtime::file(format!(
@@ -61,8 +65,12 @@ impl Resources {
             netdevs: Netdevs::new(shape).into(),
             shares: shares.into(),
             gdb_socket: gdb_socket.transpose()?,
-            machines: [false, true]
-                .map(|iommu| (Machine::new(&config, &files, iommu), OnceLock::new())),
+            machines: [false, true].map(|iommu| {
+                (
+                    Machine::new(&config, &files, least_mib, iommu),
+                    OnceLock::new(),
+                )
+            }),
             console_sink,
             config,
             directory,

@@ -2,7 +2,7 @@
 
 //! Brings up the subnet, as far as the configured subnet manager does.
 
-use crate::{node::BOOT_TIMEOUT, resources::Resources, Cluster, Node, SubnetManager};
+use crate::{opensm, resources::Resources, Cluster, Node, SubnetManager};
 use anyhow::{anyhow, Result};
 use ferro_control::Request;
 use ferro_topology::{PortId, Topology};
@@ -43,7 +43,7 @@ impl Cluster {
         if self.resources.config.subnet_manager == SubnetManager::OpenSm && self.nodes.len() > 1 {
             // Resolve paths now. Once many nodes run their commands, OpenSM gets too little CPU
             // to answer a path record query within IPoIB's timeout of one second.
-            self.on_each(|node| wait(node, "ferro-await --timeout=0 peers"))?;
+            self.on_each(|node| self.wait(node, "ferro-await --timeout=0 peers"))?;
             // A port that became active early may have sent a query to one that was not yet.
             self.emulator()?.ask(&Request::ClearErrors)?;
         }
@@ -52,7 +52,7 @@ impl Cluster {
 
     pub(crate) fn join_subnet(&self, node: &Node) -> Result<()> {
         if self.resources.config.is_roce() {
-            return wait(node, "ferro-up subnet; ferro-await --timeout=0 port");
+            return self.wait(node, "ferro-up subnet; ferro-await --timeout=0 port");
         }
         let with_log = |error| {
             let log = self.nodes[0].run(["tail", "/var/log/opensm.log"]);
@@ -65,14 +65,15 @@ impl Cluster {
         match self.resources.config.subnet_manager {
             SubnetManager::None => node.run(["ferro-await", "--timeout=0", "link"]).map(drop),
             SubnetManager::Static => node.run(["ferro-await", "--timeout=0", "port"]).map(drop),
-            SubnetManager::OpenSm => {
-                wait(node, "ferro-up subnet; ferro-await --timeout=0 ipoib").map_err(with_log)
-            }
+            SubnetManager::OpenSm => self
+                .wait(node, "ferro-up subnet; ferro-await --timeout=0 ipoib")
+                .map_err(with_log),
         }
     }
-}
 
-fn wait(node: &Node, script: &str) -> Result<()> {
-    let running = node.start(["sh", "-ec", script])?;
-    running.wait(BOOT_TIMEOUT)?.success().map(drop)
+    fn wait(&self, node: &Node, script: &str) -> Result<()> {
+        let timeout = opensm::timeout(&self.resources.topology);
+        let running = node.start(["sh", "-ec", script])?;
+        running.wait(timeout)?.success().map(drop)
+    }
 }

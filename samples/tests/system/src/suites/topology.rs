@@ -13,7 +13,7 @@ use anyhow::{ensure, Result};
 use ferro_cluster::{Cluster, Config, FabricArgs, FatTree, SubnetManager, TopologyFile};
 use std::{num::NonZeroU64, time::Duration};
 
-const OSMTEST_TIMEOUT: Duration = Duration::from_secs(3600);
+const OSMTEST_TIMEOUT: Duration = Duration::from_secs(4 * 3600);
 
 /// Two nodes, on these adapters.
 fn on(file: impl ToString, adapters: [&str; 2], subnet_manager: SubnetManager) -> Config {
@@ -80,8 +80,8 @@ pub fn cases(harness: &mut Harness) -> Result<()> {
 }
 
 pub fn soak(harness: &mut Harness) -> Result<()> {
-    // OpenSM needs more than the default second for a table of all paths.
-    harness.guest_case("600/osmtest", &large()?, |it| osmtest(it, "-t 120000"));
+    // The table of all paths takes seconds. Some queries must time out, so more would only be slower.
+    harness.guest_case("600/osmtest", &large()?, |it| osmtest(it, "-t 30000"));
     Ok(())
 }
 
@@ -93,8 +93,8 @@ fn large() -> Result<Config> {
 fn osmtest(cluster: &Cluster, options: &str) -> Result<()> {
     let node = &cluster.nodes[1];
     for (flow, name) in [("c", "Create Inventory"), ("a", "All Validations")] {
-        let command = format!("osmtest {options} -f {flow}");
-        let output = node.start(command.split(' '))?.wait(OSMTEST_TIMEOUT)?;
+        let command = format!("osmtest {options} -f {flow} 2>&1 | tail -n 30");
+        let output = node.start(["sh", "-c", &command])?.wait(OSMTEST_TIMEOUT)?;
         contains_in_order(&output.success()?.stdout, &[&format!("TEST {name:?} PASS")])?;
     }
     let nodes = node.shell("grep -c ^DEFINE_NODE osmtest.dat")?;

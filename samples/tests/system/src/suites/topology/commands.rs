@@ -32,6 +32,10 @@ fn refusals(user: &User) -> Result<()> {
             run("--topology <(sed '5s/3/255/' net)"),
             "the 254 ports that OpenSM can manage",
         ),
+        (
+            run("--memory 512M --topology <(ferro fat-tree --adapters 9000 --leaves 30 --pods 20 --cores 2)"),
+            "OpenSM needs --memory",
+        ),
         (run("--topology /dev/zero"), "longer than 64 MiB"),
         (run("--topology net --nodes 5"), "the topology has 4"),
         (run("--topology net --link roce"), "needs InfiniBand"),
